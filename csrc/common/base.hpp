@@ -1,0 +1,58 @@
+// Short names for the ABI's structs, and the few helpers that host and device code both need.
+#pragma once
+#include <cstdint>
+
+#include "onednn_ops.h"
+
+#define ONEDNN_OPS_INLINE [[gnu::always_inline]] inline
+#define ONEDNN_OPS_INLINE_LAMBDA __attribute__((always_inline))
+
+// Device code unrolls a loop to keep its array in registers. Host code vectorises it.
+#ifdef __SYCL_DEVICE_ONLY__
+#define ONEDNN_OPS_EACH_LANE _Pragma("unroll")
+#else
+#define ONEDNN_OPS_EACH_LANE _Pragma("omp simd")
+#endif
+
+namespace onednn_ops {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+
+using Context = OnednnOpsContext;
+using Eltwise = OnednnOpsEltwise;
+using EltwiseBackward = OnednnOpsEltwiseBackward;
+using Groups = OnednnOpsGroups;
+using GroupSums = OnednnOpsGroupSums;
+using Matrix = OnednnOpsMatrix;
+using Product = OnednnOpsProduct;
+
+template <class To, class From>
+ONEDNN_OPS_INLINE To bit_cast(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+// Both return `a` where either is NaN.
+template <class T>
+ONEDNN_OPS_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+ONEDNN_OPS_INLINE constexpr T greater(T a, T b) {
+  return b > a ? b : a;
+}
+
+template <class T>
+ONEDNN_OPS_INLINE constexpr T clamp(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T, class Step>
+ONEDNN_OPS_INLINE constexpr T ceil_div(T value, Step step) {
+  return (value + step - 1) / step;
+}
+
+}  // namespace onednn_ops

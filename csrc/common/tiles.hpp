@@ -1,0 +1,88 @@
+// How a product is cut into tiles. The CPU threads and every SYCL engine walk this order.
+#pragma once
+#include "common/base.hpp"
+
+namespace onednn_ops {
+
+// A group's share of the ragged dimension.
+template <class Index>
+struct Span {
+  Index begin, end;
+};
+
+// out[row : row + rows, col : col + cols] of one group, summed over k in [k, k + depth).
+// The rows past the last group are padding: they come as one more group, of depth 0.
+template <class Index>
+struct Tile {
+  Index group, row, col, k, depth;
+  int32_t rows, cols;
+  bool padding;
+};
+
+// The end that is stored for a group, cut to [0, size]. It may be below an earlier group's.
+ONEDNN_OPS_INLINE int64_t stored_end(const Groups& groups, int64_t group, int64_t size) {
+  if (group >= groups.count) return size;
+  const int64_t end = groups.type == kInt32 ? static_cast<const int32_t*>(groups.ends)[group]
+                                            : static_cast<const int64_t*>(groups.ends)[group];
+  return clamp<int64_t>(end, 0, size);
+}
+
+ONEDNN_OPS_INLINE int64_t ragged_size(const Product& p) {
+  return p.ragged == kRaggedRows ? p.m : p.k;
+}
+
+ONEDNN_OPS_INLINE int64_t groups_with_padding(const Product& p) {
+  return p.groups.count + (p.ragged == kRaggedRows);
+}
+
+template <class Index>
+struct Tiling {
+  // Tile rows that are walked together, so that neighbours in time share operands in the cache.
+  static constexpr Index kBand = 16;
+  int32_t rows, cols;
+
+  ONEDNN_OPS_INLINE Span<Index> row_span(const Product& p, Span<Index> span) const {
+    return p.ragged == kRaggedRows ? span : Span<Index>{0, Index(p.m)};
+  }
+
+  ONEDNN_OPS_INLINE Index count(const Product& p, Span<Index> span) const {
+    const Span<Index> all = row_span(p, span);
+    return ceil_div(all.end - all.begin, rows) * ceil_div(Index(p.n), cols);
+  }
+
+  // Tile `index` of the count(p, span) that a group has.
+  ONEDNN_OPS_INLINE Tile<Index> tile(const Product& p, Index group, Span<Index> span,
+                                     Index index) const {
+    const Span<Index> all = row_span(p, span);
+    const Index band_tiles = kBand * ceil_div(Index(p.n), cols);
+    const Index first = index / band_tiles * kBand, within = index % band_tiles;
+    const Index height = lesser(kBand, ceil_div(all.end - all.begin, rows) - first);
+    const Span<Index> sum = p.ragged == kRaggedDepth ? span : Span<Index>{0, Index(p.k)};
+
+    Tile<Index> tile;
+    tile.padding = group == p.groups.count;
+    tile.group = tile.padding ? 0 : group;
+    tile.row = all.begin + (first + within % height) * rows;
+    tile.col = within / height * cols;
+    tile.rows = lesser<Index>(rows, all.end - tile.row);
+    tile.cols = lesser<Index>(cols, p.n - tile.col);
+    tile.k = sum.begin;
+    tile.depth = tile.padding ? 0 : sum.end - sum.begin;
+    return tile;
+  }
+
+  // No routing gives more tiles than this.
+  int64_t most(const Product& p) const {
+    const int64_t even = ceil_div(p.m, rows);
+    const int64_t row_tiles =
+        p.ragged == kRaggedRows ? lesser(p.m, even + p.groups.count) : even * p.groups.count;
+    return row_tiles * ceil_div(p.n, cols);
+  }
+};
+
+// What the host can know of the groups without reading their ends: their mean height.
+inline int64_t typical_rows(const Product& p) {
+  return p.ragged == kRaggedRows ? ceil_div(p.m, greater<int64_t>(p.groups.count, 1)) : p.m;
+}
+
+}  // namespace onednn_ops

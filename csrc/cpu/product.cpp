@@ -1,0 +1,93 @@
+// Cuts a product into tiles, deals them to the threads, and picks each tile's kernel.
+#include <algorithm>
+#include <memory>
+
+#include "cpu/blocked.hpp"
+#include "cpu/operators.hpp"
+#include "cpu/streaming.hpp"
+#include "cpu/threads.hpp"
+
+namespace onednn_ops::cpu {
+namespace {
+
+#ifndef NC
+#define NC 512
+#endif
+// Wide tiles pack a fewer times and stream longer runs of b, until their sums outgrow the cache.
+constexpr int kBlockedCols = NC, kMostCols = 2048;
+
+// About 2.3 MiB for each thread that has run a product, of which few tiles touch half.
+struct Scratch {
+  blocked::Scratch blocked;
+  streaming::Scratch streaming;
+  alignas(kCacheLine) float sums[blocked::kMostRows * (kMostCols / blocked::kCols) *
+                                 Sums::pitch_for(blocked::kCols)];
+};
+
+Scratch& thread_scratch() {
+  // Zeroed, because kernels also multiply the padding beside a block, and subnormals are slow.
+  thread_local const auto scratch = std::make_unique<Scratch>();
+  return *scratch;
+}
+
+void store_empty_sums(const Product& p, const CpuTile& tile) {
+  for (int row = 0; row < tile.rows; ++row) {
+    if (!has_epilogue(p)) {
+      std::memset(address_of(p.out, offset_of(p.out, tile.group, tile.row + row, tile.col)), 0,
+                  tile.cols * float_bytes(p.out.type));
+      continue;
+    }
+    for (int col = 0; col < tile.cols; col += kRun) {
+      float zeros[kRun] = {};
+      finish(p, tile, row, col, 1, kRun, {zeros, 0});
+    }
+  }
+}
+
+void compute(const Product& p, const CpuTile& tile) {
+  if (tile.depth == 0) return store_empty_sums(p, tile);
+  Scratch& scratch = thread_scratch();
+  if (streaming::suits(p, tile))
+    streaming::multiply(p, tile, scratch.streaming, scratch.sums);
+  else
+    blocked::multiply(p, tile, scratch.blocked, scratch.sums);
+}
+
+// The widest tiles that still give every thread several.
+Tiling<int64_t> choose_tiling(const Product& p, const std::vector<Span<int64_t>>& spans,
+                              int threads) {
+  constexpr int kTilesPerThread = 4;
+  const bool short_sums = p.ragged == kRaggedDepth && p.k <= blocked::kDepth * p.groups.count;
+  const bool wide = short_sums || typical_rows(p) <= streaming::kMostRows;
+  Tiling<int64_t> tiling{blocked::kMostRows, wide ? kMostCols : kBlockedCols};
+  for (; threads > 1 && tiling.cols > kRun; tiling.cols /= 2) {
+    int64_t tiles = 0;
+    for (int64_t group = 0; group < p.groups.count; ++group) tiles += tiling.count(p, spans[group]);
+    if (tiles >= kTilesPerThread * threads) break;
+  }
+  return tiling;
+}
+
+}  // namespace
+
+void run(const Product& p, Context& context) {
+  const auto spans = spans_of(p.groups, groups_with_padding(p), ragged_size(p));
+  const int64_t elements = p.m * p.n * (p.ragged == kRaggedRows ? 1 : p.groups.count);
+  const double work = p.ragged == kRaggedDepth ? double(p.m) * p.n * p.k : double(elements) * p.k;
+  const int threads = work + elements < kSerialWork ? 1 : context.threads;
+  const Tiling<int64_t> tiling = choose_tiling(p, spans, threads);
+
+  std::vector<int64_t> first_tile{0};
+  for (const auto& span : spans) first_tile.push_back(first_tile.back() + tiling.count(p, span));
+  prefer_huge_pages(p.out, elements);
+  prefer_huge_pages(p.pre_activation, elements);
+
+  run_tasks(threads, first_tile.back(), [&](int64_t place) {
+    const int64_t group =
+        std::upper_bound(first_tile.begin(), first_tile.end(), place) - first_tile.begin() - 1;
+    compute(p, tiling.tile(p, group, spans[group], place - first_tile[group]));
+  });
+  context.ran = ONEDNN_OPS_ISA;
+}
+
+}  // namespace onednn_ops::cpu

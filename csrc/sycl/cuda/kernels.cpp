@@ -1,0 +1,34 @@
+// Compiled to PTX alone, and never run. It goes through the planning code with a launcher that
+// only names each kernel, so the compiler emits exactly the kernels that a plan can launch.
+#include <sycl/sycl.hpp>
+
+#include "sycl/gradients.hpp"
+#include "sycl/hopper/product.hpp"
+#include "sycl/plan.hpp"
+#include "sycl/portable/decode.hpp"
+#include "sycl/portable/tiled.hpp"
+
+namespace onednn_ops::gpu {
+
+struct NamingLauncher {
+  static constexpr bool kCuda = true;
+  sycl::queue& queue;
+
+  int compute_units() const;
+  bool is_hopper() const;
+  void zero(int32_t*);
+  void encode(hopper::TensorMap&, const hopper::TensorMapSpec&);
+
+  template <class Kernel, class Params>
+  void launch(const Params& params, Grid) {
+    queue.parallel_for(sycl::nd_range<1>{1, 1}, Kernel{params});
+  }
+};
+
+void name_kernels(NamingLauncher& launcher) {
+  plan(launcher, Product{}, {});
+  plan(launcher, EltwiseBackward{}, {});
+  plan(launcher, GroupSums{}, {});
+}
+
+}  // namespace onednn_ops::gpu

@@ -1,0 +1,108 @@
+// The CUDA library: launches the SYCL kernels, compiled to PTX, through the driver.
+#include <map>
+#include <mutex>
+#include <typeinfo>
+
+#include "common/exports.hpp"
+#include "sycl/cuda/driver.hpp"
+#include "sycl/plan.hpp"
+
+// Pairs of a kernel's entry name and its PTX, ended by null. The build writes this table.
+extern const char* const onednn_ops_ptx[];
+
+namespace onednn_ops::gpu::cuda {
+namespace {
+
+class Device {
+ public:
+  Handle context;
+  int multiprocessors, major, minor;
+
+  static Device& at(int ordinal) {
+    static std::mutex mutex;
+    static std::map<int, Device> devices;
+    const std::lock_guard lock(mutex);
+    return devices.try_emplace(ordinal, ordinal).first->second;
+  }
+
+  explicit Device(int ordinal) {
+    int device;
+    driver().device(&device, ordinal);
+    driver().retain_primary_context(&context, device);
+    driver().device_attribute(&multiprocessors, kMultiprocessorCount, device);
+    driver().device_attribute(&major, kCapabilityMajor, device);
+    driver().device_attribute(&minor, kCapabilityMinor, device);
+  }
+
+  // Each kernel is a module of its own, so the driver compiles only those that are used.
+  Handle kernel(const std::type_info& pointer_type, int scratch_bytes) {
+    const std::lock_guard lock(mutex_);
+    Handle& cached = kernels_[&pointer_type];
+    if (cached) return cached;
+    // SYCL names an entry after its functor's type, which follows the "P" of the pointer's.
+    const std::string name = std::string("_ZTS") + (pointer_type.name() + 1);
+    const char* const* entry = onednn_ops_ptx;
+    while (*entry && name != *entry) entry += 2;
+    if (!*entry) throw std::logic_error("the build holds no PTX for " + name);
+
+    Handle module, function;
+    driver().load_module(&module, entry[1]);
+    driver().module_function(&function, module, name.c_str());
+    driver().set_function_attribute(function, kMaxDynamicSharedBytes, scratch_bytes);
+    return cached = function;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const std::type_info*, Handle> kernels_;
+};
+
+class DriverLauncher {
+ public:
+  static constexpr bool kCuda = true;
+
+  DriverLauncher(Device& device, Handle stream) : device_(device), stream_(stream) {}
+
+  int compute_units() const { return device_.multiprocessors; }
+  bool is_hopper() const { return device_.major == 9 && device_.minor == 0; }
+
+  void zero(int32_t* counter) { driver().fill_words(counter, 0, 1, stream_); }
+
+  void encode(hopper::TensorMap& map, const hopper::TensorMapSpec& spec) {
+    const uint32_t box[] = {hopper::kLine, spec.box_lines, 1}, steps[] = {1, 1, 1};
+    driver().encode_tensor_map(&map, kTensorMapUint16, 3, spec.data, spec.sizes, spec.stride_bytes,
+                               box, steps, 0, kSwizzle128Bytes, std::getenv("PROMO") ? std::atoi(std::getenv("PROMO")) : kL2Promotion256Bytes, 0);
+  }
+
+  template <class Kernel, class Params>
+  void launch(const Params& params, Grid grid) {
+    void* arguments[] = {const_cast<Params*>(&params)};
+    driver().launch(device_.kernel(typeid(Kernel*), grid.scratch_bytes), grid.work_groups, 1, 1,
+                    grid.work_items, 1, 1, grid.scratch_bytes, stream_, arguments, nullptr);
+  }
+
+ private:
+  Device& device_;
+  Handle stream_;
+};
+
+// The tensors' device may not be the thread's current one, and a new thread has none.
+template <class Problem>
+void run(const Problem& problem, Context& context) {
+  Device& device = Device::at(context.device);
+  DriverLauncher launcher(device, context.stream);
+  Handle popped;
+  driver().push_context(device.context);
+  try {
+    context.ran = plan(launcher, problem, context);
+  } catch (...) {
+    driver().pop_context(&popped);
+    throw;
+  }
+  driver().pop_context(&popped);
+}
+
+}  // namespace
+}  // namespace onednn_ops::gpu::cuda
+
+ONEDNN_OPS_EXPORT_ALL(onednn_ops::gpu::cuda::run)

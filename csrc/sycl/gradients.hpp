@@ -1,0 +1,59 @@
+// The gradients of a product's epilogue: through the activation, and of the bias.
+#pragma once
+#include "common/epilogue.hpp"
+#include "sycl/gradients_plan.hpp"
+#include "sycl/local_memory.hpp"
+
+namespace onednn_ops::gpu {
+
+struct EltwiseBackwardKernel {
+  using S = GradientShape;
+  EltwiseBackward p;
+
+  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+    const int64_t runs_per_row = ceil_div(p.cols, S::kRun);
+    for (int64_t run = item.get_global_id(0); run < p.rows * runs_per_row;
+         run += item.get_global_range(0))
+      eltwise_backward_run<S::kRun>(p, run / runs_per_row, run % runs_per_row * S::kRun);
+  }
+};
+
+struct GroupSumsKernel {
+  using S = GradientShape;
+  GroupSums p;
+
+  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+    auto& partial = local_memory<float[S::kSlices][S::kCols]>(item);
+    const int id = item.get_local_id(0);
+    const int slice = id / (S::kCols / S::kRun), first = id % (S::kCols / S::kRun) * S::kRun;
+    const int64_t strips = ceil_div(p.cols, S::kCols);
+
+    int64_t begin = 0, groups_seen = 0;
+    for (int64_t task = item.get_group(0); task < p.groups.count * strips;
+         task += item.get_group_range(0)) {
+      const int64_t group = task / strips, col = task % strips * S::kCols;
+      // A group begins at the greatest of the ends before it.
+      for (int64_t earlier = groups_seen + id; earlier < group; earlier += S::kWorkItems)
+        begin = greater(begin, stored_end(p.groups, earlier, p.rows));
+      begin = sycl::reduce_over_group(item.get_group(), begin, sycl::maximum<int64_t>());
+      groups_seen = group;
+
+      float sums[S::kRun] = {};
+      if (col + first < p.cols)
+        add_rows(p, {begin + slice, stored_end(p.groups, group, p.rows)}, S::kSlices, col + first,
+                 sums);
+#pragma unroll
+      for (int i = 0; i < S::kRun; ++i) partial[slice][first + i] = sums[i];
+      sycl::group_barrier(item.get_group());
+
+      if (id < S::kCols && col + id < p.cols) {
+        float total[1] = {};
+        for (int s = 0; s < S::kSlices; ++s) total[0] += partial[s][id];
+        store_run(p.out, offset_of(p.out, 0, group, col + id), 1, total);
+      }
+      sycl::group_barrier(item.get_group());
+    }
+  }
+};
+
+}  // namespace onednn_ops::gpu

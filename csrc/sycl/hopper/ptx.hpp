@@ -1,0 +1,111 @@
+// Hopper's barrier, TMA and local-memory instructions. Local addresses are 32-bit offsets.
+#pragma once
+#include "common/base.hpp"
+
+namespace onednn_ops::gpu::hopper::ptx {
+
+// The generic address of the kernel's parameters. TMA reads tensor maps from there, but taking a
+// member's address in C++ would copy them to the stack. The build gives the parameter this name.
+ONEDNN_OPS_INLINE uint64_t parameters() {
+  uint64_t address;
+  asm("{ .reg .u64 at; mov.u64 at, onednn_ops_parameters; cvta.param.u64 %0, at; }"
+      : "=l"(address));
+  return address;
+}
+
+template <int Registers>
+ONEDNN_OPS_INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+ONEDNN_OPS_INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+ONEDNN_OPS_INLINE void sync_warp() { asm volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
+
+ONEDNN_OPS_INLINE void barrier_init(uint32_t barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+ONEDNN_OPS_INLINE void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+ONEDNN_OPS_INLINE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Makes ordinary writes to local memory visible to TMA.
+ONEDNN_OPS_INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+ONEDNN_OPS_INLINE void prefetch_map(uint64_t map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+struct Coordinates {
+  int32_t element, line, third;
+};
+
+ONEDNN_OPS_INLINE void tma_load(uint32_t to, uint64_t map, Coordinates at, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(map), "r"(at.element), "r"(at.line), "r"(at.third), "r"(barrier)
+      : "memory");
+}
+
+ONEDNN_OPS_INLINE void tma_store(uint64_t map, Coordinates at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(map),
+      "r"(at.element), "r"(at.line), "r"(at.third), "r"(from)
+      : "memory");
+}
+
+// Returns when at most Pending of this work-item's stores still read local memory.
+template <int Pending>
+ONEDNN_OPS_INLINE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+template <int32_t Type>
+ONEDNN_OPS_INLINE uint32_t narrow_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (Type == kBFloat16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Writes a warp's 16x16 piece. Lane l names where row l % 16 has columns l / 16 * 8 and up.
+ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_2(uint32_t address, const float* values) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(values[0]), "f"(values[1])
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void load_4(uint32_t address, float* values) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace onednn_ops::gpu::hopper::ptx

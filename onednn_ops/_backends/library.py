@@ -1,0 +1,60 @@
+"""Loads a kernel library and calls it."""
+
+import ctypes
+import functools
+import sys
+from pathlib import Path
+
+from . import abi
+from .problems import Problem
+
+FOLDER = Path(__file__).resolve().parents[1] / "_lib"
+_REBUILD = "run `pip install .` in a checkout of onednn_ops, or `make dev` to work on it"
+
+
+class UnavailableError(RuntimeError):
+    """A backend cannot run here. The message says what to do."""
+
+
+def path_of(name: str) -> Path:
+    return FOLDER / f"libonednn_ops_{name}.so"
+
+
+class Library:
+    def __init__(self, path: Path, remedy: str = _REBUILD) -> None:
+        if sys.platform != "linux":
+            raise UnavailableError(
+                f"onednn_ops's kernels need Linux, not {sys.platform}: on Windows use WSL2, or set "
+                "ONEDNN_OPS_BACKEND=reference to compute with plain PyTorch"
+            )
+        if not path.exists():
+            raise UnavailableError(f"{path} has not been built: {remedy}")
+        try:
+            self.functions = ctypes.CDLL(str(path))
+            version = self.functions.onednn_ops_abi_version()
+        except (OSError, AttributeError) as error:
+            raise UnavailableError(f"{path} cannot be loaded ({error}): {remedy}") from error
+        if version != abi.VERSION:
+            raise UnavailableError(
+                f"{path} has interface version {version}, but this package needs {abi.VERSION}: "
+                f"{remedy}"
+            )
+
+    def call(self, name: str, *arguments: object) -> None:
+        function = getattr(self.functions, name)
+        function.restype = ctypes.c_char_p
+        if message := function(*arguments):
+            raise RuntimeError(f"{name} failed: {message.decode()}")
+
+    def solve(self, problem: Problem, context: abi.Context) -> str:
+        """Returns the name of what ran."""
+        name, argument = abi.encode(problem)
+        self.call(name, ctypes.byref(argument), ctypes.byref(context))
+        return str(context.ran.decode())
+
+
+@functools.cache
+def load(name: str) -> Library:
+    if name.startswith("cpu_"):
+        return Library(path_of(name))
+    return Library(path_of(name), f"with Intel's compiler `icpx` on PATH, {_REBUILD}")

@@ -1,0 +1,32 @@
+"""Cuts the compiler's PTX into a module for each kernel, and embeds them in a C++ source."""
+
+import re
+from pathlib import Path
+
+from .steps import BuildError
+
+_ENTRY = re.compile(r"^(?:\.\w+ )?\.entry (\w+)\(.*?^}$", re.MULTILINE | re.DOTALL)
+# The name by which csrc/sycl/hopper/ptx.hpp finds the kernel's parameters.
+_PARAMETERS = "onednn_ops_parameters"
+
+
+def split_kernels(ptx: str) -> dict[str, str]:
+    if undefined := re.findall(r"^\.extern \.func.*", ptx, re.MULTILINE):
+        raise BuildError(f"the CUDA kernels call functions that nothing defines: {undefined}")
+    shared = _ENTRY.sub("", ptx)
+    modules = {}
+    for entry in _ENTRY.finditer(ptx):
+        name, body = entry[1], entry[0]
+        if name.endswith("_with_offset"):
+            continue
+        # Without Hopper's own instructions, a kernel also runs on earlier and later GPUs.
+        target = "sm_90a" if "wgmma" in body else "sm_80"
+        module = shared.replace("sm_90a", target) + body.replace(f"{name}_param_0", _PARAMETERS)
+        modules[name] = re.sub(r"\s*//.*", "", module) + "\n"
+    return modules
+
+
+def embed(ptx_file: Path, source: Path) -> None:
+    modules = split_kernels(ptx_file.read_text())
+    pairs = "".join(f'"{name}", R"ptx({module})ptx",\n' for name, module in modules.items())
+    source.write_text(f"extern const char* const onednn_ops_ptx[] = {{\n{pairs}nullptr}};\n")

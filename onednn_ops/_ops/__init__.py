@@ -1,0 +1,1 @@
+"""The operators. Importing one registers it under torch.ops.onednn_ops."""

@@ -1,0 +1,66 @@
+"""Argument checks that the operators share. They read no values, so fake tensors pass them too."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def check_python_types(
+    required: dict[str, object], optional: dict[str, object], out_dtype: object
+) -> None:
+    """The dispatcher would refuse these too, but with a RuntimeError about the schema."""
+    for name, value in (*required.items(), *optional.items()):
+        if not isinstance(value, Tensor) and (value is not None or name in required):
+            raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype must be a torch.dtype or None; got {out_dtype!r}")
+
+
+def check_placement(**tensors: Tensor | None) -> None:
+    """All are dense, and on the device of the first."""
+    first_name, first = next(iter(tensors.items()))
+    assert first is not None
+    device = first.device
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {device}")
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}; got {dtype}")
+
+
+def check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
+    """`sizes` names each dimension in turn, with the size that it must have or None for any."""
+    shape = tensor.shape
+    if len(shape) == len(sizes):
+        for size, wanted in zip(shape, sizes.values(), strict=True):
+            if wanted is not None and size != wanted:
+                break
+        else:
+            return
+    expected = ", ".join(dim if size is None else f"{dim}={size}" for dim, size in sizes.items())
+    raise ValueError(f"{name} must have shape [{expected}]; got {list(shape)}")
+
+
+def check_product_types(
+    names: tuple[str, str], a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None
+) -> None:
+    check_dtype(names[0], a.dtype, FLOATS)
+    if b.dtype != a.dtype:
+        raise TypeError(f"{names[1]} must have {names[0]}'s type, {a.dtype}; got {b.dtype}")
+    # float64 has a backend of its own, and mixes with nothing.
+    beside = FLOATS[3:] if a.dtype == torch.float64 else FLOATS[:3]
+    if bias is not None:
+        check_dtype("bias", bias.dtype, beside)
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype, beside)

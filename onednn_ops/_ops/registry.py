@@ -1,0 +1,90 @@
+"""Registers operators, and holds the autograd and autocast rules that they all follow.
+
+A public operator is composite: it checks its arguments, applies autocast, and calls native
+operators, through an autograd.Function where a gradient is needed. So its checks serve real and
+fake tensors alike. A native operator is private, and knows nothing of autograd.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("onednn_ops", "DEF")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Gradients = tuple[Tensor | None, ...]
+
+
+def composite(schema: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+        return function
+
+    return register
+
+
+def native(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"onednn_ops::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.onednn_ops, name).default
+
+
+def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
+    """Casts as autocast casts a matrix product's operands. The first tensor names the device."""
+    device = tensors[0].device.type  # type: ignore[union-attr]
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(
+        t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
+        for t in tensors
+    )
+
+
+def needs_autograd(*tensors: Tensor | None) -> bool:
+    # A Function refuses forward-mode tangents, which a native operator would drop in silence.
+    if forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def backward_owns(saved: Tensor) -> bool:
+    """Whether the running backward pass is the last to read a tensor that only it can see."""
+    return type(saved) is Tensor and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError("onednn_ops has no second derivative of its matrix products")
+
+
+def first_order(backward: Callable[..., _Gradients]) -> Callable[..., _Gradients]:
+    """Makes differentiating a backward pass raise. The Function must save all its tensor inputs.
+
+    torch's once_differentiable looks only at the incoming gradient. Where that is a constant, as
+    in a gradient penalty, it lets the terms that come through the saved tensors vanish.
+    """
+
+    @functools.wraps(backward)
+    def guarded(ctx: Any, grad: Tensor) -> _Gradients:
+        saved = ctx.saved_tensors  # checkpointing lets them be unpacked only once
+        if not torch.is_grad_enabled():
+            return backward(ctx, grad, *saved)
+        with torch.no_grad():
+            gradients = backward(ctx, grad, *saved)
+        return tuple(
+            None if gradient is None else _NoSecondDerivative.apply(gradient, grad, *saved)
+            for gradient in gradients
+        )
+
+    return guarded

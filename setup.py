@@ -1,0 +1,47 @@
+"""Hooks the native build into setuptools. The project's metadata is in pyproject.toml."""
+
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+from types import ModuleType
+
+ROOT = Path(__file__).resolve().parent
+
+
+def load_builder() -> ModuleType:
+    """Import onednn_ops._build by its path, because importing the package needs torch."""
+    path = ROOT / "onednn_ops/_build/__init__.py"
+    spec = importlib.util.spec_from_file_location("onednn_ops_build", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def main() -> None:
+    from setuptools import Extension, setup
+    from setuptools.command.bdist_wheel import bdist_wheel
+    from setuptools.command.build_ext import build_ext
+
+    class BuildKernels(build_ext):
+        def run(self) -> None:
+            package = (ROOT if self.inplace else Path(self.build_lib)) / "onednn_ops"
+            load_builder().build(
+                ROOT / "csrc", ROOT / "build/native", package / "_lib", icpx=shutil.which("icpx")
+            )
+
+    class AnyPythonWheel(bdist_wheel):
+        """The libraries are loaded by ctypes, so they tie a wheel to a platform alone."""
+
+        def get_tag(self) -> tuple[str, str, str]:
+            return "py3", "none", super().get_tag()[2]
+
+    setup(
+        ext_modules=[Extension("onednn_ops._lib.kernels", sources=[])],
+        cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+    )
+
+
+if __name__ == "__main__":
+    main()
