@@ -1,0 +1,341 @@
+"""The transformers integration, against each family's own eager experts."""
+
+import copy
+import importlib
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers", minversion="5.7")
+INTEGRATION = "onednn_ops.integrations.transformers"
+importlib.import_module(INTEGRATION)
+
+OURS = "onednn_ops"
+HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, VOCABULARY = 32, 24, 6, 3, 50
+
+# Errors are measured against a tensor's largest value. float32 differs only in the order of sums.
+FLOAT32_TOLERANCE = 1e-5
+# A 16-bit result passes about eight roundings, forward and backward, of half an eps each.
+ROUNDINGS_IN_EPS = 4
+
+MODEL_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": TOP_K,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+MIXTRAL_LIKE = {
+    "num_hidden_layers": 2,
+    "intermediate_size": INTERMEDIATE,
+    "num_local_experts": EXPERTS,
+}
+QWEN_LIKE = {"num_hidden_layers": 2, "moe_intermediate_size": INTERMEDIATE, "num_experts": EXPERTS}
+DEEPSEEK_LIKE = {"moe_intermediate_size": INTERMEDIATE, "n_routed_experts": EXPERTS}
+MODELS = {
+    "granitemoe": MIXTRAL_LIKE,
+    "mixtral": MIXTRAL_LIKE,
+    "gpt_oss": MIXTRAL_LIKE | {"head_dim": 16},
+    "qwen3_moe": QWEN_LIKE,
+    "ergo": QWEN_LIKE | {"first_dense_intermediate_size": 16, "shared_intermediate_size": 16},
+    "deepseek_v3": {
+        **DEEPSEEK_LIKE,
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 0,
+        "n_group": 2,
+        "topk_group": 2,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 16,
+    },
+    "nemotron_h": {
+        **DEEPSEEK_LIKE,
+        "layers_block_type": ["attention", "moe", "moe"],
+        "head_dim": 16,
+        "moe_latent_size": 16,
+        "moe_shared_expert_intermediate_size": 16,
+    },
+}
+
+# Every name under which an experts class reads its configuration. The limits are low, to bite.
+EXPERTS_CONFIG = {
+    **dict.fromkeys(["hidden_size", "moe_hidden_size", "moe_latent_size"], HIDDEN),
+    **dict.fromkeys(
+        ["intermediate_size", "moe_intermediate_size", "expert_ffn_hidden_size"], INTERMEDIATE
+    ),
+    **dict.fromkeys(
+        ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], EXPERTS
+    ),
+    "hidden_act": "silu",
+    "hidden_activation": "gelu_pytorch_tanh",
+    "mlp_hidden_act": "relu2",
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 1.5,
+    "swiglu_limits": [1.5],
+    "limit_after_act": True,
+    "mlp_gate_softcap": 1.5,
+    "mlp_up_softcap": 2.0,
+    "rms_norm_eps": 1e-12,
+    "post_norm_eps": 1e-8,
+}
+
+# Plain; transposed, biased and interleaved; ungated; normed for each expert; normed alike.
+LAYOUTS = ["mixtral", "gpt_oss", "nemotron_h", "ergo", "muse_spark"]
+
+
+def find_experts_classes():
+    """Each (family, class name) that carries the decorator, read from source to spare imports."""
+    found = []
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        _, *decorated = path.read_text(encoding="utf-8").split("\n@use_experts_implementation")
+        for source in decorated:
+            name = re.search(r"^class (\w+)", source, re.MULTILINE)[1]
+            found.append((path.parent.name, name))
+    return found
+
+
+EXPERTS_CLASSES = find_experts_classes()
+
+
+def families(*names):
+    """Parametrises a test. It skips at collection, before a fixture can expect a kernel to run."""
+    reason = f"transformers {transformers.__version__} lacks this family"
+    present = dict(EXPERTS_CLASSES)
+    cases = [
+        pytest.param(name, marks=pytest.mark.skipif(name not in present, reason=reason))
+        for name in names
+    ]
+    return pytest.mark.parametrize("family", cases)
+
+
+def tiny_experts(family, name=None):
+    name = name or dict(EXPERTS_CLASSES)[family]
+    source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    experts_class = getattr(source, name)
+    layer = {"layer_idx": 0} if family in ("bailing_hybrid", "step3p7") else {}
+    experts = experts_class(SimpleNamespace(**EXPERTS_CONFIG), **layer)
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    return experts
+
+
+def tiny_model(family):
+    config = transformers.AutoConfig.for_model(family, **MODEL_SIZES, **MODELS[family])
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):  # they start at zero, which would hide a missing one
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model.eval()
+
+
+def routed_tokens(tokens=19):
+    """Hidden states, expert ids and routing weights. Expert 1 gets no token."""
+    scores = torch.rand(tokens, EXPERTS).index_fill(1, torch.tensor(1), -1)
+    weights, ids = scores.topk(TOP_K)
+    return torch.randn(tokens, HIDDEN), ids, weights
+
+
+def run_experts(experts, implementation, x, ids, weights, *, device="cpu", wrap=None):
+    """The output and every gradient, by name."""
+    experts = copy.deepcopy(experts).to(device)
+    experts.config._experts_implementation = implementation
+    x, weights = (tensor.detach().to(device).requires_grad_() for tensor in (x, weights))
+    out = (wrap(experts) if wrap else experts)(x, ids.to(device), weights)
+    # Small integers are exact in every type.
+    out.backward((torch.arange(out.numel()) % 7 - 3).view(out.shape).to(out))
+    gradients = {name: parameter.grad for name, parameter in experts.named_parameters()}
+    return {"out": out.detach(), "x": x.grad, "weights": weights.grad, **gradients}
+
+
+def run_model(model, implementation, tokens):
+    model.set_experts_implementation(implementation)
+    model.zero_grad()
+    output = model(tokens, labels=tokens, use_cache=False)
+    output.loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": output.logits.detach(), **gradients}
+
+
+def assert_agree(actual, expected, tolerance=FLOAT32_TOLERANCE):
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        torch.testing.assert_close(
+            actual[name].to(wanted),
+            wanted,
+            rtol=0,
+            atol=tolerance * wanted.abs().max().item(),
+            msg=lambda message, name=name: f"{name}: {message}",
+        )
+
+
+@pytest.fixture
+def products(monkeypatch, capfd):
+    """Counts the forward products that our CPU kernels have run since it was last called."""
+    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
+    return lambda: capfd.readouterr().err.count("onednn_ops,grouped_gemm,cpu,")
+
+
+def check_model(family, device):
+    model = tiny_model(family).to(device)
+    tokens = torch.randint(1, VOCABULARY, (2, 9), device=device)
+    expected = run_model(model, "eager", tokens)
+    assert any("experts.down_proj" in name for name in expected)
+    assert_agree(run_model(model, OURS, tokens), expected)
+
+
+@families(*MODELS)
+def test_model_matches_eager(family, products):
+    check_model(family, "cpu")
+    assert products() >= 2
+
+
+@families("granitemoe", "gpt_oss")
+def test_model_matches_eager_on_each_backend(family, main_target):
+    check_model(family, main_target.device)
+
+
+def test_generate_matches_eager(main_target):
+    model = tiny_model("qwen3_moe").to(main_target.device)
+    prompts = torch.randint(1, VOCABULARY, (2, 5), device=main_target.device)
+    expected = model.generate(prompts, max_new_tokens=6, do_sample=False)
+    model.set_experts_implementation(OURS)
+    assert torch.equal(model.generate(prompts, max_new_tokens=6, do_sample=False), expected)
+
+
+def test_chosen_at_load(tmp_path, products):
+    model = tiny_model("mixtral")
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, experts_implementation=OURS)
+    tokens = torch.randint(1, VOCABULARY, (1, 7))
+    with torch.inference_mode():
+        assert_agree({"logits": loaded(tokens).logits}, {"logits": model(tokens).logits})
+    assert products() == 2 * model.config.num_hidden_layers
+
+
+def test_discovery_finds_the_families():
+    assert {"granitemoe", "mixtral", "qwen3_moe", "gpt_oss"} <= dict(EXPERTS_CLASSES).keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "name"), EXPERTS_CLASSES)
+def test_every_experts_class_matches_eager(family, name, products):
+    experts, inputs = tiny_experts(family, name), routed_tokens()
+    expected = run_experts(experts, "eager", *inputs)
+    assert_agree(run_experts(experts, OURS, *inputs), expected)
+    assert products() == 2
+
+
+@families(*LAYOUTS)
+def test_sentinels_give_no_output_and_no_gradient(family, main_target):
+    experts, (x, ids, weights) = tiny_experts(family), routed_tokens()
+    skipped = torch.rand(ids.shape) < 0.4
+    skipped[0] = True
+    expected = run_experts(experts, "eager", x, ids, weights.masked_fill(skipped, 0))
+    expected["weights"].masked_fill_(skipped, 0)
+
+    sentinels = torch.tensor([EXPERTS, EXPERTS + 1, 2**40, -1, -3])[torch.randint(5, ids.shape)]
+    x[0] = torch.nan
+    inputs = x, sentinels.where(skipped, ids), weights.masked_fill(skipped, torch.nan)
+    actual = run_experts(experts, OURS, *inputs, device=main_target.device)
+    assert_agree(actual, expected)
+    assert not actual["weights"].cpu()[skipped].any()
+    assert not actual["out"][0].any()
+    assert not actual["x"][0].any()
+
+
+@pytest.mark.parametrize("tokens", [0, 3], ids=["no tokens", "only sentinels"])
+@families(*LAYOUTS)
+def test_idle_experts_give_zeros(family, tokens):
+    x, ids, weights = routed_tokens(tokens)
+    actual = run_experts(tiny_experts(family), OURS, x, torch.full_like(ids, EXPERTS), weights)
+    assert actual["out"].shape == x.shape
+    assert not any(tensor.any() for tensor in actual.values())
+
+
+@pytest.mark.parametrize(
+    ("parameters", "states", "routing", "autocast"),
+    [
+        ("bfloat16", "bfloat16", "bfloat16", False),
+        ("bfloat16", "bfloat16", "float32", False),
+        ("float16", "float16", "float32", False),
+        ("bfloat16", "float32", "float32", False),
+        ("float32", "bfloat16", "float32", False),
+        ("float32", "float32", "float32", True),
+        ("float32", "bfloat16", "bfloat16", True),
+    ],
+)
+def test_mixed_types(parameters, states, routing, autocast, main_target):
+    experts = tiny_experts("mixtral").to(getattr(torch, parameters))
+    x, ids, weights = routed_tokens()
+    x, weights = x.to(getattr(torch, states)), weights.to(getattr(torch, routing))
+    device = torch.device(main_target.device)
+    wrap = torch.autocast(device.type, torch.bfloat16, enabled=autocast)
+    actual = run_experts(experts, OURS, x, ids, weights, device=device, wrap=wrap)
+    assert actual["out"].dtype == x.dtype
+
+    expected = run_experts(experts.float(), "eager", x.float(), ids, weights.float())
+    coarsest = torch.float16 if parameters == "float16" else torch.bfloat16
+    assert_agree(actual, expected, ROUNDINGS_IN_EPS * torch.finfo(coarsest).eps)
+
+
+def test_sums_over_experts_are_float32():
+    experts = tiny_experts("gpt_oss").bfloat16().requires_grad_(False)
+    experts.config._experts_implementation = OURS
+    experts.down_proj.zero_()
+    experts.down_proj_bias.fill_(1)
+    x, ids, _ = routed_tokens(1)
+    out = experts(x.bfloat16(), ids, torch.tensor([[1025.0, 1.0, -1024.0]]))
+    assert out.tolist() == [[2.0] * HIDDEN]  # bfloat16 would lose both ones
+
+
+def test_same_call_gives_same_bits(main_target):
+    experts, inputs = tiny_experts("gpt_oss"), routed_tokens(300)
+    first, second = (run_experts(experts, OURS, *inputs, device=main_target.device) for _ in "12")
+    assert_agree(first, second, tolerance=0)
+
+
+@families("gpt_oss", "ergo")
+def test_one_compiled_graph_serves_any_routing(family, products):
+    def compiled(experts):
+        return torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")
+
+    torch.compiler.reset()
+    experts = tiny_experts(family)
+    for tokens, stance in (19, "default"), (11, "fail_on_recompile"):
+        inputs = routed_tokens(tokens)
+        with torch.compiler.set_stance(stance):
+            actual = run_experts(experts, OURS, *inputs, wrap=compiled)
+        assert_agree(actual, run_experts(experts, "eager", *inputs))
+        assert products() == 2
+
+
+def test_mismatched_routing_is_refused():
+    experts, (x, ids, weights) = tiny_experts("mixtral"), routed_tokens()
+    with pytest.raises(ValueError, match=r"expert_ids \[T, top_k\]"):
+        run_experts(experts, OURS, x, ids[1:], weights[1:])
+    with pytest.raises(ValueError, match="expert_weights must have"):
+        run_experts(experts, OURS, x, ids, weights[:, :1])
+
+
+def test_exports_nothing():
+    assert [name for name in vars(sys.modules[INTEGRATION]) if not name.startswith("_")] == []
+
+
+@pytest.mark.parametrize(
+    "installed", [None, SimpleNamespace(__version__="5.6.2")], ids=["missing", "too old"]
+)
+def test_import_error_says_what_to_install(installed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", installed)
+    monkeypatch.delitem(sys.modules, INTEGRATION)
+    with pytest.raises(ImportError, match=r'pip install "transformers>=5\.7"'):
+        importlib.import_module(INTEGRATION)
