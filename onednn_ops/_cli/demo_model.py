@@ -1,0 +1,168 @@
+"""The demo's byte-level mixture-of-experts language model, and the ways to run its experts.
+
+The ways share all else, routing included, so a difference in time is the experts' alone.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._experts import Groups, routed_experts
+from ..nn import GroupedLinear
+
+BYTES = 256
+WIDTH = 128
+HEADS = 4
+LAYERS = 2
+EXPERTS = 32
+EXPERT_WIDTH = 64
+TOP_K = 4
+LONGEST_TEXT = 256
+
+
+class Experts(torch.nn.Module):
+    """Gated MLPs, each for one group of rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.up = GroupedLinear(EXPERTS, WIDTH, 2 * EXPERT_WIDTH, bias=False)
+        self.down = GroupedLinear(EXPERTS, EXPERT_WIDTH, WIDTH, bias=False)
+
+
+Way = Callable[[Experts, Tensor, Groups], Tensor]
+
+
+def _gate(projected: Tensor) -> Tensor:
+    gate, linear = projected.chunk(2, dim=-1)
+    return functional.silu(gate) * linear
+
+
+def with_onednn_ops(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
+    return experts.down(_gate(experts.up(rows, groups.offsets)), groups.offsets)
+
+
+def with_loop(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
+    ends = groups.offsets.tolist()
+    sizes = {
+        expert: end - start
+        for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
+        if end > start
+    }
+    # An indexed weight's gradient is padded to the whole stack, for each expert; unbind's is not.
+    # With no gradients, indexing is the faster, since it passes over the idle experts.
+    up, down = (
+        weight.unbind() if torch.is_grad_enabled() else weight
+        for weight in (experts.up.weight, experts.down.weight)
+    )
+    results = [
+        functional.linear(_gate(functional.linear(group, up[expert])), down[expert])
+        for expert, group in zip(sizes, rows.split(list(sizes.values())), strict=True)
+    ]
+    return torch.cat(results)
+
+
+def with_grouped_mm(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
+    hidden = _gate(torch._grouped_mm(rows, experts.up.weight.mT, groups.offsets))
+    return torch._grouped_mm(hidden, experts.down.weight.mT, groups.offsets)
+
+
+def with_bmm(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
+    """Copies an expert's weights for every row, which pays only when rows are few."""
+    up = experts.up.weight.index_select(0, groups.expert_ids)
+    down = experts.down.weight.index_select(0, groups.expert_ids)
+    return _gate(rows.unsqueeze(1).bmm(up.mT)).bmm(down.mT).squeeze(1)
+
+
+@dataclass
+class Run:
+    """What a pass through the model needs besides the text. The tables are keyed by layer."""
+
+    way: Way
+    # Given a table, attention continues from the keys and values in it, and adds to them.
+    cache: dict[int, Tensor] | None = None
+    # Given a table, the routers repeat the choices in it, or else record theirs.
+    choices: dict[int, Tensor] | None = None
+    imbalances: list[Tensor] = field(default_factory=list)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.attention_norm = torch.nn.LayerNorm(WIDTH)
+        self.attention_in = torch.nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.attention_out = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+        self.experts_norm = torch.nn.LayerNorm(WIDTH)
+        self.router = torch.nn.Linear(WIDTH, EXPERTS, bias=False)
+        self.experts = Experts()
+
+    def forward(self, x: Tensor, attention_bias: Tensor, run: Run) -> Tensor:
+        x = x + self._attend(self.attention_norm(x), attention_bias, run)
+        return x + self._mix_experts(self.experts_norm(x).flatten(0, 1), run).view_as(x)
+
+    def _attend(self, x: Tensor, bias: Tensor, run: Run) -> Tensor:
+        projected = self.attention_in(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        queries, remembered = projected.split([1, 2])
+        if run.cache is not None:
+            if self.index in run.cache:
+                remembered = torch.cat([run.cache[self.index], remembered], dim=-2)
+            run.cache[self.index] = remembered
+        keys, values = remembered.unbind()
+        bias = bias[:, :, keys.shape[-2] - x.shape[1] : keys.shape[-2], : keys.shape[-2]]
+        heads = functional.scaled_dot_product_attention(queries.squeeze(0), keys, values, bias)
+        return self.attention_out(heads.transpose(1, 2).flatten(2))
+
+    def _mix_experts(self, x: Tensor, run: Run) -> Tensor:
+        scores = self.router(x).softmax(-1, dtype=torch.float32)
+        ids = scores.topk(TOP_K).indices
+        if run.choices is not None:
+            ids = run.choices.setdefault(self.index, ids)
+        if torch.is_grad_enabled():
+            shares = torch.zeros_like(scores).scatter_(1, ids, 1 / TOP_K).mean(0)
+            run.imbalances.append(EXPERTS * shares.dot(scores.mean(0)))
+        weights = scores.gather(1, ids)
+        weights = weights / weights.sum(1, keepdim=True)
+        return routed_experts(x, ids, weights, EXPERTS, functools.partial(run.way, self.experts))
+
+
+def _causal_distance_bias() -> Tensor:
+    """ALiBi: each head prefers near bytes at a rate of its own, so positions need no training."""
+    positions = torch.arange(LONGEST_TEXT)
+    distances = positions[:, None] - positions
+    slopes = 2.0 ** (1 - torch.arange(HEADS)).view(1, HEADS, 1, 1)
+    return (-slopes * distances).masked_fill(distances < 0, -torch.inf)
+
+
+class LanguageModel(torch.nn.Module):
+    attention_bias: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = torch.nn.Embedding(BYTES, WIDTH)
+        self.layers = torch.nn.ModuleList(Layer(index) for index in range(LAYERS))
+        self.norm = torch.nn.LayerNorm(WIDTH)
+        self.head = torch.nn.Linear(WIDTH, BYTES, bias=False)
+        self.register_buffer("attention_bias", _causal_distance_bias(), persistent=False)
+
+    def forward(self, text: Tensor, run: Run) -> Tensor:
+        """`[batch, length]` bytes -> `[batch, length, 256]` float32 logits of each next byte."""
+        x = self.embedding(text)
+        for layer in self.layers:
+            x = layer(x, self.attention_bias, run)
+        return self.head(self.norm(x)).float()
+
+    @torch.no_grad()
+    def generate(self, prompt: bytes, length: int, way: Way, temperature: float = 0.6) -> bytes:
+        """The prompt and `length` bytes more. The random draws are the same on every call."""
+        device = self.attention_bias.device
+        generator = torch.Generator(device).manual_seed(0)
+        run = Run(way, cache={})
+        pieces = [torch.tensor([list(prompt)], device=device)]
+        for _ in range(length):
+            odds = (self(pieces[-1], run)[:, -1] / temperature).softmax(-1)
+            pieces.append(odds.multinomial(1, generator=generator))
+        return bytes(torch.cat(pieces, dim=1)[0].tolist())
