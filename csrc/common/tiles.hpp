@@ -37,9 +37,9 @@ ONEDNN_OPS_INLINE int64_t groups_with_padding(const Product& p) {
 
 template <class Index>
 struct Tiling {
-  // Tile rows that are walked together, so that neighbours in time share operands in the cache.
-  static constexpr Index kBand = 16;
   int32_t rows, cols;
+  // Tile rows that are walked together, so that neighbours in time share operands in the cache.
+  Index band = 16;
 
   ONEDNN_OPS_INLINE Span<Index> row_span(const Product& p, Span<Index> span) const {
     return p.ragged == kRaggedRows ? span : Span<Index>{0, Index(p.m)};
@@ -54,9 +54,9 @@ struct Tiling {
   ONEDNN_OPS_INLINE Tile<Index> tile(const Product& p, Index group, Span<Index> span,
                                      Index index) const {
     const Span<Index> all = row_span(p, span);
-    const Index band_tiles = kBand * ceil_div(Index(p.n), cols);
-    const Index first = index / band_tiles * kBand, within = index % band_tiles;
-    const Index height = lesser(kBand, ceil_div(all.end - all.begin, rows) - first);
+    const Index band_tiles = band * ceil_div(Index(p.n), cols);
+    const Index first = index / band_tiles * band, within = index % band_tiles;
+    const Index height = lesser(band, ceil_div(all.end - all.begin, rows) - first);
     const Span<Index> sum = p.ragged == kRaggedDepth ? span : Span<Index>{0, Index(p.k)};
 
     Tile<Index> tile;

@@ -71,7 +71,9 @@ Tiling<int64_t> choose_tiling(const Product& p, const std::vector<Span<int64_t>>
 }  // namespace
 
 void run(const Product& p, Context& context) {
-  const auto spans = spans_of(p.groups, groups_with_padding(p), ragged_size(p));
+  const auto spans = p.ragged == kRaggedNone
+                         ? std::vector<Span<int64_t>>(p.groups.count)
+                         : spans_of(p.groups, groups_with_padding(p), ragged_size(p));
   const int64_t elements = p.m * p.n * (p.ragged == kRaggedRows ? 1 : p.groups.count);
   const double work = p.ragged == kRaggedDepth ? double(p.m) * p.n * p.k : double(elements) * p.k;
   const int threads = work + elements < kSerialWork ? 1 : context.threads;

@@ -54,6 +54,15 @@ def current_stream(device: torch.device) -> int:
     return cpu_queue()
 
 
+def engines(device: torch.device) -> list[str]:
+    """Those that the device can run, best first."""
+    library_for(device)
+    current_stream(device)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
+        return ["hopper", "portable"]
+    return ["portable"]
+
+
 def _with_dense_dimension(matrix: Tensor) -> Tensor:
     """Matrix engines load dense lines, and a copy costs far less than the portable engine."""
     return matrix if 1 in matrix.stride()[-2:] else matrix.contiguous()

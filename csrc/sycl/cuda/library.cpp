@@ -71,7 +71,7 @@ class DriverLauncher {
   void encode(hopper::TensorMap& map, const hopper::TensorMapSpec& spec) {
     const uint32_t box[] = {hopper::kLine, spec.box_lines, 1}, steps[] = {1, 1, 1};
     driver().encode_tensor_map(&map, kTensorMapUint16, 3, spec.data, spec.sizes, spec.stride_bytes,
-                               box, steps, 0, kSwizzle128Bytes, std::getenv("PROMO") ? std::atoi(std::getenv("PROMO")) : kL2Promotion256Bytes, 0);
+                               box, steps, 0, kSwizzle128Bytes, kL2Promotion256Bytes, 0);
   }
 
   template <class Kernel, class Params>

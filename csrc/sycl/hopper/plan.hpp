@@ -12,12 +12,14 @@ namespace onednn_ops::gpu::hopper {
 inline constexpr int kLine = 64, kLineBytes = 128;
 inline constexpr int kWarpGroup = 128, kWarpGroupRows = 64, kWarpRows = 16;
 
-// `Consumers` warp groups each multiply 64 rows of a tile, and one more feeds them.
-template <int Consumers, int Cols, int Stages, int PerComputeUnit>
+// One consumer warp group multiplies each 64 rows of a tile, and one more warp group feeds them.
+// A tile of fewer rows is still multiplied as 64: the rest are whatever follows in local memory.
+template <int Rows, int Cols, int Stages, int PerComputeUnit>
 struct Shape {
-  static constexpr int kConsumers = Consumers, kRows = Consumers * kWarpGroupRows, kCols = Cols;
-  static constexpr int kStages = Stages, kPerComputeUnit = PerComputeUnit;
-  static constexpr int kWorkItems = (Consumers + 1) * kWarpGroup;
+  static constexpr int kRows = Rows, kCols = Cols, kStages = Stages;
+  static constexpr int kPerComputeUnit = PerComputeUnit;
+  static constexpr int kConsumers = ceil_div(Rows, kWarpGroupRows), kConsumerRows = Rows / kConsumers;
+  static constexpr int kWorkItems = (kConsumers + 1) * kWarpGroup;
   static constexpr Tiling<int32_t> kTiling{kRows, kCols};
 
   // Local memory: the ring of stages, a buffer for each consumer warp's results, and then the
@@ -25,12 +27,12 @@ struct Shape {
   static constexpr int kABytes = kRows * kLineBytes, kStageBytes = kABytes + kCols * kLineBytes;
   static constexpr int kWarpBufferBytes = kWarpRows * kLine * sizeof(float);
   static constexpr int kBuffersAt = kStages * kStageBytes;
-  static constexpr int kControlAt = kBuffersAt + 4 * Consumers * kWarpBufferBytes;
+  static constexpr int kControlAt = kBuffersAt + kRows / kWarpRows * kWarpBufferBytes;
   static constexpr int kScratchBytes = kControlAt + 2048;
   static_assert((kScratchBytes + 1024) * kPerComputeUnit <= 228 * 1024);
 };
-using Large = Shape<2, 256, 4, 1>;
-using Decode = Shape<1, 64, 5, 2>;
+using Large = Shape<128, 256, 4, 1>;
+using Decode = Shape<16, 64, 10, 2>;
 
 struct alignas(64) TensorMap {
   uint64_t opaque[16];
@@ -43,21 +45,12 @@ struct TensorMapSpec {
   uint32_t box_lines;
 };
 
-// What the third coordinate of a tensor map selects.
-//
-// kWindow is for a matrix whose lines are ragged. TMA treats only the tensor's own edge as an edge,
-// and a box must not load or store the next group's lines. So the tensor is described as
-// overlapping windows of one box: window w holds the lines that end at line w. A box with n valid
-// lines starts n lines before its window's edge, and the rest of it is out of bounds.
-enum class Third : int32_t { kNothing, kGroup, kWindow };
-
 struct Params {
   TensorMap a_map, b_map, out_map;  // first, where the kernel finds them by address
   Product p;
   int32_t* tile_counter;
-  Third a_third, b_third, out_third;
   bool plain_store;  // the result is only rounded to the operands' type, and TMA can store it
-  int tune;
+  int tune, band;
 };
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK>
@@ -67,40 +60,27 @@ struct ProductKernel;
 struct Lines {
   Matrix matrix;
   int64_t length, count, pitch;
-  bool dense, ragged_length, ragged_count;
+  bool dense, ragged;
 
-  static Lines rows(const Matrix& matrix, int64_t rows, int64_t cols, bool ragged_rows,
-                    bool ragged_cols) {
-    return {matrix, cols, rows, matrix.row_stride, matrix.col_stride == 1, ragged_cols, ragged_rows};
-  }
   static Lines of(const Matrix& matrix, int64_t rows, int64_t cols, bool ragged_rows,
                   bool ragged_cols) {
-    if (matrix.col_stride == 1) return Lines::rows(matrix, rows, cols, ragged_rows, ragged_cols);
-    return {matrix, rows, cols, matrix.col_stride, matrix.row_stride == 1, ragged_rows, ragged_cols};
+    if (matrix.col_stride == 1) return {matrix, cols, rows, matrix.row_stride, true, ragged_cols};
+    return {matrix, rows, cols, matrix.col_stride, matrix.row_stride == 1, ragged_rows};
   }
 
   // A box must start at a multiple of 16 bytes, which a group within a line may not.
   bool movable() const {
     constexpr int64_t kStrideLimit = int64_t{1} << 39;
     const auto fits = [](int64_t stride) { return stride % 8 == 0 && stride < kStrideLimit; };
-    return dense && !ragged_length && pitch > 0 && fits(pitch) && fits(matrix.group_stride) &&
+    return dense && !ragged && pitch > 0 && fits(pitch) && fits(matrix.group_stride) &&
            reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
   }
 
-  Third third() const {
-    return ragged_count ? Third::kWindow : matrix.group_stride ? Third::kGroup : Third::kNothing;
-  }
-
+  // The map describes only memory that exists. A box that overhangs the tensor can fault if the
+  // map claims more, even where no element of the box lies there.
   TensorMapSpec spec(int64_t groups, uint32_t box_lines) const {
     const uint64_t width = length, height = count, pitch_bytes = 2 * pitch;
-    if (third() == Third::kWindow) {
-      const auto first = reinterpret_cast<std::uintptr_t>(matrix.data) - box_lines * pitch_bytes;
-      return {reinterpret_cast<void*>(first),
-              {width, box_lines, height + 1},
-              {pitch_bytes, pitch_bytes},
-              box_lines};
-    }
-    const bool stacked = third() == Third::kGroup;
+    const bool stacked = matrix.group_stride != 0;
     return {matrix.data,
             {width, height, stacked ? uint64_t(groups) : 1},
             {pitch_bytes, stacked ? uint64_t(2 * matrix.group_stride) : pitch_bytes},
@@ -120,22 +100,20 @@ inline bool supports(const Product& p) {
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() / 2;
   const int64_t largest =
       greater(greater(greater(p.m, p.n), greater(p.k, p.groups.count)), Decode::kTiling.most(p));
-  return p.a.type == p.b.type && p.a.type != kFloat32 && p.k > 0 && largest < kLimit &&
+  return p.a.type == p.b.type && p.a.type != kFloat32 && p.k > 0 && p.groups.count > 0 && largest < kLimit &&
          a_lines(p).movable() && b_lines(p).movable();
 }
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Launcher>
 void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
   const Lines a = a_lines(p), b = b_lines(p);
-  const Lines out = Lines::rows(p.out, p.m, p.n, p.ragged == kRaggedRows, false);
+  const Lines out = Lines::of(p.out, p.m, p.n, p.ragged == kRaggedRows, false);
   Params params{};
   params.p = p;
   params.tune = std::getenv("TUNE") ? std::atoi(std::getenv("TUNE")) : 0;
-  params.a_third = a.third();
-  params.b_third = b.third();
-  params.out_third = out.third();
+  params.band = std::getenv("BAND") ? std::atoi(std::getenv("BAND")) : 16;
   params.plain_store = !has_epilogue(p) && p.out.type == Type && out.movable();
-  launcher.encode(params.a_map, a.spec(p.groups.count, ADenseK ? S::kRows : kLine));
+  launcher.encode(params.a_map, a.spec(p.groups.count, S::kConsumerRows));
   launcher.encode(params.b_map, b.spec(p.groups.count, BDenseK ? S::kCols : kLine));
   if (params.plain_store) launcher.encode(params.out_map, out.spec(p.groups.count, kWarpRows));
 

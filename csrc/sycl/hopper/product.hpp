@@ -12,12 +12,9 @@
 
 namespace onednn_ops::gpu::hopper {
 
-// Where a box of `Lines` lines starts, when only the first `valid` of them belong to the group.
-template <int Lines>
-ONEDNN_OPS_INLINE ptx::Coordinates box(Third third, int group, int line, int valid, int element) {
-  if (third != Third::kWindow) return {element, line, third == Third::kGroup ? group : 0};
-  valid = lesser(valid, Lines);
-  return {element, Lines - valid, line + valid};
+// A matrix that the groups share has one layer in its tensor map.
+ONEDNN_OPS_INLINE int layer_of(const Matrix& matrix, const Tile<int32_t>& tile) {
+  return matrix.group_stride ? tile.group : 0;
 }
 
 // A place in the ring of stages. A tile's description travels with its first stage, and a tile of
@@ -59,7 +56,7 @@ struct ProductKernel {
   static constexpr int kBlockBytes = kLine * kLineBytes;
   Params params;
 
-  [[sycl::reqd_work_group_size(S::kWorkItems), intel::max_work_group_size(1, 1, S::kWorkItems),
+  [[intel::max_work_group_size(1, 1, S::kWorkItems),
     intel::min_work_groups_per_cu(S::kPerComputeUnit)]] void
   operator()(sycl::nd_item<1> item) const {
     namespace syclex = sycl::ext::oneapi::experimental;
@@ -109,30 +106,34 @@ struct ProductKernel {
       }
       ptx::sync_warp();
     };
-    for_each_claimed_tile(params.p, S::kTiling, item, params.tile_counter, feed);
+    for_each_claimed_tile(params.p, {S::kRows, S::kCols, params.band}, item, params.tile_counter, feed);
     feed({});
   }
 
+  // Boxes run on into the next group. Its rows only give sums that are never stored.
   ONEDNN_OPS_INLINE void load_stage(const Ring<S>& ring, const Tile<int32_t>& tile,
                                     int done) const {
-    const auto load = [&](auto dense_k, auto side, uint32_t to, uint64_t map, Third third,
-                          int first, int valid) ONEDNN_OPS_INLINE_LAMBDA {
+    const auto load = [&](uint32_t to, size_t map, const Matrix& matrix, bool dense_k,
+                          int side) ONEDNN_OPS_INLINE_LAMBDA {
       const int k = tile.k + done;
-      if constexpr (dense_k) {
-        ptx::tma_load(to, map, box<side>(third, tile.group, first, valid, k), ring.full());
-      } else {
-#pragma unroll
-        for (int block = 0; block < side / kLine; ++block)
-          ptx::tma_load(to + block * kBlockBytes, map,
-                        box<kLine>(third, tile.group, k, tile.depth - done, first + block * kLine),
-                        ring.full());
-      }
+      ptx::tma_load(to, ptx::parameters() + map,
+                    {dense_k ? k : side, dense_k ? side : k, layer_of(matrix, tile)}, ring.full());
     };
-    ptx::arrive_expecting(ring.full(), S::kStageBytes);
-    load(std::bool_constant<BDenseK>{}, std::integral_constant<int, S::kCols>{}, ring.b(),
-         ptx::parameters() + offsetof(Params, b_map), params.b_third, tile.col, tile.cols);
-    load(std::bool_constant<ADenseK>{}, std::integral_constant<int, S::kRows>{}, ring.a(),
-         ptx::parameters() + offsetof(Params, a_map), params.a_third, tile.row, tile.rows);
+    constexpr int kABoxBytes = S::kConsumerRows * kLineBytes;
+    constexpr int kBBoxCols = BDenseK ? S::kCols : kLine, kBBoxBytes = kBBoxCols * kLineBytes;
+    const int a_boxes = ceil_div(tile.rows, S::kConsumerRows);
+    const int b_boxes = ceil_div(tile.cols, kBBoxCols);
+    ptx::arrive_expecting(ring.full(), a_boxes * kABoxBytes + b_boxes * kBBoxBytes);
+#pragma unroll
+    for (int box = 0; box < S::kCols / kBBoxCols; ++box)
+      if (box < b_boxes)
+        load(ring.b() + box * kBBoxBytes, offsetof(Params, b_map), params.p.b, BDenseK,
+             tile.col + box * kBBoxCols);
+#pragma unroll
+    for (int box = 0; box < S::kConsumers; ++box)
+      if (box < a_boxes)
+        load(ring.a() + box * kABoxBytes, offsetof(Params, a_map), params.p.a, ADenseK,
+             tile.row + box * S::kConsumerRows);
   }
 
   ONEDNN_OPS_INLINE void consume(Ring<S> ring, sycl::sub_group lanes, int warp, int lane) const {
@@ -143,21 +144,22 @@ struct ProductKernel {
     while (true) {
       ring.wait_full();
       const Tile<int32_t> tile = ring.tile();
-      const int rows = uniform(tile.rows), steps = uniform(ceil_div(tile.depth, kLine));
+      const int rows = uniform(tile.rows), depth = uniform(tile.depth);
       if (rows == 0) break;
 
-      if (steps == 0 || rows <= consumer * kWarpGroupRows) {
-        skip(ring, greater(steps, 1), lane);
+      if (depth == 0 || rows <= consumer * kWarpGroupRows) {
+        skip(ring, greater(ceil_div(depth, kLine), 1), lane);
 #pragma unroll
         for (float& sum : sums) sum = 0;
-      } else if (S::kCols > 128 && uniform(tile.cols) <= S::kCols / 2 && !(params.tune & 4)) {
-        multiply<greater(S::kCols / 2, 64)>(ring, steps, consumer, lane, sums);
+      } else if (S::kCols > 128 && uniform(tile.cols) <= S::kCols / 2) {
+        multiply<greater(S::kCols / 2, 64)>(ring, depth, warp, lane, sums);
       } else {
-        multiply<S::kCols>(ring, steps, consumer, lane, sums);
+        multiply<S::kCols>(ring, depth, warp, lane, sums);
       }
 
       if (first_row >= rows) continue;
-      if (params.plain_store)
+      // TMA stops at the tensor's edge, but not at a group's.
+      if (params.plain_store && (first_row + kWarpRows <= rows || params.p.ragged != kRaggedRows))
         store_plain(tile, first_row, lane, buffer, sums);
       else
         store_finished(tile, first_row, lane, buffer, sums);
@@ -174,23 +176,40 @@ struct ProductKernel {
     }
   }
 
+  // Where the groups divide k, a stage's last lines are the next group's, and may even be NaN.
+  // Each consumer zeroes all that it will read, so that neither waits for the other.
+  ONEDNN_OPS_INLINE static void zero_lines(const Ring<S>& ring, int begin, int warp,
+                                           int lane) {
+    const int consumer = warp / 4, id = warp % 4 * 32 + lane;
+    for (int at = begin * kLineBytes + id * 16; at < kBlockBytes; at += kWarpGroup * 16) {
+      ptx::store_16_zero_bytes(ring.a() + consumer * kBlockBytes + at);
+#pragma unroll
+      for (int block = 0; block < kPieces; ++block)
+        ptx::store_16_zero_bytes(ring.b() + block * kBlockBytes + at);
+    }
+    ptx::fence_async();
+    ptx::sync_warp_group(consumer);
+  }
+
   template <int Cols>
-  ONEDNN_OPS_INLINE static void multiply(Ring<S>& ring, int steps, int consumer, int lane,
-                                         Sums& sums) {
+  ONEDNN_OPS_INLINE static void multiply(Ring<S>& ring, int depth, int warp, int lane, Sums& sums) {
     uint32_t previous_empty = 0;
     wgmma::pin(sums);
+    // A path around the loop would copy the sums, and ptxas would then serialise every wgmma.
+    __builtin_assume(depth > 0);
 #pragma nounroll
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      const wgmma::Operand<ADenseK> a{ring.a() + consumer * kBlockBytes};
+    for (int done = 0; done < depth; done += kLine, ring.advance()) {
+      const wgmma::Operand<ADenseK> a{ring.a() + warp / 4 * kBlockBytes};
       const wgmma::Operand<BDenseK> b{ring.b()};
       ring.wait_full();
+      if (!ADenseK && !BDenseK && depth - done < kLine) zero_lines(ring, depth - done, warp, lane);
       wgmma::begin();
 #pragma unroll
       for (int slice = 0; slice < kLine / 16; ++slice)
-        wgmma::multiply<Cols, Type>(sums, a, b, slice, step > 0 || slice > 0);
+        wgmma::multiply<Cols, Type>(sums, a, b, slice, done > 0 || slice > 0);
       wgmma::commit();
       wgmma::wait<1>();  // the step before is done, so its stage is free
-      if (step > 0 && lane == 0) ptx::arrive(previous_empty);
+      if (done > 0 && lane == 0) ptx::arrive(previous_empty);
       previous_empty = ring.empty();
     }
     wgmma::wait<0>();
@@ -220,8 +239,7 @@ struct ProductKernel {
       ptx::sync_warp();
       if (lane == 0)
         ptx::tma_store(ptx::parameters() + offsetof(Params, out_map),
-                       box<kWarpRows>(params.out_third, tile.group, tile.row + first_row,
-                                      tile.rows - first_row, tile.col + piece * kLine),
+                       {tile.col + piece * kLine, tile.row + first_row, layer_of(params.p.out, tile)},
                        half);
     }
   }
@@ -234,6 +252,7 @@ struct ProductKernel {
     const auto quad = [&](int row, int index) ONEDNN_OPS_INLINE_LAMBDA {
       return buffer + row * kLine * 4 + (index ^ row % 4 * 2 ^ index / 8) * 16;
     };
+    if (lane == 0) ptx::tma_store_wait<0>();
 #pragma nounroll
     for (int piece = 0; piece * kLine < tile.cols; ++piece) {
       ptx::sync_warp();
@@ -247,7 +266,7 @@ struct ProductKernel {
       }
       ptx::sync_warp();
 #pragma nounroll
-      for (int row = lane / 8; row < kWarpRows; row += 4) {
+      for (int row = lane / 8; row < lesser(kWarpRows, tile.rows - first_row); row += 4) {
         float run[8];
         ptx::load_4(quad(row, lane % 8 * 2), run);
         ptx::load_4(quad(row, lane % 8 * 2 + 1), run + 4);

@@ -24,6 +24,10 @@ ONEDNN_OPS_INLINE void take_registers() {
 
 ONEDNN_OPS_INLINE void sync_warp() { asm volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
 
+ONEDNN_OPS_INLINE void sync_warp_group(uint32_t index) {
+  asm volatile("bar.sync %0, 128;" ::"r"(index + 1) : "memory");
+}
+
 ONEDNN_OPS_INLINE void barrier_init(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -54,14 +58,14 @@ ONEDNN_OPS_INLINE void prefetch_map(uint64_t map) {
 }
 
 struct Coordinates {
-  int32_t element, line, third;
+  int32_t element, line, group;
 };
 
 ONEDNN_OPS_INLINE void tma_load(uint32_t to, uint64_t map, Coordinates at, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-      "l"(map), "r"(at.element), "r"(at.line), "r"(at.third), "r"(barrier)
+      "l"(map), "r"(at.element), "r"(at.line), "r"(at.group), "r"(barrier)
       : "memory");
 }
 
@@ -69,7 +73,7 @@ ONEDNN_OPS_INLINE void tma_store(uint64_t map, Coordinates at, uint32_t from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
       "cp.async.bulk.commit_group;" ::"l"(map),
-      "r"(at.element), "r"(at.line), "r"(at.third), "r"(from)
+      "r"(at.element), "r"(at.line), "r"(at.group), "r"(from)
       : "memory");
 }
 
@@ -99,6 +103,10 @@ ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
 ONEDNN_OPS_INLINE void store_2(uint32_t address, const float* values) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(values[0]), "f"(values[1])
                : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_16_zero_bytes(uint32_t address) {
+  asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory");
 }
 
 ONEDNN_OPS_INLINE void load_4(uint32_t address, float* values) {

@@ -1,0 +1,94 @@
+"""Time the operators beside their peers, after checking each result."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from ..hardware import default_device, device_name, parse_device
+from ..info import versions
+from ..progress import progress
+from . import grouped_gemm, report
+from .layers import LAYERS, ROUTINGS
+from .measure import measure, measure_limits
+
+_OPERATORS = {"grouped_gemm": grouped_gemm.rows}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0; got {text!r}")
+    return int(text)
+
+
+def _output_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
+    return path
+
+
+def _plot_file(text: str) -> Path:
+    if not importlib.util.find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("plotting needs `pip install matplotlib`")
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text!r} must end in .png, .svg or .pdf")
+    return _output_file(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("op", nargs="?", choices=list(_OPERATORS), help="default: every operator")
+    add("--device", type=parse_device, help="default: the GPU, if there is one")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
+    add("--tokens", nargs="+", type=_positive, help="default: 1 16 512, and 8192 on a GPU")
+    add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
+    add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
+    add("--json", type=_output_file, metavar="FILE", help="also write every figure here")
+    add("--plot", type=_plot_file, metavar="FILE", help="also draw the speed-ups here")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    device, dtype = arguments.device or default_device(), getattr(torch, arguments.dtype)
+    on_cpu = device.type == "cpu"
+    if not on_cpu and device.index is not None:
+        torch.get_device_module(device).set_device(device)
+    layers = arguments.layers or (["granite"] if on_cpu else list(LAYERS))
+    tokens = arguments.tokens or ([1, 16, 512] if on_cpu else [1, 16, 512, 8192])
+
+    limits = measure_limits(device, dtype)
+    title = f"{device_name(device)}, {arguments.dtype}"
+    print(f"{versions()}\n{title}")
+    print(
+        f"Limits: copy {limits.bytes_per_second / 1e9:.0f} GB/s, "
+        f"dense product {limits.flops_per_second / 1e12:.3g} TFLOP/s",
+        flush=True,
+    )
+
+    everything = []
+    for name in [arguments.op] if arguments.op else _OPERATORS:
+        rows = _OPERATORS[name](device, layers, tokens, arguments.routing)
+        results = []
+        for row in progress(rows, lambda row: " ".join(row.labels().values())):
+            try:
+                case = row.prepare(device, dtype, compiled=not arguments.no_compile)
+                results.append(measure(case, device, limits))
+                del case
+            except torch.OutOfMemoryError:
+                print(f"{' '.join(row.labels().values())}: out of memory", file=sys.stderr)
+        if results:
+            print(f"\n{name}\n\n{report.table(results)}")
+        everything += results
+
+    if arguments.json:
+        figures = {"versions": versions(), "machine": title, "limits": asdict(limits)}
+        rows_json = {"rows": [asdict(result) for result in everything]}
+        arguments.json.write_text(json.dumps(figures | rows_json, indent=1) + "\n")
+    if arguments.plot:
+        report.plot(everything, title, arguments.plot)
+    return int(not everything)

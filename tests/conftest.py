@@ -1,0 +1,88 @@
+import os
+from dataclasses import dataclass, field
+
+import hypothesis
+import pytest
+import torch
+
+from onednn_ops import _backends
+from onednn_ops._backends.targets import find_targets
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+TARGETS = find_targets()
+# One for each backend and device, for tests of the Python above the kernels.
+MAIN_TARGETS = list({(t.backend, t.device): t for t in reversed(TARGETS)}.values())
+
+
+@dataclass
+class Running:
+    backend: str
+    device: str
+    engine: str
+    ran: list = field(default_factory=list)
+
+
+def require(found):
+    if not found.missing:
+        return
+    if found.backend == "cpu" or os.environ.get("ONEDNN_OPS_TEST_REQUIRE_SYCL"):
+        pytest.fail(found.missing)
+    pytest.skip(found.missing)
+
+
+def run_on(found, monkeypatch):
+    """Forces a target, poisons its results first, and fails the test unless it alone ran."""
+    require(found)
+    running = Running(found.backend, found.device, found.engine)
+    solve = _backends._BACKENDS[found.backend]
+
+    def watched(problem, engine):
+        kept = getattr(problem, "pre_activation", None)
+        if problem.out is not kept:
+            problem.out.fill_(torch.nan)
+        running.ran.append(solve(problem, engine))
+        return running.ran[-1]
+
+    monkeypatch.setattr(_backends, "_BACKENDS", {found.backend: watched})
+    with found.forced():
+        yield running
+    assert running.ran, f"{found} never ran"
+    # The matrix engines leave float32 and odd alignments to the portable one.
+    allowed = {found.engine, {"sycl": "portable", "reference": "torch"}.get(found.backend)}
+    assert {name.split(":")[0] for name in running.ran} <= allowed
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request, monkeypatch):
+    yield from run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(params=MAIN_TARGETS, ids=str)
+def main_target(request, monkeypatch):
+    yield from run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[t for t in TARGETS if t.backend == "sycl"], ids=str)
+def sycl_target(request, monkeypatch):
+    yield from run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[t for t in TARGETS if t.device != "cpu"], ids=str)
+def gpu_target(request, monkeypatch):
+    yield from run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _clean_state(monkeypatch):
+    for variable in "BACKEND", "ENGINE", "VERBOSE", "CHECK":
+        monkeypatch.delenv(f"ONEDNN_OPS_{variable}", raising=False)
+    torch.manual_seed(0)
