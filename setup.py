@@ -13,7 +13,8 @@ def load_builder() -> ModuleType:
     """Import onednn_ops._build by its path, because importing the package needs torch."""
     path = ROOT / "onednn_ops/_build/__init__.py"
     spec = importlib.util.spec_from_file_location("onednn_ops_build", path)
-    assert spec and spec.loader
+    assert spec
+    assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

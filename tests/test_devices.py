@@ -119,13 +119,17 @@ def test_weights_past_2_to_the_31_elements(main_target):
 def test_rows_past_2_to_the_31_elements(gpu_target):
     rows = 2**25 + 8
     x, weight, offsets = operands([rows - 4, 4], 64, 64, torch.bfloat16, gpu_target.device)
-    for got, want in zip(step(x, weight, offsets), step(x[-8:], weight, offsets - rows + 8), strict=True):
+    for got, want in zip(
+        step(x, weight, offsets), step(x[-8:], weight, offsets - rows + 8), strict=True
+    ):
         last = slice(-8 if len(got) == rows else -1, None)
         assert torch.equal(got[last], want[last])
 
 
 def test_four_threads_at_once(main_target):
-    problems = [operands([90, 2, 40], 264, 136, torch.bfloat16, main_target.device) for _ in range(4)]
+    problems = [
+        operands([90, 2, 40], 264, 136, torch.bfloat16, main_target.device) for _ in range(4)
+    ]
     alone = [grouped_gemm(*problem) for problem in problems]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda problem: grouped_gemm(*problem), problems * 8))

@@ -12,12 +12,11 @@ from onednn_ops._eltwise import _NAMES
 
 # What each name means when its parameters are left out.
 TORCH = {
-    **{name: getattr(torch, name) for name in "abs exp log round sqrt square tanh".split()},
-    **{
-        name: getattr(F, name)
-        for name in "elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 "
-        "sigmoid silu softplus".split()
-    },
+    **{f.__name__: f for f in (torch.abs, torch.exp, torch.log, torch.round, torch.sqrt)},
+    **{f.__name__: f for f in (torch.square, torch.tanh, torch.sigmoid, F.elu, F.gelu, F.mish)},
+    **{f.__name__: f for f in (F.hardsigmoid, F.hardswish, F.hardtanh, F.leaky_relu, F.relu)},
+    **{f.__name__: f for f in (F.relu6, F.silu, F.softplus)},
+    "logsigmoid": F.logsigmoid,
     **dict.fromkeys(["clamp", "clip", "linear", "pow"], lambda x: x * 1),
     "clip_v2": F.hardtanh,
     "gelu_erf": F.gelu,

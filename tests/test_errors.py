@@ -137,7 +137,10 @@ def test_verbose_prints_a_line_for_each_call():
     )
     variables = ["ONEDNN_OPS_VERBOSE=1", "ONEDNN_OPS_ENGINE=baseline"]
     result = subprocess.run(
-        ["env", *variables, sys.executable, "-c", program], capture_output=True, text=True, check=True
+        ["env", *variables, sys.executable, "-c", program],
+        capture_output=True,
+        text=True,
+        check=True,
     )
     forward, backward = [line for line in result.stderr.splitlines() if "onednn_ops," in line]
     assert forward == (

@@ -119,7 +119,9 @@ def test_unused_rows_and_experts_reach_nothing(target, dtype, activation, sizes)
 
 @each_layout
 def test_nan_stays_in_its_own_group(target, transposed):
-    x, weight, offsets = operands([5, 70, 9], 64, 64, torch.bfloat16, target.device, transposed=transposed)
+    x, weight, offsets = operands(
+        [5, 70, 9], 64, 64, torch.bfloat16, target.device, transposed=transposed
+    )
     grad = torch.randn_like(x)
     x[5:75] = grad[5:75] = torch.nan
     out, grad_x, grad_weight = with_gradients(

@@ -13,7 +13,10 @@ CASES = {
         lambda g, r, m, k, n: [(m, r), (r, n)],
         lambda a, b, offs: torch.stack([a[:, span] @ b[span] for span in spans(offs)]),
     ),
-    "3d_2d": (lambda g, r, m, k, n: [(g, m, k), (k, r)], lambda a, b, offs: loop(b.T, a.mT, offs).T),
+    "3d_2d": (
+        lambda g, r, m, k, n: [(g, m, k), (k, r)],
+        lambda a, b, offs: loop(b.T, a.mT, offs).T,
+    ),
     "3d_3d": (lambda g, r, m, k, n: [(g, m, k), (g, k, n)], lambda a, b, offs: a @ b),
 }
 each_case = pytest.mark.parametrize("case", CASES)
@@ -39,7 +42,9 @@ def check(case, a, b, offs):
 @each_case
 @pytest.mark.parametrize("orders", ["rr", "rc", "cr", "cc"])
 def test_each_memory_order(target, case, orders):
-    check(case, *arguments(case, [67, 0, 9], 4, (136, 72, 40), torch.bfloat16, target.device, orders))
+    check(
+        case, *arguments(case, [67, 0, 9], 4, (136, 72, 40), torch.bfloat16, target.device, orders)
+    )
 
 
 @each_case

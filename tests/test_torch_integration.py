@@ -27,7 +27,9 @@ def layer_gradients(function, sizes, device, dtype=torch.float32):
     return with_gradients(lambda *tensors: function(*tensors, offsets), inputs, x)
 
 
-@pytest.mark.parametrize("options", [{}, {"activation": "gelu", "out_dtype": torch.float32}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"activation": "gelu", "out_dtype": torch.float32}], ids=str
+)
 def test_opcheck_grouped_gemm(main_target, options):
     x, weight, offsets = operands([3, 0, 6], 16, 8, torch.bfloat16, main_target.device, tail=2)
     x, weight, bias = (t.clone().requires_grad_() for t in (x, weight, weight[:, 0]))
@@ -187,3 +189,18 @@ def test_export():
     arguments = x, weight, weight[:, 0].clone(), offsets
     exported = torch.export.export(Layer(), arguments).module()
     assert torch.equal(exported(*arguments), layer(*arguments))
+
+
+def test_lazily_negated_and_lazily_zero_tensors(main_target):
+    x, weight, offsets = operands([4, 4], 8, 8, torch.float32, main_target.device)
+    assert torch.equal(
+        grouped_gemm(x._neg_view(), weight, offsets), grouped_gemm(-x, weight, offsets)
+    )
+    zero = torch._efficientzerotensor(x.shape, device=x.device)
+    assert not grouped_gemm(zero, weight, offsets).any()
+
+
+def test_the_profiler_sees_the_native_operator():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        grouped_gemm(*operands([4, 4], 8, 8, torch.float32, "cpu"))
+    assert "onednn_ops::_product" in {event.name for event in profile.events()}

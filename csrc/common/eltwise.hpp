@@ -94,7 +94,7 @@ ONEDNN_OPS_INLINE void select(const Eltwise& eltwise, Use use) {
       return use(OF_X(return clamp(a * x + b, 0.f, 1.f)),
                  OF_X(const float v = a * x + b; return v > 0 && v < 1 ? a : 0.f));
   }
-  // clang-format on
+    // clang-format on
 #undef OF_X
 }
 

@@ -21,9 +21,9 @@ const char* guarded(Body body) noexcept {
 
 }  // namespace onednn_ops
 
-#define ONEDNN_OPS_EXPORT(name, Problem, run)                             \
-  const char* name(const Problem* problem, OnednnOpsContext* context) {   \
-    return onednn_ops::guarded([&] { run(*problem, *context); });         \
+#define ONEDNN_OPS_EXPORT(name, Problem, run)                           \
+  const char* name(const Problem* problem, OnednnOpsContext* context) { \
+    return onednn_ops::guarded([&] { run(*problem, *context); });       \
   }
 
 // Each library uses this once. `run(problem, context)` must take every kind of problem.

@@ -38,7 +38,8 @@ ONEDNN_OPS_INLINE int64_t groups_with_padding(const Product& p) {
 template <class Index>
 struct Tiling {
   int32_t rows, cols;
-  // Tile rows that are walked together, so that neighbours in time share operands in the cache.
+  // About this many tile rows are walked together, so that neighbours in time share operands in the
+  // cache.
   Index band = 16;
 
   ONEDNN_OPS_INLINE Span<Index> row_span(const Product& p, Span<Index> span) const {
@@ -54,9 +55,12 @@ struct Tiling {
   ONEDNN_OPS_INLINE Tile<Index> tile(const Product& p, Index group, Span<Index> span,
                                      Index index) const {
     const Span<Index> all = row_span(p, span);
-    const Index band_tiles = band * ceil_div(Index(p.n), cols);
-    const Index first = index / band_tiles * band, within = index % band_tiles;
-    const Index height = lesser(band, ceil_div(all.end - all.begin, rows) - first);
+    // Equal bands, because a thin last one would read all of b again for little work.
+    const Index tile_rows = ceil_div(all.end - all.begin, rows);
+    const Index full = ceil_div(tile_rows, greater<Index>((tile_rows + band / 2) / band, 1));
+    const Index band_tiles = full * ceil_div(Index(p.n), cols);
+    const Index first = index / band_tiles * full, within = index % band_tiles;
+    const Index height = lesser(full, tile_rows - first);
     const Span<Index> sum = p.ragged == kRaggedDepth ? span : Span<Index>{0, Index(p.k)};
 
     Tile<Index> tile;

@@ -1,27 +1,16 @@
 // The product for tiles of many rows. Blocks of a and b are packed to float32 in the L2 cache, and
 // a micro-kernel keeps kMicroRows x kMicroCols sums in registers. While it runs, it prefetches what
-// will be packed next, so the weights' trip from memory is hidden behind the arithmetic.
+// will be packed or stored next, so the trips to memory are hidden behind the arithmetic.
 #pragma once
 #include "cpu/pack.hpp"
 #include "cpu/sums.hpp"
 
 namespace onednn_ops::cpu::blocked {
 
-#ifndef MV
-#define MV 2
-#endif
-#ifndef MR
-#define MR (kRegisters == 32 ? 12 : 6)
-#endif
-#ifndef KC
-#define KC 256
-#endif
-#ifndef NB
-#define NB 128
-#endif
-inline constexpr int kMicroVecs = MV, kMicroCols = kMicroVecs * kLanes;
-inline constexpr int kMicroRows = MR;
-inline constexpr int kDepth = KC, kCols = NB, kMostRows = 192;
+inline constexpr int kMicroVecs = 2, kMicroCols = kMicroVecs * kLanes;
+inline constexpr int kMicroRows = kRegisters == 32 ? 12 : 6;
+// A panel of a stays in L1, and the packed blocks, the sums and the prefetched lines in L2.
+inline constexpr int kDepth = 256, kCols = 128, kMostRows = 192;
 static_assert(kCols % kRun == 0 && kCols % kMicroCols == 0);
 
 using PackedA = Panels<kDepth, kDepth + 16, kMostRows>;
@@ -61,11 +50,18 @@ class Prefetcher {
   int run_ = 0, left_in_run_ = 0, left_ = 0;
 };
 
-// The blocks that are packed next, and how many of their lines to fetch every kStride of k.
+// The blocks that are touched next, and how many of their lines to fetch every kStride of k.
 struct Lookahead {
-  static constexpr int kStride = 8;
-  Prefetcher current, then;
-  int rate = 0;
+  static constexpr int kStride = 8, kFastest = 8;
+  Prefetcher queue[3];
+  int count = 0, done = 0, lines = 0, rate = 0;
+
+  void add(const Block& block) { lines += (queue[count++] = Prefetcher(block)).left(); }
+  void spread_over(int strides) { rate = lesser(ceil_div(lines, strides), kFastest); }
+  Prefetcher& current() {
+    if (queue[done].left() == 0 && done + 1 < count) ++done;
+    return queue[done];
+  }
 };
 
 template <int Rows>
@@ -81,18 +77,13 @@ template <int Rows>
     Vec weights[kMicroVecs];
 #pragma GCC unroll 4
     for (int j = 0; j < kMicroVecs; ++j) weights[j] = load(b + k * kMicroCols + j * kLanes);
-#ifdef BPF
-#pragma GCC unroll 4
-    for (int j = 0; j < kMicroCols; j += 16) __builtin_prefetch(b + (k + BPF) * kMicroCols + j);
-#endif
 #pragma GCC unroll 16
     for (int i = 0; i < Rows; ++i)
 #pragma GCC unroll 4
       for (int j = 0; j < kMicroVecs; ++j) acc[i][j] += a[i * PackedA::kPitch + k] * weights[j];
   };
 
-  if (ahead.current.left() == 0) std::swap(ahead.current, ahead.then);
-  Prefetcher prefetcher = ahead.current;
+  Prefetcher prefetcher = ahead.current();
   const int rate = ahead.rate;
   for (; depth >= Lookahead::kStride; depth -= Lookahead::kStride) {
     prefetcher.advance(rate);
@@ -103,7 +94,7 @@ template <int Rows>
   }
 #pragma GCC unroll 1
   for (int k = 0; k < depth; ++k) step(k);
-  ahead.current = prefetcher;
+  ahead.queue[ahead.done] = prefetcher;
 
 #pragma GCC unroll 16
   for (int i = 0; i < Rows; ++i)
@@ -138,12 +129,14 @@ inline void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, fl
       pack(b_block(k, col), b);
 
       Lookahead ahead;
-      if (col + cols < tile.cols)
-        ahead.current = Prefetcher(b_block(k, col + cols));
-      else if (!last)
-        ahead = {Prefetcher(b_block(k + depth, 0)), Prefetcher(a_block(k + depth))};
-      const int chances = row_panels * col_panels * ceil_div(depth, Lookahead::kStride);
-      ahead.rate = lesser(ceil_div(ahead.current.left() + ahead.then.left(), chances), 8);
+      if (last) ahead.add(Block(p.out, tile.group, tile.row, tile.col + col, tile.rows, cols));
+      if (col + cols < tile.cols) {
+        ahead.add(b_block(k, col + cols));
+      } else if (!last) {
+        ahead.add(b_block(k + depth, 0));
+        ahead.add(a_block(k + depth));
+      }
+      ahead.spread_over(row_panels * col_panels * ceil_div(depth, Lookahead::kStride));
 
       for (int panel = 0, row = 0; panel < row_panels; ++panel) {
         const int rows = (tile.rows - row) / (row_panels - panel);

@@ -10,8 +10,12 @@ void run(const EltwiseBackward& p, Context& context) {
   const int64_t runs_per_row = ceil_div(p.cols, kRun), runs = p.rows * runs_per_row;
   prefer_huge_pages(p.out, p.rows * p.cols);
   run_tasks(context.threads, ceil_div(runs, kRunsPerTask), [&](int64_t task) {
-    for (int64_t run = task * kRunsPerTask; run < lesser(runs, (task + 1) * kRunsPerTask); ++run)
-      eltwise_backward_run<kRun>(p, run / runs_per_row, run % runs_per_row * kRun);
+    for (int64_t run = task * kRunsPerTask; run < lesser(runs, (task + 1) * kRunsPerTask); ++run) {
+      const int64_t row = run / runs_per_row, first = run % runs_per_row * kRun;
+      for_each_run(lesser<int64_t>(kRun, p.cols - first), [&](int col, auto length) {
+        eltwise_backward_run<length>(p, row, first + col);
+      });
+    }
   });
   context.ran = ONEDNN_OPS_ISA;
 }
@@ -21,10 +25,13 @@ void run(const GroupSums& p, Context& context) {
   const int64_t strips = ceil_div(p.cols, kRun);
   const int threads = double(p.rows) * p.cols < kSerialWork ? 1 : context.threads;
   run_tasks(threads, p.groups.count * strips, [&](int64_t task) {
-    const int64_t group = task / strips, col = task % strips * kRun;
-    float sums[kRun] = {};
-    add_rows(p, spans[group], 1, col, sums);
-    store_run(p.out, offset_of(p.out, 0, group, col), lesser<int64_t>(kRun, p.cols - col), sums);
+    const int64_t group = task / strips, first = task % strips * kRun;
+    const int cols = lesser<int64_t>(kRun, p.cols - first);
+    for_each_run(cols, [&](int col, auto length) {
+      float sums[length] = {};
+      add_rows(p, spans[group], 1, first + col, sums);
+      store_run(p.out, offset_of(p.out, 0, group, first + col), cols - col, sums);
+    });
   });
   context.ran = ONEDNN_OPS_ISA;
 }

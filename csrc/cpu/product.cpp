@@ -10,11 +10,8 @@
 namespace onednn_ops::cpu {
 namespace {
 
-#ifndef NC
-#define NC 512
-#endif
 // Wide tiles pack a fewer times and stream longer runs of b, until their sums outgrow the cache.
-constexpr int kBlockedCols = NC, kMostCols = 2048;
+constexpr int kBlockedCols = 512, kMostCols = 2048;
 
 // About 2.3 MiB for each thread that has run a product, of which few tiles touch half.
 struct Scratch {

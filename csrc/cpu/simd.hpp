@@ -36,7 +36,8 @@ ONEDNN_OPS_INLINE Vec load(const float* from) { return load_bits(from); }
 inline constexpr __mmask16 kAllLanes = 0xffff;
 
 ONEDNN_OPS_INLINE Vec load(const BFloat16* from) {
-  return Vec(Words(_mm512_maskz_cvtepu16_epi32(kAllLanes, _mm256_loadu_si256((const __m256i*)from))) << 16);
+  return Vec(Words(_mm512_maskz_cvtepu16_epi32(kAllLanes, _mm256_loadu_si256((const __m256i*)from)))
+             << 16);
 }
 ONEDNN_OPS_INLINE Vec load(const Float16* from) {
   return _mm512_maskz_cvtph_ps(kAllLanes, _mm256_loadu_si256((const __m256i*)from));

@@ -6,16 +6,7 @@
 
 namespace onednn_ops::cpu::streaming {
 
-#ifndef SROWS
-#define SROWS 12
-#endif
-#ifndef SPF
-#define SPF 2
-#endif
-#ifndef SAH
-#define SAH 1
-#endif
-inline constexpr int kMostRows = SROWS, kDepth = 2048;
+inline constexpr int kMostRows = 12, kDepth = 2048;
 using PackedA = Panels<kDepth, kDepth + 16, 32>;
 
 struct Scratch {
@@ -51,7 +42,7 @@ ONEDNN_OPS_INLINE void dot_products(const float* a, const T* const (&cols)[4], i
   int k = 0;
   for (; k + kLine <= depth; k += kLine) {
 #pragma GCC unroll 4
-    for (int j = 0; j < 4; ++j) __builtin_prefetch(cols[j] + k + ahead, 0, SPF);
+    for (int j = 0; j < 4; ++j) __builtin_prefetch(cols[j] + k + ahead);
 #pragma GCC unroll 4
     for (int part = 0; part < kLine; part += kLanes) step(k + part, kLanes);
   }
@@ -71,11 +62,12 @@ void add_dense_cols(PackedA a, int rows, const Block& b, Sums sums) {
   for (int col = 0; col < quarter; ++col) {
     // Past the last column it is read again, for sums that are never stored.
     const T* cols[4];
-    for (int j = 0; j < 4; ++j) cols[j] = data + lesser(col + j * quarter, b.cols - 1) * b.col_stride;
+    for (int j = 0; j < 4; ++j)
+      cols[j] = data + lesser(col + j * quarter, b.cols - 1) * b.col_stride;
     alignas(16) float totals[kMostRows][4] = {};
     for (int row = 0; row < rows; row += kRowsAtOnce)
       with_constant<kRowsAtOnce>(rows - row, [&](auto height) {
-        dot_products<height>(a.at(row, 0), cols, b.rows, SAH * b.col_stride, {totals[row], 4});
+        dot_products<height>(a.at(row, 0), cols, b.rows, b.col_stride, {totals[row], 4});
       });
     for (int row = 0; row < rows; ++row)
       for (int j = 0; j < 4; ++j) *sums.at(row, col + j * quarter) += totals[row][j];
@@ -94,7 +86,7 @@ ONEDNN_OPS_INLINE void add_scaled_rows(const float* a, int rows, const T* b, int
       const T* from = b + k * apart * pitch + col;
 #pragma GCC unroll 2
       for (unsigned byte = 0; byte < 2 * kLanes * sizeof(T); byte += kCacheLine)
-        __builtin_prefetch(from + SAH * pitch + byte / sizeof(T), 0, SPF);
+        __builtin_prefetch(from + 2 * pitch + byte / sizeof(T));
       weights[k][0] = load(from, count);
       weights[k][1] = load(from + kLanes, count - kLanes);
     }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from . import abi
@@ -34,16 +35,20 @@ class Library:
             version = self.functions.onednn_ops_abi_version()
         except (OSError, AttributeError) as error:
             raise UnavailableError(f"{path} cannot be loaded ({error}): {remedy}") from error
+        self._function = functools.cache(self._find)
         if version != abi.VERSION:
             raise UnavailableError(
                 f"{path} has interface version {version}, but this package needs {abi.VERSION}: "
                 f"{remedy}"
             )
 
-    def call(self, name: str, *arguments: object) -> None:
-        function = getattr(self.functions, name)
+    def _find(self, name: str) -> Callable[..., bytes | None]:
+        function = self.functions[name]
         function.restype = ctypes.c_char_p
-        if message := function(*arguments):
+        return function
+
+    def call(self, name: str, *arguments: object) -> None:
+        if message := self._function(name)(*arguments):
             raise RuntimeError(f"{name} failed: {message.decode()}")
 
     def solve(self, problem: Problem, context: abi.Context) -> str:

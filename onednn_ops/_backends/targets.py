@@ -47,4 +47,9 @@ def _sycl_targets(device: torch.device) -> list[Target]:
 def find_targets() -> list[Target]:
     gpus = [name for name in ("xpu", "cuda") if getattr(torch, name).is_available()]
     found = [target for name in gpus for target in _sycl_targets(torch.device(name, 0))]
-    return [*found, *_cpu_targets(), *_sycl_targets(torch.device("cpu")), Target("reference", "cpu")]
+    return [
+        *found,
+        *_cpu_targets(),
+        *_sycl_targets(torch.device("cpu")),
+        Target("reference", "cpu"),
+    ]

@@ -15,7 +15,7 @@ from .steps import BuildError, Step, run_steps
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "vl", "dq"))]
 # The lanes and flags of each CPU variant.
-_BASELINE = {"baseline": (4, [])}
+_BASELINE: dict[str, tuple[int, list[str]]] = {"baseline": (4, [])}
 _X86 = {"avx2": (8, _AVX2), "avx512": (16, [*_AVX512, "-mprefer-vector-width=512"])}
 _X86_DEVELOPMENT = {"avx512_on_avx2": (16, [*_AVX2, "-Wno-psabi"])}
 
@@ -100,7 +100,7 @@ def build(
     if icpx:
         compiler = Path(icpx).resolve()
         goals += [cuda_library(tree, cxx, compiler), sycl_library(tree, compiler)]
-    variants: dict[str, tuple[int, list[str]]] = dict(_BASELINE)
+    variants = dict(_BASELINE)
     if platform.machine() == "x86_64":
         variants |= _X86 | (_X86_DEVELOPMENT if development else {})
     goals += [cpu_library(tree, cxx, name, *variant) for name, variant in variants.items()]

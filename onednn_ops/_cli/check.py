@@ -51,7 +51,9 @@ def worst_error(target: Target, operator: _Operator, dtype: torch.dtype) -> floa
     allowed = max(2 * torch.finfo(dtype).eps, 1e-5)
     errors = []
     for x, weight, offsets in _problems(dtype):
-        wanted = _results(Target("reference", "cpu"), operator, x.double(), weight.double(), offsets)
+        wanted = _results(
+            Target("reference", "cpu"), operator, x.double(), weight.double(), offsets
+        )
         for got, want in zip(_results(target, operator, x, weight, offsets), wanted, strict=True):
             scale = want.abs() + want.abs().max() / 2 + 1e-30
             errors.append(((got - want).abs() / (allowed * scale)).max())

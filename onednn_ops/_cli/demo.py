@@ -1,4 +1,4 @@
-"""Trains a small mixture-of-experts language model, then compares it with stock PyTorch."""
+"""Train a small mixture-of-experts language model, then compare it with stock PyTorch."""
 
 import argparse
 import functools
@@ -14,42 +14,31 @@ from torch import Tensor
 
 from . import demo_model
 from .demo_model import LanguageModel, Run, Way
+from .hardware import default_device, synchronize
+from .options import parse_device, positive
 from .progress import progress
 
 _OURS = "onednn_ops"
-_BATCH = 16
+_BATCH = 8
 _CONTEXT = 64
-_PEAK_LEARNING_RATE = 6e-3
+_PEAK_LEARNING_RATE = 4e-3
 _BALANCING_WEIGHT = 0.01
 _PROMPT = b"The "
 _SAMPLE_BYTES = 200
-_TIMED_BYTES = 64
+_TIMED_BYTES = 32
 _TIMING_ROUNDS = 15
 # As a share of a tensor's largest value. float32 sums differ only in their order. In bfloat16,
 # every layer on either side also rounds to 8 bits.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2**-4}
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive integer; got {text!r}")
-    return int(text)
-
-
-def _present_device(text: str) -> torch.device:
-    try:
-        return torch.empty(0, device=text).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # each device fails its own way
-        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {error}") from error
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--steps", type=_positive, default=300, help="training steps (default: %(default)s)"
+        "--steps", type=positive, default=300, help="training steps (default: %(default)s)"
     )
     parser.add_argument(
         "--device",
-        type=_present_device,
+        type=parse_device,
         help="cpu, xpu or cuda (default: the accelerator if there is one, else cpu)",
     )
     parser.add_argument(
@@ -60,8 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = arguments.device or accelerator or torch.device("cpu")
+    device = arguments.device or default_device()
     dtype_name = arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
 
@@ -191,8 +179,7 @@ def _median_seconds(
     def seconds(way: Way) -> float:
         start = time.perf_counter()
         work(way)
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+        synchronize(device)
         return time.perf_counter() - start
 
     for way in ways.values():

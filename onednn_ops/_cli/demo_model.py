@@ -15,12 +15,13 @@ from .._experts import Groups, routed_experts
 from ..nn import GroupedLinear
 
 BYTES = 256
-WIDTH = 128
+# The MoE layer is Granite 3.1 1B-A400M's, at a quarter of its width.
+WIDTH = 256
 HEADS = 4
 LAYERS = 2
 EXPERTS = 32
-EXPERT_WIDTH = 64
-TOP_K = 4
+EXPERT_WIDTH = 128
+TOP_K = 8
 LONGEST_TEXT = 256
 
 

@@ -1,6 +1,5 @@
-"""Names the devices, and reads a --device option."""
+"""Names the devices, and waits for them."""
 
-import argparse
 import platform
 import re
 from pathlib import Path
@@ -19,15 +18,6 @@ def device_name(device: torch.device) -> str:
 def default_device() -> torch.device:
     gpus = [name for name in ("xpu", "cuda") if getattr(torch, name).is_available()]
     return torch.device(gpus[0] if gpus else "cpu")
-
-
-def parse_device(text: str) -> torch.device:
-    if not re.fullmatch(r"(cpu|cuda|xpu)(:(0|[1-9]\d?))?", text):
-        raise argparse.ArgumentTypeError(f"expected cpu, xpu or cuda, or e.g. xpu:1; got {text!r}")
-    device = torch.device(text)
-    if (device.index or 0) >= torch.get_device_module(device).device_count():
-        raise argparse.ArgumentTypeError(f"torch {torch.__version__} finds no device {text}")
-    return device
 
 
 def synchronize(device: torch.device) -> None:

@@ -65,6 +65,6 @@ def grouped_gemm(
         {"x": x, "weight": weight, "offsets": offsets}, {"bias": bias}, out_dtype
     )
     name, alpha, beta = as_arguments(activation)
-    return torch.ops.onednn_ops.grouped_gemm.default(
+    return _grouped_gemm(
         x, weight, offsets, bias, activation=name, alpha=alpha, beta=beta, out_dtype=out_dtype
     )

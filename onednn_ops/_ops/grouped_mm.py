@@ -76,6 +76,4 @@ def grouped_mm(
     checks.check_python_types(
         {"mat_a": mat_a, "mat_b": mat_b}, {"offs": offs, "bias": bias}, out_dtype
     )
-    return torch.ops.onednn_ops.grouped_mm.default(
-        mat_a, mat_b, offs=offs, bias=bias, out_dtype=out_dtype
-    )
+    return _grouped_mm(mat_a, mat_b, offs=offs, bias=bias, out_dtype=out_dtype)

@@ -20,13 +20,15 @@ def _empty_product(
     beta: float,
     pre_activation_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    shape = [a.shape[-2], b.shape[-1]]
+    shape: tuple[int, ...] = a.shape[-2], b.shape[-1]
     if offsets is None:
-        shape.insert(0, a.shape[0])
+        shape = a.shape[0], *shape
     elif b.dim() == 2:
-        shape.insert(0, offsets.shape[0])
-    dtypes = [out_dtype] if pre_activation_dtype is None else [out_dtype, pre_activation_dtype]
-    return [a.new_empty(shape, dtype=dtype) for dtype in dtypes]
+        shape = offsets.shape[0], *shape
+    out = a.new_empty(shape, dtype=out_dtype)
+    if pre_activation_dtype is None:
+        return [out]
+    return [out, a.new_empty(shape, dtype=pre_activation_dtype)]
 
 
 def _product(

@@ -7,35 +7,69 @@ fake tensors alike. A native operator is private, and knows nothing of autograd.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from operator import or_
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 _LIBRARY = torch.library.Library("onednn_ops", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Gradients = tuple[Tensor | None, ...]
+_PLAIN_KEYS = functools.reduce(
+    or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+        for device in ("CPU", "CUDA", "XPU")
+        for name in (device, f"Autograd{device}", f"Autocast{device}", "ADInplaceOrView")
+    ),
+    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).raw_repr(),
+)
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
-        return function
+        operator = getattr(torch.ops.onednn_ops, name).default
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # The dispatcher would only call `function`, at a cost that decoding notices.
+            if torch.compiler.is_compiling() or has_torch_function(args):
+                return operator(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        return cast(_Function, call)
 
     return register
+
+
+def _dispatch_is_plain(arguments: tuple[object, ...]) -> bool:
+    """Whether the dispatcher would do nothing but call the real kernel, which doubles its cost.
+
+    Tracers, modes, subclasses, meta tensors and lazy negation each add a dispatch key.
+    """
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            keys |= torch._C._dispatch_keys(argument).raw_repr()
+    return not (keys & ~_PLAIN_KEYS or torch.autograd.profiler._is_profiler_enabled)
 
 
 def native(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"onednn_ops::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.onednn_ops, name).default
+    operator = getattr(torch.ops.onednn_ops, name).default
+    return lambda *args: real(*args) if _dispatch_is_plain(args) else operator(*args)
 
 
 def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     """Casts as autocast casts a matrix product's operands. The first tensor names the device."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
     device = tensors[0].device.type  # type: ignore[union-attr]
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
         return tensors

@@ -18,7 +18,8 @@ template <int Rows, int Cols, int Stages, int PerComputeUnit>
 struct Shape {
   static constexpr int kRows = Rows, kCols = Cols, kStages = Stages;
   static constexpr int kPerComputeUnit = PerComputeUnit;
-  static constexpr int kConsumers = ceil_div(Rows, kWarpGroupRows), kConsumerRows = Rows / kConsumers;
+  static constexpr int kConsumers = ceil_div(Rows, kWarpGroupRows),
+                       kConsumerRows = Rows / kConsumers;
   static constexpr int kWorkItems = (kConsumers + 1) * kWarpGroup;
   static constexpr Tiling<int32_t> kTiling{kRows, kCols};
 
@@ -49,8 +50,8 @@ struct Params {
   TensorMap a_map, b_map, out_map;  // first, where the kernel finds them by address
   Product p;
   int32_t* tile_counter;
+  int32_t band;
   bool plain_store;  // the result is only rounded to the operands' type, and TMA can store it
-  int tune, band;
 };
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK>
@@ -100,8 +101,8 @@ inline bool supports(const Product& p) {
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() / 2;
   const int64_t largest =
       greater(greater(greater(p.m, p.n), greater(p.k, p.groups.count)), Decode::kTiling.most(p));
-  return p.a.type == p.b.type && p.a.type != kFloat32 && p.k > 0 && p.groups.count > 0 && largest < kLimit &&
-         a_lines(p).movable() && b_lines(p).movable();
+  return p.a.type == p.b.type && p.a.type != kFloat32 && p.k > 0 && p.groups.count > 0 &&
+         largest < kLimit && a_lines(p).movable() && b_lines(p).movable();
 }
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Launcher>
@@ -110,8 +111,9 @@ void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
   const Lines out = Lines::of(p.out, p.m, p.n, p.ragged == kRaggedRows, false);
   Params params{};
   params.p = p;
-  params.tune = std::getenv("TUNE") ? std::atoi(std::getenv("TUNE")) : 0;
-  params.band = std::getenv("BAND") ? std::atoi(std::getenv("BAND")) : 16;
+  // A band's rows of a should stay in the L2 cache while b streams past.
+  params.band = p.ragged != kRaggedDepth && p.k > 4096 ? 8 : 16;
+  if (std::getenv("BAND")) params.band = std::atoi(std::getenv("BAND"));
   params.plain_store = !has_epilogue(p) && p.out.type == Type && out.movable();
   launcher.encode(params.a_map, a.spec(p.groups.count, S::kConsumerRows));
   launcher.encode(params.b_map, b.spec(p.groups.count, BDenseK ? S::kCols : kLine));
@@ -120,7 +122,7 @@ void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
   const int64_t tiles = S::kTiling.most(p);
   const int work_groups = resident_groups(launcher, tiles, S::kPerComputeUnit);
   // Claiming tiles costs a launch, which only a long product earns back.
-  if (tile_counter && S::kPerComputeUnit == 1 && tiles > 4 * work_groups && !(params.tune & 1)) {
+  if (tile_counter && S::kPerComputeUnit == 1 && tiles > 4 * work_groups) {
     launcher.zero(tile_counter);
     params.tile_counter = tile_counter;
   }
@@ -131,13 +133,13 @@ void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
 template <int32_t Type, class Launcher>
 const char* plan_for_type(Launcher& launcher, const Product& p, int32_t* tile_counter) {
   const bool a_dense_k = p.a.col_stride == 1, b_dense_k = p.b.col_stride != 1;
-  if (a_dense_k && typical_rows(p) <= kWarpRows && !(std::getenv("TUNE") && std::atoi(std::getenv("TUNE")) & 2)) {
+  if (a_dense_k && typical_rows(p) <= Decode::kRows / 2) {
     (b_dense_k ? launch<Decode, Type, true, true, Launcher>
                : launch<Decode, Type, true, false, Launcher>)(launcher, p, tile_counter);
     return "hopper:decode";
   }
-  (a_dense_k ? b_dense_k ? launch<Large, Type, true, true, Launcher>
-                         : launch<Large, Type, true, false, Launcher>
+  (a_dense_k   ? b_dense_k ? launch<Large, Type, true, true, Launcher>
+                           : launch<Large, Type, true, false, Launcher>
    : b_dense_k ? launch<Large, Type, false, true, Launcher>
                : launch<Large, Type, false, false, Launcher>)(launcher, p, tile_counter);
   return "hopper:large";

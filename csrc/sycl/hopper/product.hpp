@@ -106,7 +106,8 @@ struct ProductKernel {
       }
       ptx::sync_warp();
     };
-    for_each_claimed_tile(params.p, {S::kRows, S::kCols, params.band}, item, params.tile_counter, feed);
+    for_each_claimed_tile(params.p, {S::kRows, S::kCols, params.band}, item, params.tile_counter,
+                          feed);
     feed({});
   }
 
@@ -178,8 +179,7 @@ struct ProductKernel {
 
   // Where the groups divide k, a stage's last lines are the next group's, and may even be NaN.
   // Each consumer zeroes all that it will read, so that neither waits for the other.
-  ONEDNN_OPS_INLINE static void zero_lines(const Ring<S>& ring, int begin, int warp,
-                                           int lane) {
+  ONEDNN_OPS_INLINE static void zero_lines(const Ring<S>& ring, int begin, int warp, int lane) {
     const int consumer = warp / 4, id = warp % 4 * 32 + lane;
     for (int at = begin * kLineBytes + id * 16; at < kBlockBytes; at += kWarpGroup * 16) {
       ptx::store_16_zero_bytes(ring.a() + consumer * kBlockBytes + at);
@@ -238,9 +238,9 @@ struct ProductKernel {
       ptx::fence_async();
       ptx::sync_warp();
       if (lane == 0)
-        ptx::tma_store(ptx::parameters() + offsetof(Params, out_map),
-                       {tile.col + piece * kLine, tile.row + first_row, layer_of(params.p.out, tile)},
-                       half);
+        ptx::tma_store(
+            ptx::parameters() + offsetof(Params, out_map),
+            {tile.col + piece * kLine, tile.row + first_row, layer_of(params.p.out, tile)}, half);
     }
   }
 

@@ -51,7 +51,9 @@ ONEDNN_OPS_INLINE void wait(uint32_t barrier, uint32_t parity) {
 }
 
 // Makes ordinary writes to local memory visible to TMA.
-ONEDNN_OPS_INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+ONEDNN_OPS_INLINE void fence_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 ONEDNN_OPS_INLINE void prefetch_map(uint64_t map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));

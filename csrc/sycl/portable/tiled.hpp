@@ -40,7 +40,8 @@ struct TiledKernel {
 
     ONEDNN_OPS_INLINE void store(const float (&run)[kRun], Stage& stage) const {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) stage.at[along_k ? k + i : k][along_k ? side : side + i] = run[i];
+      for (int i = 0; i < kRun; ++i)
+        stage.at[along_k ? k + i : k][along_k ? side : side + i] = run[i];
     }
   };
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ..hardware import default_device, device_name, parse_device
+from ..hardware import default_device, device_name
 from ..info import versions
+from ..options import output_file, parse_device, positive
 from ..progress import progress
 from . import grouped_gemm, report
 from .layers import LAYERS, ROUTINGS
@@ -19,25 +20,12 @@ from .measure import measure, measure_limits
 _OPERATORS = {"grouped_gemm": grouped_gemm.rows}
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0; got {text!r}")
-    return int(text)
-
-
-def _output_file(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
-    return path
-
-
 def _plot_file(text: str) -> Path:
     if not importlib.util.find_spec("matplotlib"):
         raise argparse.ArgumentTypeError("plotting needs `pip install matplotlib`")
     if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"{text!r} must end in .png, .svg or .pdf")
-    return _output_file(text)
+    return output_file(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", type=parse_device, help="default: the GPU, if there is one")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
-    add("--tokens", nargs="+", type=_positive, help="default: 1 16 512, and 8192 on a GPU")
+    add("--tokens", nargs="+", type=positive, help="default: 1 16 512, and 8192 on a GPU")
     add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
-    add("--json", type=_output_file, metavar="FILE", help="also write every figure here")
+    add("--json", type=output_file, metavar="FILE", help="also write every figure here")
     add("--plot", type=_plot_file, metavar="FILE", help="also draw the speed-ups here")
 
 

@@ -16,7 +16,11 @@ class Layer:
 
     def projection(self, name: str) -> tuple[int, int]:
         """K and N."""
-        return (self.hidden, 2 * self.intermediate) if name == "up" else (self.intermediate, self.hidden)
+        return (
+            (self.hidden, 2 * self.intermediate)
+            if name == "up"
+            else (self.intermediate, self.hidden)
+        )
 
     def route(self, tokens: int, routing: str) -> Tensor:
         """Rows for each expert. Skewed routing draws experts by Zipf's law."""

@@ -90,10 +90,10 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
     copy = torch.empty_like(source)
     side = 2048 if device.type == "cpu" else 4096
     wide = torch.randn(side, side, device=device)
-    narrow = wide.to(dtype)
+    narrow, out = wide.to(dtype), torch.empty_like(wide)
     runs: dict[str, Callable[[], object]] = {
         "copy": lambda: copy.copy_(source),
-        "wide": lambda: wide @ wide,
+        "wide": lambda: torch.mm(wide, wide, out=out),
     }
     # Without bf16 hardware, torch's 16-bit product of this size can take minutes.
     if device.type != "cpu" or torch.cpu._is_avx512_bf16_supported():

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+# Installed only where .venv has no torch, so an XPU build that you put there stays.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
+
+.PHONY: demo dev test quick lint format clean
+
+demo: .venv/package.done
+	$(BIN)/python scripts/build.py
+	$(BIN)/python -m onednn_ops demo
+
+dev: .venv/extras.done
+	$(BIN)/python scripts/build.py --sycl
+
+test: dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+quick: dev
+	$(BIN)/python -m pytest -m "not slow" -k "not baseline and not on_avx2 and not reference" \
+		--ignore tests/test_transformers.py $(PYTEST_ARGS)
+
+lint: .venv/extras.done
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/extras.done
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build dist onednn_ops/_lib
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/package.done: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(PIP) "$(TORCH)"
+	$(PIP) --editable .
+	touch $@
+
+.venv/extras.done: .venv/package.done
+	$(PIP) --editable ".[transformers,plot,test,lint]"
+	touch $@

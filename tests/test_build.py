@@ -1,0 +1,101 @@
+"""The C ABI, the build's steps, and the PTX that it embeds."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from onednn_ops._backends import abi, library
+from onednn_ops._backends.problems import Ragged
+from onednn_ops._build import ptx
+from onednn_ops._build.libraries import find_cxx
+from onednn_ops._build.steps import BuildError, Step, run_steps
+
+ROOT = Path(__file__).parents[1]
+
+
+def constant(name):
+    return "k" + name.title().replace("_", "").replace("Bfloat", "BFloat")
+
+
+def test_ctypes_structs_and_constants_equal_the_headers():
+    facts = {"ONEDNN_OPS_ABI_VERSION": abi.VERSION}
+    structs = [s for s in vars(abi).values() if ctypes.Structure in getattr(s, "__bases__", ())]
+    for struct in structs:
+        name = f"OnednnOps{struct.__name__}"
+        facts[f"sizeof({name})"] = ctypes.sizeof(struct)
+        for field, _ in struct._fields_:
+            facts[f"offsetof({name}, {field})"] = getattr(struct, field).offset
+            facts[f"sizeof({name}::{field})"] = getattr(struct, field).size
+    facts |= {constant(str(dtype).removeprefix("torch.")): n for dtype, n in abi.TYPES.items()}
+    facts |= {constant(name or "identity"): n for name, n in abi.ALGORITHM_CODES.items()}
+    facts |= {constant(f"engine_{name}"): n for name, n in abi.ENGINES.items()}
+    facts |= {constant(f"ragged_{ragged.name}"): ragged.value for ragged in Ragged}
+
+    header = (ROOT / "csrc/onednn_ops.h").read_text()
+    assert len(structs) == header.count("typedef struct")
+    checks = "".join(f'static_assert({what} == {n}, "{what}");\n' for what, n in facts.items())
+    command = [*find_cxx(), "-fsyntax-only", "-xc++", "-"]
+    subprocess.run(command, input=f"#include <cstddef>\n{header}{checks}", text=True, check=True)
+
+
+def test_only_stale_steps_run(tmp_path, capfd):
+    folder = tmp_path / "with space"
+    folder.mkdir()
+    (folder / "value.h").write_text("#define VALUE 1\n")
+    (folder / "a.cpp").write_text('#include "value.h"\nextern "C" int a() { return VALUE; }\n')
+    (folder / "b.cpp").write_text("int b;\n")
+
+    def build(*flags):
+        command = [*find_cxx(), "-c", "-fPIC", *flags]
+        objects = [
+            Step(folder / f"{name}.o", [*command, folder / f"{name}.cpp"], compiles=True)
+            for name in "ab"
+        ]
+        link = [*find_cxx(), "-shared", *(step.output for step in objects)]
+        run_steps([Step(folder / "ab.so", link, objects)], folder / "records")
+        return sorted(line.split()[1] for line in capfd.readouterr().err.splitlines())
+
+    assert build() == ["a.o", "ab.so", "b.o"]
+    assert build() == []
+    (folder / "value.h").write_text("#define VALUE 2\n")
+    assert build() == ["a.o", "ab.so"]
+    assert build("-O2") == ["a.o", "ab.so", "b.o"]
+    assert ctypes.CDLL(str(folder / "ab.so")).a() == 2
+    (folder / "b.cpp").write_text("not C++")
+    with pytest.raises(BuildError, match=r"this command failed: .*b\.cpp"):
+        build("-O2")
+
+
+def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(BuildError, match="install g"):
+        find_cxx()
+
+
+def test_the_process_has_one_openmp_runtime():
+    library.load("cpu_baseline")
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    assert len([path for path in mapped if os.path.basename(path).startswith("libgomp")]) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (shutil.which("ptxas") and (ROOT / "build/native/kernels.ptx").exists()),
+    reason="needs NVIDIA's ptxas and the CUDA library's build",
+)
+def test_every_cuda_kernel_assembles_and_keeps_wgmma_asynchronous(tmp_path):
+    modules = ptx.split_kernels((ROOT / "build/native/kernels.ptx").read_text())
+    assert any("wgmma" in module for module in modules.values())
+    for name, module in modules.items():
+        (tmp_path / "kernel.ptx").write_text(module)
+        architecture = "sm_90a" if "wgmma" in module else "sm_80"
+        command = ["ptxas", "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin"]
+        log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        if "wgmma" in module:
+            assert "Performance Loss" not in log.stderr, name
+            assert " 0 bytes spill stores" in log.stderr, name

@@ -1,0 +1,105 @@
+"""python -m onednn_ops info, check and bench."""
+
+import argparse
+import importlib
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from onednn_ops import _backends
+from onednn_ops._backends.targets import Target
+from onednn_ops._cli import bench, check
+from onednn_ops._cli.bench import layers, measure
+
+rows = importlib.import_module("onednn_ops._cli.bench.grouped_gemm")
+
+
+def command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "onednn_ops", *arguments],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_info_lists_libraries_and_backends():
+    result = command("info")
+    assert result.returncode == 0
+    assert "libonednn_ops_cpu_baseline.so" in result.stdout
+    assert "cpu-baseline" in result.stdout
+
+
+@pytest.mark.slow
+def test_check_passes_here():
+    result = command("check")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.endswith(" passed, 0 failed\n")
+
+
+@pytest.fixture
+def one_wrong_element(monkeypatch):
+    solve = _backends._BACKENDS["cpu"]
+
+    def faulty(problem, engine):
+        ran = solve(problem, engine)
+        problem.out.view(-1)[0] += 0.25 * problem.out.abs().max()
+        return ran
+
+    monkeypatch.setitem(_backends._BACKENDS, "cpu", faulty)
+
+
+def test_check_finds_a_planted_fault(one_wrong_element, monkeypatch, capsys):
+    monkeypatch.setattr(check, "find_targets", lambda: [Target("cpu", "cpu")])
+    assert check.main(argparse.Namespace()) == 1
+    assert "\n0 passed" in capsys.readouterr().out
+
+
+def tiny_bench(monkeypatch, *options):
+    monkeypatch.setitem(layers.LAYERS, "granite", layers.Layer(32, 16, 4, 2))
+    monkeypatch.setattr(rows, "_ROTATED_BYTES", 10_000)
+    monkeypatch.setattr(bench, "measure_limits", lambda *_: measure.Limits(1e9, 1e9))
+    rows._weights.cache_clear()
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    fixed = ["--device", "cpu", "--routing", "skewed", "--tokens", "20", "--no-compile"]
+    return bench.main(parser.parse_args([*fixed, *options]))
+
+
+def test_bench_reports_every_contender(monkeypatch, tmp_path, capsys):
+    def refuse(*_, **__):
+        raise RuntimeError("not on this device")
+
+    monkeypatch.setattr(torch, "_grouped_mm", refuse)
+    figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
+    assert tiny_bench(monkeypatch, "--json", str(figures), "--plot", str(chart)) == 0
+    assert "torch did not run: not on this device" in capsys.readouterr().out
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    results = json.loads(figures.read_text())["rows"]
+    assert [row["labels"]["work"] for row in results] == ["forward", "forward+backward"] * 2
+    for row in results:
+        assert row["speedup"] == row["seconds"]["float32 loop"] / row["seconds"]["onednn_ops"]
+
+
+def test_bench_refuses_to_time_a_wrong_result(one_wrong_element, monkeypatch):
+    with pytest.raises(measure.WrongResultError):
+        tiny_bench(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--device", "gpu"], "expected cpu, xpu or cuda"),
+        (["--device", "xpu:9"], "finds no device"),
+        (["--tokens", "0"], "above 0"),
+        (["--json", "no/such/folder/x.json"], "folder that exists"),
+        (["--plot", "chart.txt"], "must end in"),
+    ],
+)
+def test_bench_refuses_bad_options_before_it_runs(options, message, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        tiny_bench(monkeypatch, *options)
+    assert message in capsys.readouterr().err
