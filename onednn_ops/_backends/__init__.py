@@ -9,12 +9,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from . import abi, cpu, reference, sycl
+from . import abi, cpu, reference, sycl, vendor
 from .library import UnavailableError
 from .problems import Problem
 
 _BACKENDS = {"cpu": cpu.solve, "sycl": sycl.solve, "reference": reference.solve}
 _BACKEND_CHOICES = ("auto", *_BACKENDS)
+_BACKENDS["vendor"] = vendor.solve  # never forced
 _ENGINE_CHOICES = (*abi.ENGINES, *cpu.VARIANTS)
 
 
@@ -41,9 +42,12 @@ def _automatic(device: torch.device) -> str:
     return "sycl"
 
 
-def _choose(out: Tensor) -> str:
+def _choose(problem: Problem, engine: str) -> str:
+    out = problem.out
     forced = _choice("ONEDNN_OPS_BACKEND", _BACKEND_CHOICES)
     if forced == "auto":
+        if engine == "auto" and out.is_cpu and vendor.is_faster(problem):
+            return "vendor"
         return "reference" if out.dtype == torch.float64 else _automatic(out.device)
     if forced != "reference" and out.dtype == torch.float64:
         raise UnavailableError(f"ONEDNN_OPS_BACKEND={forced} has no float64: unset the variable")
@@ -77,8 +81,8 @@ def _describe(problem: Problem) -> str:
 
 def solve(operator: str, problem: Problem) -> None:
     """Fills in the problem's results. `operator` names the call in the verbose log."""
-    backend = _choose(problem.out)
     engine = _choice("ONEDNN_OPS_ENGINE", _ENGINE_CHOICES)
+    backend = _choose(problem, engine)
     ran = _BACKENDS[backend](problem, engine) if problem.out.numel() else "empty"
     if _is_set("ONEDNN_OPS_VERBOSE"):
         sys.stderr.write(f"onednn_ops,{operator},{backend},{ran},{_describe(problem)}\n")

@@ -1,6 +1,7 @@
 """What a backend is asked to compute. Arguments are checked, and results allocated but unset."""
 
 from enum import IntEnum
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -52,3 +53,20 @@ class GroupSums(NamedTuple):
 
 
 Problem = Product | EltwiseBackward | GroupSums
+
+
+def spans(offsets: Tensor, size: int) -> list[slice]:
+    """Each group's share, clamped as the kernels clamp it. This reads the offsets on the host."""
+    ends = accumulate((min(end, size) for end in offsets.tolist()), max, initial=0)
+    return [slice(begin, end) for begin, end in pairwise(ends)]
+
+
+def for_each_group(p: Product) -> list[tuple[int | slice, Tensor, Tensor]]:
+    """Where in `out` each group's product goes, and its two matrices."""
+    if p.offsets is None:
+        return [(group, p.a[group], p.b[group]) for group in range(len(p.out))]
+    if p.ragged == Ragged.ROWS:
+        return [
+            (rows, p.a[rows], b) for rows, b in zip(spans(p.offsets, len(p.a)), p.b, strict=True)
+        ]
+    return [(group, p.a[:, k], p.b[k]) for group, k in enumerate(spans(p.offsets, len(p.b)))]

@@ -5,14 +5,13 @@ It reads the offsets on the host, so on a GPU it syncs.
 
 import math
 from collections.abc import Callable
-from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._eltwise import Activation
-from .problems import EltwiseBackward, GroupSums, Problem, Product, Ragged
+from .problems import EltwiseBackward, GroupSums, Problem, Product, for_each_group, spans
 
 _Formula = Callable[[Tensor, float, float], Tensor]
 
@@ -95,25 +94,11 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.double() if has_float64 else tensor.float()
 
 
-def _spans(offsets: Tensor, size: int) -> list[slice]:
-    ends = accumulate((min(end, size) for end in offsets.tolist()), max, initial=0)
-    return [slice(begin, end) for begin, end in pairwise(ends)]
-
-
 def _product(p: Product) -> None:
-    if p.offsets is None:
-        parts = [(group, p.a[group], p.b[group]) for group in range(len(p.out))]
-    elif p.ragged == Ragged.ROWS:
-        spans = _spans(p.offsets, len(p.a))
-        parts = [(rows, p.a[rows], p.b[group]) for group, rows in enumerate(spans)]  # type: ignore[misc]
-    else:
-        spans = _spans(p.offsets, len(p.b))
-        parts = [(group, p.a[:, span], p.b[span]) for group, span in enumerate(spans)]
-
     p.out.zero_()
     if p.pre_activation is not None:
         p.pre_activation.zero_()
-    for group, (where, a, b) in enumerate(parts):
+    for group, (where, a, b) in enumerate(for_each_group(p)):
         if len(a) == 0:
             continue
         value = _wide(a) @ _wide(b)
@@ -131,7 +116,7 @@ def _eltwise_backward(p: EltwiseBackward) -> None:
 
 
 def _group_sums(p: GroupSums) -> None:
-    for group, rows in enumerate(_spans(p.offsets, len(p.rows))):
+    for group, rows in enumerate(spans(p.offsets, len(p.rows))):
         p.out[group] = _wide(p.rows[rows]).sum(0)
 
 

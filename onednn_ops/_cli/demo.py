@@ -1,6 +1,7 @@
 """Train a small mixture-of-experts language model, then compare it with stock PyTorch."""
 
 import argparse
+import copy
 import functools
 import re
 import statistics
@@ -26,7 +27,8 @@ _BALANCING_WEIGHT = 0.01
 _PROMPT = b"The "
 _SAMPLE_BYTES = 200
 _TIMED_BYTES = 32
-_TIMING_ROUNDS = 15
+_MOST_TURNS = 15
+_TIMING_SECONDS = 8
 # As a share of a tensor's largest value. float32 sums differ only in their order. In bfloat16,
 # every layer on either side also rounds to 8 bits.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2**-4}
@@ -82,7 +84,9 @@ def main(arguments: argparse.Namespace) -> int:
     printable = "".join(chr(byte) if 32 <= byte < 127 else "?" for byte in sample)
     print("\nSample\n" + textwrap.indent(textwrap.fill(printable, 76), "  "), flush=True)
 
-    _report_speed(model, batch)
+    _report_speed(model, batch, dtype_name)
+    if dtype == torch.float32:  # real models come in bfloat16
+        _report_speed(copy.deepcopy(model).bfloat16(), batch, "bfloat16")
     return 0
 
 
@@ -182,16 +186,16 @@ def _median_seconds(
         synchronize(device)
         return time.perf_counter() - start
 
-    for way in ways.values():
-        seconds(way)  # warms up
+    warm_up = sum(map(seconds, ways.values()))
+    turns = max(3, min(_MOST_TURNS, int(_TIMING_SECONDS / warm_up)))
     rounds = [
         {name: seconds(way) for name, way in ways.items()}
-        for _ in progress(range(_TIMING_ROUNDS), f"timing {title}")
+        for _ in progress(range(turns), f"timing {title}")
     ]
     return {name: statistics.median(times[name] for times in rounds) for name in ways}
 
 
-def _report_speed(model: LanguageModel, batch: Tensor) -> None:
+def _report_speed(model: LanguageModel, batch: Tensor, dtype_name: str) -> None:
     # At a rate of zero the optimizer does all its work, and each turn still sees the same weights.
     step = functools.partial(_step, model, _optimizer(model, 0.0), batch)
     generate = functools.partial(model.generate, _PROMPT, _TIMED_BYTES)
@@ -209,7 +213,7 @@ def _report_speed(model: LanguageModel, batch: Tensor) -> None:
         f"generating {_TIMED_BYTES} bytes": (generate, ways | {"bmm": demo_model.with_bmm}),
     }
     medians = {title: _median_seconds(title, *task, batch.device) for title, task in tasks.items()}
-    print(f"\nSpeed of the whole model, eager, as medians of {_TIMING_ROUNDS} turns")
+    print(f"\nSpeed of the whole model in {dtype_name}, eager, as medians of turns")
     for title, times in medians.items():
         fastest = min(times.keys() - {_OURS}, key=times.__getitem__)
         ratio = times[fastest] / times[_OURS]
