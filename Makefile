@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
 
-.PHONY: demo dev test quick lint format clean
+.PHONY: demo dev test quick check-xe sanitize lint format clean
 
 demo: .venv/package.done
 	$(BIN)/python scripts/build.py
@@ -18,8 +18,14 @@ test: dev
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 quick: dev
-	$(BIN)/python -m pytest -m "not slow" -k "not baseline and not on_avx2 and not reference" \
+	$(BIN)/python -m pytest -m "not slow" -k "not (baseline or on_avx2 or reference or xe)" \
 		--ignore tests/test_transformers.py $(PYTEST_ARGS)
+
+check-xe: .venv/package.done
+	$(BIN)/python scripts/check_xe.py $(if $(ALL),--all)
+
+sanitize: .venv/extras.done
+	$(BIN)/python scripts/sanitize.py $(if $(ALL),--all)
 
 lint: .venv/extras.done
 	$(BIN)/ruff check

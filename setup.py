@@ -31,6 +31,8 @@ def main() -> None:
             load_builder().build(
                 ROOT / "csrc", ROOT / "build/native", package / "_lib", icpx=shutil.which("icpx")
             )
+            if not self.inplace:  # for `python -m onednn_ops build`
+                shutil.copytree(ROOT / "csrc", package / "_csrc", dirs_exist_ok=True)
 
     class AnyPythonWheel(bdist_wheel):
         """The libraries are loaded by ctypes, so they tie a wheel to a platform alone."""

@@ -46,7 +46,10 @@ enum OnednnOpsAlgorithm {
 /* The dimension of a product that the groups divide between them. */
 enum OnednnOpsRagged { kRaggedNone, kRaggedRows, kRaggedDepth };
 
-enum OnednnOpsEngine { kEngineAuto, kEnginePortable, kEngineHopper };
+enum OnednnOpsEngine { kEngineAuto, kEnginePortable, kEngineHopper, kEngineXe, kEngineXeHpg };
+
+/* A SYCL engine's tile shapes. One that lacks a shape, or cannot use it, takes a larger one. */
+enum OnednnOpsShape { kShapeAuto, kShapeDecode, kShapeMedium, kShapeLarge };
 
 /* A stack of matrices. A null `data` stands for an absent one. */
 typedef struct {
@@ -93,14 +96,19 @@ typedef struct {
   int64_t rows, cols;
 } OnednnOpsGroupSums;
 
-/* Where a call runs. */
+/* Where and how a call runs.
+ * An XMX engine's library has the product alone. It leaves `ran` null and launches nothing for a
+ * problem that it does not support, or whose variant is not among the `trusted`. */
 typedef struct {
   void* stream;          /* a sycl::queue* or a CUstream */
   int32_t* tile_counter; /* device memory for one integer, with any value; may be null */
-  const char* ran;       /* set by the call: the engine or instruction set, and its path */
+  const char* ran;       /* set by the call: the instruction set, or the engine and its shape */
+  uint64_t trusted;      /* a bit for each XMX kernel variant that may be launched */
+  uint64_t variant;      /* set by the call: the bit of the XMX kernel that fits, if one does */
   int32_t device;        /* CUDA ordinal */
   int32_t threads;       /* CPU threads */
   int32_t engine;        /* used for every problem that it supports */
+  int32_t shape;         /* the call sets it to the one that it chose */
 } OnednnOpsContext;
 
 ONEDNN_OPS_API int32_t onednn_ops_abi_version(void);

@@ -2,13 +2,14 @@ import argparse
 import sys
 
 from ._backends.library import UnavailableError
-from ._cli import bench, check, demo, info
+from ._build import BuildError
+from ._cli import bench, build, check, demo, info
 
 
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m onednn_ops")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in info, check, bench, demo:
+    for command in info, check, bench, demo, build:
         summary = (command.__doc__ or "").partition("\n")[0]
         name = command.__name__.rpartition(".")[2]
         options = commands.add_parser(name, help=summary, description=summary)
@@ -18,7 +19,7 @@ def _main() -> int:
     arguments = parser.parse_args()
     try:
         return int(arguments.run(arguments))
-    except UnavailableError as error:
+    except (BuildError, UnavailableError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -1,11 +1,15 @@
 import os
+import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
+from sycl_memory import solving_in_sycl_memory
 
 from onednn_ops import _backends
+from onednn_ops._backends import library, tuning, xmx
 from onednn_ops._backends.targets import find_targets
 
 hypothesis.settings.register_profile(
@@ -17,6 +21,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# scripts/sanitize.py runs the suite on libraries of its own.
+SANITIZED = os.environ.get("ONEDNN_OPS_TEST_SANITIZED_LIBRARIES")
+if SANITIZED:
+    library.FOLDER = Path(SANITIZED)
 
 TARGETS = find_targets()
 # One for each backend and device, for tests of the Python above the kernels.
@@ -42,6 +51,8 @@ def require(found):
 def run_on(found, monkeypatch):
     """Forces a target, poisons its results first, and fails the test unless it alone ran."""
     require(found)
+    if SANITIZED and found.backend == "sycl":
+        monkeypatch.setattr(library.Library, "solve", solving_in_sycl_memory(library.Library.solve))
     running = Running(found.backend, found.device, found.engine)
     solve = _backends._BACKENDS[found.backend]
 
@@ -53,7 +64,8 @@ def run_on(found, monkeypatch):
         return running.ran[-1]
 
     monkeypatch.setattr(_backends, "_BACKENDS", {found.backend: watched})
-    with found.forced():
+    with found.forced(), warnings.catch_warnings():
+        warnings.simplefilter("error", xmx.SelfTestWarning)
         yield running
     assert running.ran, f"{found} never ran"
     # The matrix engines leave float32 and odd alignments to the portable one.
@@ -76,13 +88,21 @@ def sycl_target(request, monkeypatch):
     yield from run_on(request.param, monkeypatch)
 
 
+@pytest.fixture
+def sycl_cpu():
+    """For tests that need the SYCL libraries and the CPU device, and drive them themselves."""
+    require(next(t for t in TARGETS if (t.backend, t.device) == ("sycl", "cpu")))
+
+
 @pytest.fixture(params=[t for t in TARGETS if t.device != "cpu"], ids=str)
 def gpu_target(request, monkeypatch):
     yield from run_on(request.param, monkeypatch)
 
 
 @pytest.fixture(autouse=True)
-def _clean_state(monkeypatch):
+def _clean_state(monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "FOLDER", tmp_path / "tuning")
+    tuning._load.cache_clear()
     for variable in "BACKEND", "ENGINE", "VERBOSE", "CHECK":
         monkeypatch.delenv(f"ONEDNN_OPS_{variable}", raising=False)
     torch.manual_seed(0)

@@ -15,7 +15,7 @@ from onednn_ops._cli.progress import progress
 def run_demo(monkeypatch):
     for name, small in ("_BATCH", 2), ("_SAMPLE_BYTES", 8), ("_TIMED_BYTES", 2):
         monkeypatch.setattr(demo, name, small)
-    monkeypatch.setattr(demo, "_TIMING_ROUNDS", 1)
+    monkeypatch.setattr(demo, "_MOST_TURNS", 1)
     parser = argparse.ArgumentParser()
     demo.add_arguments(parser)
     return lambda *options: demo.main(parser.parse_args(options))

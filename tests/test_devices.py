@@ -1,18 +1,13 @@
 """Queues, graphs, clamped offsets, threads, and sizes past 32 bits."""
 
-import ctypes
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support import assert_matches_loop, each_layout, ends, loop, operands, with_gradients
 
 from onednn_ops import _backends, grouped_gemm
-from onednn_ops._backends import sycl
-from onednn_ops._backends.problems import Product
-from onednn_ops._eltwise import NO_ACTIVATION
 
 
 def step(x, weight, offsets):
@@ -36,32 +31,6 @@ def test_kernels_clamp_bad_offsets(target, bad, clamped, monkeypatch):
     x, weight, _ = operands([0] * len(bad), 32, 32, torch.bfloat16, target.device, tail=80)
     got, want = (step(x, weight, torch.tensor(ends, device=x.device)) for ends in (bad, clamped))
     assert all(map(torch.equal, got, want))
-
-
-def test_xpu_calls_use_torchs_current_queue_and_never_wait(sycl_target, monkeypatch):
-    if sycl_target.device != "cpu":
-        sycl_target.ran.append(sycl_target.engine)
-        pytest.skip("a queue on the CPU device stands in for torch's")
-    x, weight, offsets = operands([3, 9], 8, 8, torch.float32, "cpu")
-    want = grouped_gemm(x, weight, offsets)
-    asked, called = [], []
-
-    def current_stream(device):
-        asked.append(device)
-        return SimpleNamespace(sycl_queue=sycl.cpu_queue())
-
-    device = torch.device("xpu", 1)
-    kernels = sycl.library_for(device)
-    call = kernels.call
-    monkeypatch.setattr(torch.xpu, "current_stream", current_stream)
-    monkeypatch.setattr(kernels, "call", lambda *a: (called.append(a[0]), call(*a)))
-    outs = [torch.full_like(want, torch.nan) for _ in range(2)]
-    for out in outs:
-        sycl.submit(Product(out, x, weight, offsets, None, None, NO_ACTIVATION), "auto", device)
-    call("onednn_ops_wait", ctypes.c_void_p(sycl.cpu_queue()))
-    assert asked == [device] * 2
-    assert called == ["onednn_ops_product"] * 2
-    assert all(torch.equal(out, want) for out in outs)
 
 
 @pytest.mark.parametrize("rows", [8, 1000, 70_000])

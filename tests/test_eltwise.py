@@ -83,7 +83,7 @@ def test_fused_with_a_product(target, dtype, sizes):
         return torch.randint(-2, 3, shape, device=target.device).to(dtype) / 2
 
     offsets = ends(sizes, target.device)
-    inputs = [coarse(sum(sizes) + 2, 24), coarse(3, 24, 264), coarse(3, 264)]
+    inputs = [coarse(sum(sizes) + 2, 32), coarse(3, 32, 264), coarse(3, 264)]
     grad = coarse(sum(sizes) + 2, 264)
     got = with_gradients(
         lambda x, w, b: grouped_gemm(x, w, offsets, b, activation="silu"), inputs, grad

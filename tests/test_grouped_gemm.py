@@ -34,9 +34,9 @@ SHAPES = {
     "decode": ([1, 0, 2, 0, 0, 1, 7, 3], 264, 200),
     "decode_long_sum": ([1, 13, 0, 2], 2120, 72),
     "tile_edges": ([0, 129, 64, 65, 1, 0, 200], 328, 392),
-    "wide": ([20, 3], 24, 2184),
+    "wide": ([20, 3], 40, 2184),
     "one_takes_all": ([0, 0, 0, 600, 0], 72, 136),
-    "many_groups": ([(7 * group) % 5 for group in range(150)], 16, 24),
+    "many_groups": ([(7 * group) % 5 for group in range(150)], 32, 40),
     "odd": ([5, 40, 0, 13], 67, 35),
 }
 
@@ -97,8 +97,8 @@ def test_any_size_and_stride(target, data):
 @pytest.mark.parametrize("activation", [None, "exp"])
 @pytest.mark.parametrize("sizes", [[3, 0, 5, 0], [70, 0, 130, 0]], ids=["few", "many"])
 def test_unused_rows_and_experts_reach_nothing(target, dtype, activation, sizes):
-    x, weight, offsets = operands(sizes, 16, 16, dtype, target.device, tail=56)
-    x, used = x / 8, sum(sizes)
+    x, weight, offsets = operands(sizes, 32, 32, dtype, target.device, tail=56)
+    x, used = x / 16, sum(sizes)
     bias, grad = torch.randn_like(weight[:, 0]), torch.randn_like(x)
 
     def run():

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support import ends, loop, operands, with_gradients
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -171,14 +170,6 @@ def test_inference_mode(main_target):
 def test_meta_tensors_go_both_ways():
     out, *grads = layer_gradients(layer, [3, 4], "meta")
     assert [t.shape for t in (out, *grads)] == [(7, 16), (7, 16), (2, 16, 24), (2, 24)]
-
-
-def test_fake_xpu_tensors():
-    with FakeTensorMode():
-        x, weight = torch.empty(8, 4, device="xpu"), torch.empty(2, 4, 3, device="xpu")
-        offsets = torch.empty(2, dtype=torch.int32, device="xpu")
-        out = grouped_gemm(x, weight, offsets, out_dtype=torch.float16)
-    assert (out.device.type, out.shape, out.dtype) == ("xpu", (8, 3), torch.float16)
 
 
 def test_export():

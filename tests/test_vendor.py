@@ -18,7 +18,7 @@ def backends(monkeypatch, capsys):
 
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_large_groups_are_handed_over_and_keep_the_contracts(backends, with_bias):
-    x, weight, offsets = operands([150, 0, 70], 256, 264, torch.bfloat16, "cpu", tail=3)
+    x, weight, offsets = operands([320, 0, 70], 256, 264, torch.bfloat16, "cpu", tail=3)
     x[-3:] = torch.nan
     assert_matches_loop(x, weight, offsets, weight[:, 0] if with_bias else None)
     assert backends().count("vendor") == 4  # two forward passes, dX and dW

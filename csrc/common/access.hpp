@@ -54,17 +54,17 @@ ONEDNN_OPS_INLINE void load_run(const Matrix& matrix, int64_t offset, int64_t st
 
 template <int N>
 ONEDNN_OPS_INLINE void store_run(const Matrix& matrix, int64_t offset, int count,
-                                 const float (&values)[N]) {
+                                 const float (&values)[N], int64_t stride = 1) {
   with_float_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
     using T = decltype(type);
     T* to = static_cast<T*>(matrix.data) + offset;
     Run<T, N> run;
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) narrow(values[i], run.elements[i]);
-    if (count >= N && Run<T, N>::fits(to)) return run.write(to);
+    if (count >= N && stride == 1 && Run<T, N>::fits(to)) return run.write(to);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i)
-      if (i < count) to[i] = run.elements[i];
+      if (i < count) to[i * stride] = run.elements[i];
   });
 }
 

@@ -55,4 +55,28 @@ ONEDNN_OPS_INLINE constexpr T ceil_div(T value, Step step) {
   return (value + step - 1) / step;
 }
 
+template <class T>
+struct Division {
+  T quotient, remainder;
+};
+
+// For value >= 0 and a run-time divisor > 0. Intel's GPU compiler makes 64-bit division out of
+// fp64, which some cards lack, so on a device the rare large case is long division.
+template <class T>
+ONEDNN_OPS_INLINE Division<T> divide(T value, T divisor) {
+#ifdef __SYCL_DEVICE_ONLY__
+  T quotient = 0;
+  if (sizeof(T) == 4 || uint64_t(value | divisor) >> 32 == 0) {
+    quotient = uint32_t(value) / uint32_t(divisor);
+  } else {
+#pragma nounroll
+    for (int bit = 8 * sizeof(T) - 2; bit >= 0; --bit)
+      if ((value - quotient * divisor) >> bit >= divisor) quotient |= T{1} << bit;
+  }
+  return {quotient, value - quotient * divisor};
+#else
+  return {value / divisor, value % divisor};
+#endif
+}
+
 }  // namespace onednn_ops

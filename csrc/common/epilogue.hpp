@@ -1,4 +1,4 @@
-// What happens to a product's float32 sums, and the gradient of that, a run of columns at a time.
+// What happens to a product's float32 sums, and the gradient of that, a short run at a time.
 #pragma once
 #include "common/access.hpp"
 #include "common/eltwise.hpp"
@@ -10,25 +10,32 @@ ONEDNN_OPS_INLINE bool has_epilogue(const Product& p) {
   return p.bias.data || p.pre_activation.data || p.activation.algorithm != kIdentity;
 }
 
+// Which way a work-item's run of sums lies. XMX leaves each lane a piece of one column.
+enum class Along { kRow, kColumn };
+
 // Finishes and stores N sums that start at (row, col) within the tile. What lies outside the tile
 // is dropped, so the caller needs no mask.
-template <int N, class Index>
+template <Along Direction = Along::kRow, int N, class Index>
 ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int row, int col,
                                   float (&sums)[N]) {
-  const int count = tile.cols - col;
-  if (row >= tile.rows || count <= 0) return;
+  constexpr bool kDown = Direction == Along::kColumn;
+  if (row >= tile.rows || col >= tile.cols) return;
+  const int count = kDown ? tile.rows - row : tile.cols - col;
   const auto offset_in = [&](const Matrix& matrix) ONEDNN_OPS_INLINE_LAMBDA {
     return offset_of(matrix, tile.group, tile.row + row, tile.col + col);
   };
+  const auto store = [&](const Matrix& matrix) ONEDNN_OPS_INLINE_LAMBDA {
+    store_run(matrix, offset_in(matrix), count, sums, kDown ? matrix.row_stride : 1);
+  };
   if (p.bias.data && !tile.padding) {
     float bias[N];
-    load_run(p.bias, offset_in(p.bias), p.bias.col_stride, count, bias);
+    load_run(p.bias, offset_in(p.bias), kDown ? p.bias.row_stride : p.bias.col_stride, count, bias);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) sums[i] += bias[i];
   }
-  if (p.pre_activation.data) store_run(p.pre_activation, offset_in(p.pre_activation), count, sums);
+  if (p.pre_activation.data) store(p.pre_activation);
   if (!tile.padding) activate(p.activation, sums);
-  store_run(p.out, offset_in(p.out), count, sums);
+  store(p.out);
 }
 
 template <int N>

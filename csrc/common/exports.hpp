@@ -26,9 +26,12 @@ const char* guarded(Body body) noexcept {
     return onednn_ops::guarded([&] { run(*problem, *context); });       \
   }
 
-// Each library uses this once. `run(problem, context)` must take every kind of problem.
+// `run(problem, context)` solves each kind of problem.
+#define ONEDNN_OPS_EXPORT_PRODUCT(run)                                \
+  int32_t onednn_ops_abi_version() { return ONEDNN_OPS_ABI_VERSION; } \
+  ONEDNN_OPS_EXPORT(onednn_ops_product, OnednnOpsProduct, run)
+
 #define ONEDNN_OPS_EXPORT_ALL(run)                                              \
-  int32_t onednn_ops_abi_version() { return ONEDNN_OPS_ABI_VERSION; }           \
-  ONEDNN_OPS_EXPORT(onednn_ops_product, OnednnOpsProduct, run)                  \
+  ONEDNN_OPS_EXPORT_PRODUCT(run)                                                \
   ONEDNN_OPS_EXPORT(onednn_ops_eltwise_backward, OnednnOpsEltwiseBackward, run) \
   ONEDNN_OPS_EXPORT(onednn_ops_group_sums, OnednnOpsGroupSums, run)

@@ -57,17 +57,18 @@ struct Tiling {
     const Span<Index> all = row_span(p, span);
     // Equal bands, because a thin last one would read all of b again for little work.
     const Index tile_rows = ceil_div(all.end - all.begin, rows);
-    const Index full = ceil_div(tile_rows, greater<Index>((tile_rows + band / 2) / band, 1));
-    const Index band_tiles = full * ceil_div(Index(p.n), cols);
-    const Index first = index / band_tiles * full, within = index % band_tiles;
-    const Index height = lesser(full, tile_rows - first);
+    const Index bands = greater<Index>((tile_rows + band / 2) / band, 1);
+    const Index full = divide<Index>(tile_rows + bands - 1, bands).quotient;
+    const Division<Index> in_band = divide<Index>(index, full * ceil_div(Index(p.n), cols));
+    const Index first = in_band.quotient * full;
+    const Division<Index> in_column = divide(in_band.remainder, lesser(full, tile_rows - first));
     const Span<Index> sum = p.ragged == kRaggedDepth ? span : Span<Index>{0, Index(p.k)};
 
     Tile<Index> tile;
     tile.padding = group == p.groups.count;
     tile.group = tile.padding ? 0 : group;
-    tile.row = all.begin + (first + within % height) * rows;
-    tile.col = within / height * cols;
+    tile.row = all.begin + (first + in_column.remainder) * rows;
+    tile.col = in_column.quotient * cols;
     tile.rows = lesser<Index>(rows, all.end - tile.row);
     tile.cols = lesser<Index>(cols, p.n - tile.col);
     tile.k = sum.begin;

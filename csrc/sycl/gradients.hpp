@@ -13,8 +13,10 @@ struct EltwiseBackwardKernel {
   [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
     const int64_t runs_per_row = ceil_div(p.cols, S::kRun);
     for (int64_t run = item.get_global_id(0); run < p.rows * runs_per_row;
-         run += item.get_global_range(0))
-      eltwise_backward_run<S::kRun>(p, run / runs_per_row, run % runs_per_row * S::kRun);
+         run += item.get_global_range(0)) {
+      const auto [row, in_row] = divide(run, runs_per_row);
+      eltwise_backward_run<S::kRun>(p, row, in_row * S::kRun);
+    }
   }
 };
 
@@ -31,7 +33,8 @@ struct GroupSumsKernel {
     int64_t begin = 0, groups_seen = 0;
     for (int64_t task = item.get_group(0); task < p.groups.count * strips;
          task += item.get_group_range(0)) {
-      const int64_t group = task / strips, col = task % strips * S::kCols;
+      const auto [group, strip] = divide(task, strips);
+      const int64_t col = strip * S::kCols;
       // A group begins at the greatest of the ends before it.
       for (int64_t earlier = groups_seen + id; earlier < group; earlier += S::kWorkItems)
         begin = greater(begin, stored_end(p.groups, earlier, p.rows));

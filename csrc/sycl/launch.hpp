@@ -7,7 +7,7 @@
 //   template <class Kernel, class Params> void launch(const Params&, Grid)
 // Planning code names kernels that are only declared, so the CUDA launcher builds without SYCL.
 #pragma once
-#include "common/base.hpp"
+#include "common/tiles.hpp"
 
 namespace onednn_ops::gpu {
 
@@ -20,6 +20,14 @@ struct Grid {
 template <class Launcher>
 int resident_groups(const Launcher& launcher, int64_t wanted, int per_compute_unit) {
   return clamp<int64_t>(wanted, 1, int64_t{launcher.compute_units()} * per_compute_unit);
+}
+
+// The shape that the caller asks for, or else the smallest that is meant for the groups' mean rows.
+inline int32_t wanted_shape(const Product& p, const Context& context, int decode_rows,
+                            int medium_rows) {
+  if (context.shape != kShapeAuto) return context.shape;
+  const int64_t rows = typical_rows(p);
+  return rows <= decode_rows ? kShapeDecode : rows <= medium_rows ? kShapeMedium : kShapeLarge;
 }
 
 }  // namespace onednn_ops::gpu

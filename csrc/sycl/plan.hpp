@@ -10,9 +10,9 @@ template <class Launcher>
 const char* plan(Launcher& launcher, const Product& p, const Context& context) {
   if constexpr (Launcher::kCuda) {
     if (context.engine != kEnginePortable && launcher.is_hopper() && hopper::supports(p))
-      return hopper::plan(launcher, p, context.tile_counter);
+      return hopper::plan(launcher, p, context);
   }
-  return portable::plan(launcher, p);
+  return portable::plan(launcher, p, context);
 }
 
 }  // namespace onednn_ops::gpu

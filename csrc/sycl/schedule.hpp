@@ -20,9 +20,9 @@ class TileCursor {
   // False past the last tile.
   ONEDNN_OPS_INLINE bool find(Index place, Tile<Index>& tile) {
     if (p_.ragged == kRaggedNone) {
-      const Index each = tiling_.count(p_, {});
-      tile = tiling_.tile(p_, place / each, {}, place % each);
-      return place / each < p_.groups.count;
+      const auto [group, index] = divide(place, tiling_.count(p_, {}));
+      tile = tiling_.tile(p_, group, {}, index);
+      return group < p_.groups.count;
     }
     while (place >= window_tiles_end_) {
       if (first_group_ + width() >= groups_with_padding(p_)) return false;

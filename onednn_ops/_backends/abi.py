@@ -1,6 +1,6 @@
 """The structs of csrc/onednn_ops.h, and how each problem fills its own."""
 
-from ctypes import Structure, c_char_p, c_float, c_int32, c_int64, c_void_p
+from ctypes import Structure, c_char_p, c_float, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from . import problems
 VERSION = 1
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
 ALGORITHM_CODES = {name: code for code, name in enumerate(["", *ALGORITHMS])}
-ENGINES = {"auto": 0, "portable": 1, "hopper": 2}
+ENGINES = {"auto": 0, "portable": 1, "hopper": 2, "xe": 3, "xe_hpg": 4}
+SHAPES = {"auto": 0, "decode": 1, "medium": 2, "large": 3}
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -61,7 +62,8 @@ class Context(Structure):
     _fields_ = (
         *_fields(c_void_p, "stream tile_counter"),
         ("ran", c_char_p),
-        *_fields(c_int32, "device threads engine"),
+        *_fields(c_uint64, "trusted variant"),
+        *_fields(c_int32, "device threads engine shape"),
     )
 
 

@@ -11,6 +11,7 @@ from .problems import Problem
 
 FOLDER = Path(__file__).resolve().parents[1] / "_lib"
 _REBUILD = "run `pip install .` in a checkout of onednn_ops, or `make dev` to work on it"
+BUILD_FOR_XPU = "with Intel's compiler `icpx` on PATH, run `python -m onednn_ops build`"
 
 
 class UnavailableError(RuntimeError):
@@ -52,14 +53,16 @@ class Library:
             raise RuntimeError(f"{name} failed: {message.decode()}")
 
     def solve(self, problem: Problem, context: abi.Context) -> str:
-        """Returns the name of what ran."""
+        """Returns the name of what ran, which is empty if an XMX engine declined."""
         name, argument = abi.encode(problem)
         self.call(name, ctypes.byref(argument), ctypes.byref(context))
-        return str(context.ran.decode())
+        return str((context.ran or b"").decode())
 
 
 @functools.cache
 def load(name: str) -> Library:
-    if name.startswith("cpu_"):
-        return Library(path_of(name))
-    return Library(path_of(name), f"with Intel's compiler `icpx` on PATH, {_REBUILD}")
+    if name.startswith("sycl-"):
+        return Library(path_of(name), BUILD_FOR_XPU)
+    if name == "cuda":
+        return Library(path_of(name), f"with Intel's compiler `icpx` on PATH, {_REBUILD}")
+    return Library(path_of(name))

@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import abi, library
+from .._build.architectures import identify
+from .._build.sycl import XMX_ENGINES
+from . import abi, library, runtime, tuning, xmx
 from .problems import Problem, Product
 
 # From this many results on, a product has enough tiles for work-groups to claim them as they go.
@@ -20,10 +22,10 @@ _CLAIM_TILES_FROM = 1 << 22
 def cpu_queue() -> int:
     """The address of an in-order queue on the CPU device."""
     # The .icd file in Intel's OpenCL wheel names a path that does not exist.
-    runtime = Path(sys.prefix, "lib", "libintelocl.so")
-    if runtime.exists():
-        os.environ.setdefault("OCL_ICD_FILENAMES", str(runtime))
-    kernels, queue = library.load("sycl"), ctypes.c_void_p()
+    opencl = Path(sys.prefix, "lib", "libintelocl.so")
+    if opencl.exists():
+        os.environ.setdefault("OCL_ICD_FILENAMES", str(opencl))
+    kernels, queue = library.load(runtime.name_of("portable")), ctypes.c_void_p()
     try:
         kernels.call("onednn_ops_cpu_queue", ctypes.byref(queue))
     except RuntimeError as error:
@@ -37,7 +39,7 @@ def cpu_queue() -> int:
 @functools.cache
 def library_for(device: torch.device) -> library.Library:
     if device.type in ("xpu", "cpu"):
-        return library.load("sycl")
+        return library.load(runtime.name_of("portable"))
     if device.type != "cuda" or torch.version.hip:
         raise library.UnavailableError(f"onednn_ops has no kernels for {device.type} tensors")
     if torch.cuda.get_device_capability(device) < (8, 0):
@@ -54,13 +56,40 @@ def current_stream(device: torch.device) -> int:
     return cpu_queue()
 
 
-def engines(device: torch.device) -> list[str]:
-    """Those that the device can run, best first."""
+@functools.cache
+def engines(device: torch.device) -> tuple[str, ...]:
+    """Those that the device can run, its default first."""
     library_for(device)
-    current_stream(device)
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
-        return ["hopper", "portable"]
-    return ["portable"]
+    if device.type == "cpu":
+        cpu_queue()
+        emulations = {name: runtime.name_of(name, emulated=True) for name in XMX_ENGINES}
+        return "portable", *(
+            n for n, built in emulations.items() if library.path_of(built).exists()
+        )
+    if device.type == "cuda":
+        best = "hopper" if torch.cuda.get_device_capability(device) == (9, 0) else "portable"
+    else:
+        # The has_subgroup_* properties would not do: they read False where ocloc is missing.
+        card = identify(torch.xpu.get_device_properties(device).architecture)
+        best = card.engine if card else "portable"
+    return tuple(dict.fromkeys([best, "portable"]))
+
+
+def choose_engine(device: torch.device, forced: str) -> str:
+    available = engines(device)
+    if forced in available:
+        return forced
+    if forced == "auto" or forced not in abi.ENGINES:
+        return available[0]
+    raise library.UnavailableError(
+        f"ONEDNN_OPS_ENGINE={forced} cannot run on {device}; choose from {', '.join(available)}"
+    )
+
+
+@functools.cache
+def _xmx_engine(device: torch.device, name: str) -> xmx.Engine:
+    built = runtime.name_of(name, emulated=device.type == "cpu")
+    return xmx.Engine(built, device, lambda problem: solve(problem, "portable"))
 
 
 def _with_dense_dimension(matrix: Tensor) -> Tensor:
@@ -70,18 +99,22 @@ def _with_dense_dimension(matrix: Tensor) -> Tensor:
 
 def submit(problem: Problem, engine: str, device: torch.device) -> str:
     """Launches on the device's current stream, and does not wait."""
-    kernels = library_for(device)
+    engine = choose_engine(device, engine)
     context = abi.Context(
-        stream=current_stream(device), device=device.index or 0, engine=abi.ENGINES.get(engine, 0)
+        stream=current_stream(device), device=device.index or 0, engine=abi.ENGINES[engine]
     )
-    if isinstance(problem, Product) and problem.out.is_cuda:
-        a, b = _with_dense_dimension(problem.a), _with_dense_dimension(problem.b)
-        if a is not problem.a or b is not problem.b:
-            problem = problem._replace(a=a, b=b)
-        if problem.out.numel() >= _CLAIM_TILES_FROM:
+    if isinstance(problem, Product):
+        context.shape = tuning.shape_for(problem, device, engine)
+        if engine != "portable" and problem.a.dtype != torch.float32:
+            a, b = _with_dense_dimension(problem.a), _with_dense_dimension(problem.b)
+            if a is not problem.a or b is not problem.b:
+                problem = problem._replace(a=a, b=b)
+        if engine == "hopper" and problem.out.numel() >= _CLAIM_TILES_FROM:
             counter = problem.out.new_empty(1, dtype=torch.int32)
             context.tile_counter = counter.data_ptr()
-    return kernels.solve(problem, context)
+        if engine in XMX_ENGINES and (ran := _xmx_engine(device, engine).submit(problem, context)):
+            return ran
+    return library_for(device).solve(problem, context)
 
 
 def solve(problem: Problem, engine: str) -> str:

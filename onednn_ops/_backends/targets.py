@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from .._build.sycl import XMX_ENGINES
 from . import cpu, sycl
 from .library import UnavailableError
 
@@ -18,6 +19,10 @@ class Target:
     device: str
     engine: str = "auto"
     missing: str = ""  # why it cannot run here
+
+    @property
+    def emulated(self) -> bool:
+        return self.device == "cpu" and self.engine in XMX_ENGINES
 
     def __str__(self) -> str:
         parts = dict.fromkeys([self.backend, self.device, self.engine])

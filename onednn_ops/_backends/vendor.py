@@ -10,7 +10,7 @@ import torch
 from .problems import Problem, Product, Ragged, for_each_group
 
 # The mean rows of a group from which torch was measured to be faster; see docs/performance.md.
-_LARGE_GROUP = 32
+_LARGE_GROUP = {Ragged.ROWS: 32, Ragged.DEPTH: 128}
 _LARGE_MATRIX = 256 * 256  # below this, the loop's own cost would undo the gain
 
 
@@ -28,7 +28,8 @@ def is_faster(problem: Problem) -> bool:
     if any(t is not None and t.dtype != torch.bfloat16 for t in (out, a, b, bias)):
         return False
     rows, stack = (len(a), b) if problem.ragged == Ragged.ROWS else (len(b), out)
-    return rows >= _LARGE_GROUP * len(offsets) and stack.shape[1:].numel() >= _LARGE_MATRIX
+    enough_rows = _LARGE_GROUP[problem.ragged] * len(offsets)
+    return rows >= enough_rows and stack.shape[1:].numel() >= _LARGE_MATRIX
 
 
 def solve(problem: Problem, engine: str) -> str:

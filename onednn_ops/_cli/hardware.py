@@ -15,6 +15,17 @@ def device_name(device: torch.device) -> str:
     return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
 
 
+def describe(device: torch.device) -> str:
+    """With what a report about an Intel GPU needs."""
+    if device.type != "xpu":
+        return device_name(device)
+    card = torch.xpu.get_device_properties(device)
+    return (
+        f"{card.name}, architecture {card.architecture:#x}, {card.gpu_eu_count} vector engines, "
+        f"driver {card.driver_version}, oneAPI {torch.version.xpu}"
+    )
+
+
 def default_device() -> torch.device:
     gpus = [name for name in ("xpu", "cuda") if getattr(torch, name).is_available()]
     return torch.device(gpus[0] if gpus else "cpu")

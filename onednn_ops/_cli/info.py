@@ -9,7 +9,7 @@ import torch
 from .. import __version__
 from .._backends import library
 from .._backends.targets import find_targets
-from .hardware import device_name
+from .hardware import describe
 
 
 def versions() -> str:
@@ -25,8 +25,14 @@ def main(arguments: argparse.Namespace) -> int:
     print(f"\nLibraries in {library.FOLDER}", *built or ["none"], sep="\n  ")
     print("\nBackend, device and engine, each device's default first")
     for target in find_targets():
-        state = f"unavailable: {target.missing}" if target.missing else "ready"
-        print(f"  {target!s:24} {state} ({device_name(torch.device(target.device))})")
+        state = (
+            f"unavailable: {target.missing}"
+            if target.missing
+            else "emulated"
+            if target.emulated
+            else "ready"
+        )
+        print(f"  {target!s:24} {state} ({describe(torch.device(target.device))})")
     for name, value in sorted(os.environ.items()):
         if name.startswith("ONEDNN_OPS_"):
             print(f"{name}={value}")

@@ -1,10 +1,8 @@
 // Launches the Hopper engine: which problems it takes, its tile shapes, and its tensor maps.
 #pragma once
-#include <cstdlib>
-#include <limits>
-
 #include "common/epilogue.hpp"
 #include "sycl/launch.hpp"
+#include "sycl/operands.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
@@ -57,72 +55,43 @@ struct Params {
 template <class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel;
 
-// A matrix as TMA sees it: lines of dense elements.
-struct Lines {
-  Matrix matrix;
-  int64_t length, count, pitch;
-  bool dense, ragged;
-
-  static Lines of(const Matrix& matrix, int64_t rows, int64_t cols, bool ragged_rows,
-                  bool ragged_cols) {
-    if (matrix.col_stride == 1) return {matrix, cols, rows, matrix.row_stride, true, ragged_cols};
-    return {matrix, rows, cols, matrix.col_stride, matrix.row_stride == 1, ragged_rows};
-  }
-
-  // A box must start at a multiple of 16 bytes, which a group within a line may not.
-  bool movable() const {
-    constexpr int64_t kStrideLimit = int64_t{1} << 39;
-    const auto fits = [](int64_t stride) { return stride % 8 == 0 && stride < kStrideLimit; };
-    return dense && !ragged && pitch > 0 && fits(pitch) && fits(matrix.group_stride) &&
-           reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
-  }
-
-  // The map describes only memory that exists. A box that overhangs the tensor can fault if the
-  // map claims more, even where no element of the box lies there.
-  TensorMapSpec spec(int64_t groups, uint32_t box_lines) const {
-    const uint64_t width = length, height = count, pitch_bytes = 2 * pitch;
-    const bool stacked = matrix.group_stride != 0;
-    return {matrix.data,
-            {width, height, stacked ? uint64_t(groups) : 1},
-            {pitch_bytes, stacked ? uint64_t(2 * matrix.group_stride) : pitch_bytes},
-            box_lines};
-  }
-};
-
-inline Lines a_lines(const Product& p) {
-  return Lines::of(p.a, p.m, p.k, p.ragged == kRaggedRows, p.ragged == kRaggedDepth);
+// A box must start at a multiple of 16 bytes.
+inline bool movable(const Lines& lines) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 40;
+  return lines.aligned(16, 16) && lines.pitch_bytes < kStrideLimit &&
+         lines.group_bytes < kStrideLimit;
 }
-inline Lines b_lines(const Product& p) {
-  return Lines::of(p.b, p.k, p.n, p.ragged == kRaggedDepth, false);
+
+// The map describes only memory that exists. A box that overhangs the tensor can fault if the map
+// claims more, even where no element of the box lies there.
+inline TensorMapSpec map_of(const Lines& lines, int64_t groups, uint32_t box_lines) {
+  const bool stacked = lines.group_bytes != 0;
+  return {lines.data,
+          {uint64_t(lines.length), uint64_t(lines.count), uint64_t(stacked ? groups : 1)},
+          {uint64_t(lines.pitch_bytes), uint64_t(stacked ? lines.group_bytes : lines.pitch_bytes)},
+          box_lines};
 }
 
 inline bool supports(const Product& p) {
-  // Half the range, so that stepping past an end cannot overflow.
-  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() / 2;
-  const int64_t largest =
-      greater(greater(greater(p.m, p.n), greater(p.k, p.groups.count)), Decode::kTiling.most(p));
-  return p.a.type == p.b.type && p.a.type != kFloat32 && p.k > 0 && p.groups.count > 0 &&
-         largest < kLimit && a_lines(p).movable() && b_lines(p).movable();
+  return suits_matrix_hardware(p, Decode::kTiling) && movable(a_lines(p)) && movable(b_lines(p));
 }
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Launcher>
 void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
-  const Lines a = a_lines(p), b = b_lines(p);
-  const Lines out = Lines::of(p.out, p.m, p.n, p.ragged == kRaggedRows, false);
   Params params{};
   params.p = p;
   // A band's rows of a should stay in the L2 cache while b streams past.
   params.band = p.ragged != kRaggedDepth && p.k > 4096 ? 8 : 16;
-  if (std::getenv("BAND")) params.band = std::atoi(std::getenv("BAND"));
-  params.plain_store = !has_epilogue(p) && p.out.type == Type && out.movable();
-  launcher.encode(params.a_map, a.spec(p.groups.count, S::kConsumerRows));
-  launcher.encode(params.b_map, b.spec(p.groups.count, BDenseK ? S::kCols : kLine));
-  if (params.plain_store) launcher.encode(params.out_map, out.spec(p.groups.count, kWarpRows));
+  params.plain_store = is_only_rounded(p) && movable(out_lines(p));
+  launcher.encode(params.a_map, map_of(a_lines(p), p.groups.count, S::kConsumerRows));
+  launcher.encode(params.b_map, map_of(b_lines(p), p.groups.count, BDenseK ? S::kCols : kLine));
+  if (params.plain_store)
+    launcher.encode(params.out_map, map_of(out_lines(p), p.groups.count, kWarpRows));
 
   const int64_t tiles = S::kTiling.most(p);
   const int work_groups = resident_groups(launcher, tiles, S::kPerComputeUnit);
   // Claiming tiles costs a launch, which only a long product earns back.
-  if (tile_counter && S::kPerComputeUnit == 1 && tiles > 4 * work_groups) {
+  if (tile_counter && tiles > 4 * work_groups) {
     launcher.zero(tile_counter);
     params.tile_counter = tile_counter;
   }
@@ -130,25 +99,18 @@ void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
       params, {work_groups, S::kWorkItems, S::kScratchBytes});
 }
 
-template <int32_t Type, class Launcher>
-const char* plan_for_type(Launcher& launcher, const Product& p, int32_t* tile_counter) {
-  const bool a_dense_k = p.a.col_stride == 1, b_dense_k = p.b.col_stride != 1;
-  if (a_dense_k && typical_rows(p) <= Decode::kRows / 2) {
-    (b_dense_k ? launch<Decode, Type, true, true, Launcher>
-               : launch<Decode, Type, true, false, Launcher>)(launcher, p, tile_counter);
-    return "hopper:decode";
-  }
-  (a_dense_k   ? b_dense_k ? launch<Large, Type, true, true, Launcher>
-                           : launch<Large, Type, true, false, Launcher>
-   : b_dense_k ? launch<Large, Type, false, true, Launcher>
-               : launch<Large, Type, false, false, Launcher>)(launcher, p, tile_counter);
-  return "hopper:large";
-}
-
 template <class Launcher>
-const char* plan(Launcher& launcher, const Product& p, int32_t* tile_counter) {
-  return p.a.type == kBFloat16 ? plan_for_type<kBFloat16>(launcher, p, tile_counter)
-                               : plan_for_type<kFloat16>(launcher, p, tile_counter);
+const char* plan(Launcher& launcher, const Product& p, const Context& context) {
+  return with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) -> const char* {
+    if constexpr (a_dense_k) {
+      if (wanted_shape(p, context, Decode::kRows / 2, 0) == kShapeDecode) {
+        launch<Decode, type, a_dense_k, b_dense_k>(launcher, p, nullptr);
+        return "hopper:decode";
+      }
+    }
+    launch<Large, type, a_dense_k, b_dense_k>(launcher, p, context.tile_counter);
+    return "hopper:large";
+  });
 }
 
 }  // namespace onednn_ops::gpu::hopper

@@ -12,15 +12,15 @@ inline constexpr int kWorkItems = 256;
 inline constexpr Tiling<int64_t> kTiled{64, 64}, kDecode{4, 32};
 
 template <class Launcher>
-const char* plan(Launcher& launcher, const Product& p) {
-  if (typical_rows(p) <= kDecode.rows) {
+const char* plan(Launcher& launcher, const Product& p, const Context& context) {
+  if (wanted_shape(p, context, kDecode.rows, 0) == kShapeDecode) {
     launcher.template launch<DecodeKernel>(
         p, {resident_groups(launcher, kDecode.most(p), 8), kWorkItems});
     return "portable:decode";
   }
   launcher.template launch<TiledKernel>(p,
                                         {resident_groups(launcher, kTiled.most(p), 4), kWorkItems});
-  return "portable:tiled";
+  return "portable:large";
 }
 
 }  // namespace onednn_ops::gpu::portable

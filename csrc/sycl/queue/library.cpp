@@ -1,4 +1,4 @@
-// The SYCL library: submits the kernels to a queue, which on XPU is torch's current stream.
+// The SYCL library of the kernels that every device can compile.
 #include <sycl/sycl.hpp>
 
 #include "common/exports.hpp"
@@ -6,38 +6,14 @@
 #include "sycl/plan.hpp"
 #include "sycl/portable/decode.hpp"
 #include "sycl/portable/tiled.hpp"
+#include "sycl/queue/launcher.hpp"
 
 namespace onednn_ops::gpu {
 namespace {
 
-class QueueLauncher {
- public:
-  static constexpr bool kCuda = false;
-
-  explicit QueueLauncher(sycl::queue& queue) : queue_(queue) {}
-
-  // SYCL counts an Intel GPU's vector engines. Local memory and work-groups belong to Xe cores.
-  int compute_units() const {
-    namespace intel = sycl::ext::intel::info::device;
-    const sycl::device device = queue_.get_device();
-    const int units = device.get_info<sycl::info::device::max_compute_units>();
-    if (!device.has(sycl::aspect::ext_intel_gpu_eu_count_per_subslice)) return units;
-    return ceil_div<int>(units, device.get_info<intel::gpu_eu_count_per_subslice>());
-  }
-
-  template <class Kernel, class Params>
-  void launch(const Params& params, Grid grid) {
-    const size_t items = grid.work_items;
-    queue_.parallel_for(sycl::nd_range<1>{grid.work_groups * items, items}, Kernel{params});
-  }
-
- private:
-  sycl::queue& queue_;
-};
-
 template <class Problem>
 void run(const Problem& problem, Context& context) {
-  QueueLauncher launcher(*static_cast<sycl::queue*>(context.stream));
+  QueueLauncher launcher(context.stream);
   context.ran = plan(launcher, problem, context);
 }
 

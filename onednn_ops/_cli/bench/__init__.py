@@ -13,7 +13,7 @@ from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
 from ..progress import progress
-from . import grouped_gemm, report
+from . import grouped_gemm, report, tune
 from .layers import LAYERS, ROUTINGS
 from .measure import measure, measure_limits
 
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", nargs="+", type=positive, help="default: 1 16 512, and 8192 on a GPU")
     add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
+    add("--tune", action="store_true", help="instead, find and store this GPU's best tile shapes")
     add("--json", type=output_file, metavar="FILE", help="also write every figure here")
     add("--plot", type=_plot_file, metavar="FILE", help="also draw the speed-ups here")
 
@@ -48,6 +49,9 @@ def main(arguments: argparse.Namespace) -> int:
         torch.get_device_module(device).set_device(device)
     layers = arguments.layers or (["granite"] if on_cpu else list(LAYERS))
     tokens = arguments.tokens or ([1, 16, 512] if on_cpu else [1, 16, 512, 8192])
+
+    if arguments.tune:
+        return tune.main(device, dtype, arguments.layers or ["granite", "qwen3"])
 
     limits = measure_limits(device, dtype)
     title = f"{device_name(device)}, {arguments.dtype}"

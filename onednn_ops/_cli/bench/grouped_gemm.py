@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import grouped_gemm, grouped_mm
 from .layers import LAYERS
-from .measure import OURS, Case, Contender
+from .measure import OURS, Case, Contender, can_capture
 
 _DECODE_TOKENS = 16
 _ROTATED_BYTES = 400 << 20  # several times any cache
@@ -29,23 +29,22 @@ class Inputs(NamedTuple):
     weight: Tensor
     offsets: Tensor
     grad: Tensor
-    ends: list[int]  # the loop gets its host copy for free
 
 
-def _float32_loop(parts: Sequence[str], inputs: Inputs) -> list[Tensor]:
-    """For each expert: convert to float32, and torch.mm. No autograd, and no needless copy."""
-    x, weight, _, grad, ends = inputs
+def _loop(parts: Sequence[str], dtype: torch.dtype, inputs: Inputs) -> list[Tensor]:
+    """For each expert: convert to `dtype`, and torch.mm. No autograd, and no needless copy."""
+    x, weight, offsets, grad = inputs
     outs = {name: torch.empty_like({"y": grad, "dx": x, "dw": weight}[name]) for name in parts}
 
     def mm(a: Tensor, b: Tensor, out: Tensor) -> None:
         if not out.is_contiguous():
             a, b, out = b.T, a.T, out.T
-        if out.dtype == torch.float32:
+        if out.dtype == dtype:
             torch.mm(a, b, out=out)
         else:
-            out.copy_(torch.mm(a.float(), b.float()))
+            out.copy_(torch.mm(a.to(dtype), b.to(dtype)))
 
-    spans = [(group, slice(*pair)) for group, pair in enumerate(pairwise([0, *ends]))]
+    spans = [(group, slice(*pair)) for group, pair in enumerate(pairwise([0, *offsets.tolist()]))]
     used = [(group, rows) for group, rows in spans if rows.stop > rows.start]
     for group, rows in used if "y" in parts else ():
         mm(x[rows], weight[group], outs["y"][rows])
@@ -69,7 +68,7 @@ _Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def _pass(name: str, multiply: _Multiply, inputs: Inputs) -> Sequence[Tensor]:
     """dX and dW are the products that autograd makes, timed alone."""
-    x, weight, offsets, grad, _ = inputs
+    x, weight, offsets, grad = inputs
     if name == "forward":
         return [multiply(x, weight, offsets)]
     if name == "dX":
@@ -83,6 +82,19 @@ def _pass(name: str, multiply: _Multiply, inputs: Inputs) -> Sequence[Tensor]:
     return [out.detach(), *torch.autograd.grad(out, (x, weight), grad)]
 
 
+def _matrices_read(routings: Sequence[Tensor]) -> int:
+    return sum(int(sizes.count_nonzero()) for sizes in routings)
+
+
+def _capturable(device: torch.device, dtype: torch.dtype, names: Iterable[str]) -> set[str]:
+    """A loop reads the offsets on the host, and so does torch's operator outside this one case."""
+    if not can_capture(device):
+        return set()
+    native = device.type == "cuda" and dtype == torch.bfloat16
+    native = native and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return {name for name in names if name.startswith((OURS, "torch") if native else OURS)}
+
+
 @dataclass(frozen=True)
 class Row:
     layer: str
@@ -94,20 +106,25 @@ class Row:
     def labels(self) -> dict[str, str]:
         return {name: str(value) for name, value in vars(self).items()}
 
-    def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
+    def prepare(
+        self, device: torch.device, dtype: torch.dtype, compiled: bool, graphs: bool = False
+    ) -> Case:
+        graphs |= self.tokens <= _DECODE_TOKENS
         layer = LAYERS[self.layer]
         k, n = layer.projection(self.projection)
         rows, parts = self.tokens * layer.top_k, _PARTS[self.work]
         matrix_bytes = k * n * dtype.itemsize
         torch.manual_seed(0)
         sizes = [layer.route(self.tokens, self.routing)]
-        while sum(int(s.count_nonzero()) for s in sizes) * matrix_bytes < _ROTATED_BYTES:
+        # Many tokens keep a CPU so long that two sets of weights must do.
+        most = 2 if device.type == "cpu" and self.tokens > _DECODE_TOKENS else math.inf
+        while len(sizes) < most and _matrices_read(sizes) * matrix_bytes < _ROTATED_BYTES:
             sizes.append(layer.route(self.tokens, self.routing))
 
         weights = _weights(self.layer, self.projection, device, dtype)
         x, grad = (torch.randn(rows, width, device=device, dtype=dtype) for width in (k, n))
         inputs = [
-            Inputs(x, weights[index % len(weights)], ends.to(device), grad, ends.tolist())
+            Inputs(x, weights[index % len(weights)], ends.to(device), grad)
             for index, ends in enumerate(s.cumsum(0, dtype=torch.int32) for s in sizes)
         ]
 
@@ -117,11 +134,13 @@ class Row:
         contenders: dict[str, Contender] = {
             name: functools.partial(_pass, self.work, f) for name, f in multipliers.items()
         }
-        oracle = functools.partial(_float32_loop, parts)
+        oracle = functools.partial(_loop, parts, torch.float32)
         if device.type == "cpu":
             contenders["float32 loop"] = oracle
+        else:
+            contenders["loop"] = functools.partial(_loop, parts, dtype)
 
-        active = sum(int(s.count_nonzero()) for s in sizes) / len(sizes)
+        active = _matrices_read(sizes) / len(sizes)
         matrices = sum(layer.experts if part == "dw" else active for part in parts)
         return Case(
             self.labels(),
@@ -130,7 +149,7 @@ class Row:
             oracle,
             flops=2 * rows * k * n * len(parts),
             bytes=matrices * matrix_bytes + len(parts) * (x.nbytes + grad.nbytes),
-            captured=device.type != "cpu" and self.tokens <= _DECODE_TOKENS,
+            captured=_capturable(device, dtype, contenders if graphs else ()),
         )
 
 

@@ -4,7 +4,7 @@ import ctypes
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ class Case:
     oracle: Contender
     flops: float
     bytes: float
-    captured: bool = False
+    captured: Collection[str] = ()  # the contenders that are replayed from a graph
 
 
 @dataclass
@@ -133,6 +133,10 @@ def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
                 raise WrongResultError(f"{name} differs from the float32 result")
 
 
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "xpu" and hasattr(torch.xpu, "XPUGraph"))
+
+
 def _as_graph(run: Callable[[], object], device: torch.device) -> Callable[[], object]:
     gpu = torch.get_device_module(device)
     graph = gpu.CUDAGraph() if device.type == "cuda" else gpu.XPUGraph()
@@ -147,8 +151,9 @@ def _as_graph(run: Callable[[], object], device: torch.device) -> Callable[[], o
     return graph.replay
 
 
-def measure(case: Case, device: torch.device, limits: Limits) -> Result:
-    result, runs = Result(case.labels), {}
+def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float], dict[str, str]]:
+    """Each contender's seconds for a call, and the reason for each peer that could not run."""
+    runs, not_run = {}, {}
     want = case.oracle(case.inputs[0])
     for name, contender in case.contenders.items():
 
@@ -158,15 +163,18 @@ def measure(case: Case, device: torch.device, limits: Limits) -> Result:
 
         try:
             _verify(name, contender(case.inputs[0]), want)
-            runs[name] = _as_graph(rotation, device) if case.captured else rotation
+            runs[name] = _as_graph(rotation, device) if name in case.captured else rotation
         except (RuntimeError, AttributeError) as error:
             if name.startswith(OURS):
                 raise
-            result.not_run[name] = str(error).strip().partition("\n")[0]
+            not_run[name] = str(error).strip().partition("\n")[0]
     del want
+    return {name: t / len(case.inputs) for name, t in time_in_turns(runs, device).items()}, not_run
 
+
+def measure(case: Case, device: torch.device, limits: Limits) -> Result:
+    result = Result(case.labels, *time_contenders(case, device))
     result.extra_mib = _extra_bytes(lambda: case.contenders[OURS](case.inputs[0]), device) / 2**20
-    result.seconds = {name: t / len(case.inputs) for name, t in time_in_turns(runs, device).items()}
     ours = result.seconds[OURS]
     peers = {name: t for name, t in result.seconds.items() if not name.startswith(OURS)}
     if peers:

@@ -1,0 +1,34 @@
+// The xe_hpg engine's library: its shapes, and the problems that it takes.
+#include "common/exports.hpp"
+#include "sycl/xe_hpg/product.hpp"
+#include "sycl/xmx/plan.hpp"
+
+namespace onednn_ops::gpu::xe_hpg {
+
+struct Engine {
+  // Registers are half as wide as Xe2's, and 32x32 sums beside the staged runs would spill.
+  template <bool ADenseK, bool BDenseK>
+  using Large = Shape<8, 32, 24, 8, 4, 32, 256>;
+  using Medium = Shape<8, 32, 16, 2, 8, 32, 256>;
+  using Decode = Shape<8, 8, 8, 1, 8, 64, 256>;
+  static constexpr const char* kNames[] = {"xe_hpg:decode", "xe_hpg:medium", "xe_hpg:large"};
+
+  template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
+  using Kernel = ProductKernel<Instructions, S, Type, ADenseK, BDenseK>;
+
+  static bool is_whole_runs(const Lines& lines) {
+    return lines.aligned(16, 16) && lines.length % kRun == 0;
+  }
+
+  static bool supports(const Product& p) {
+    return is_whole_runs(a_lines(p)) && is_whole_runs(b_lines(p));
+  }
+
+  static Params<Instructions> params(const Product& p, Instructions instructions) {
+    return {p, instructions};
+  }
+};
+
+}  // namespace onednn_ops::gpu::xe_hpg
+
+ONEDNN_OPS_EXPORT_PRODUCT(onednn_ops::gpu::xmx::run<onednn_ops::gpu::xe_hpg::Engine>)

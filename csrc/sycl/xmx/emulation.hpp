@@ -1,0 +1,168 @@
+// intrinsics.hpp's instructions as plain sub-group code, for the CPU device. It is written from
+// SPV_INTEL_2d_block_io, SPV_INTEL_subgroup_matrix_multiply_accumulate and their OpenCL twins.
+// Wherever those leave the behaviour undefined, the launch fails with the name of the rule.
+// The operations stay out of line, because inlined they take minutes to compile.
+#pragma once
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "sycl/xmx/fragments.hpp"
+#include "sycl/xmx/surface.hpp"
+
+namespace onednn_ops::gpu::xmx {
+
+class Emulation {
+ public:
+  template <class S>
+  static auto properties() {
+    namespace syclex = sycl::ext::oneapi::experimental;
+    return syclex::properties{syclex::sub_group_size<S::kLanes>,
+                              syclex::work_group_size<S::kWorkItems>};
+  }
+
+  template <class Launch>
+  static void run(sycl::queue& queue, Launch launch) {
+    const auto release = [&](Rule* rule) { sycl::free(rule, queue); };
+    const std::unique_ptr<Rule, decltype(release)> broken(sycl::malloc_shared<Rule>(1, queue),
+                                                          release);
+    if (!broken) throw std::bad_alloc();
+    *broken = kNone;
+    launch(Emulation(broken.get()));
+    queue.wait_and_throw();
+    if (*broken != kNone)
+      throw std::logic_error(std::string("an XMX kernel broke the rule that ") + kRules[*broken]);
+  }
+
+  template <int32_t Type, class A>
+  [[gnu::noinline]] Sums multiply_add(A a, Pairs b, Sums c) const {
+    constexpr int kPerLane = sizeof(A) / sizeof(Halves);
+    if (!holds(has_lanes(kFragmentDepth / kPerLane), kLanes)) return c;
+    const auto part = [](uint32_t bits, int index) {
+      return widen(Element<Type>{uint16_t(bits >> 16 * index)});
+    };
+#pragma nounroll
+    for (int k = 0; k < kFragmentDepth; ++k) {
+      const float from_b = part(b[k / 2], k % 2);
+#pragma unroll
+      for (int row = 0; row < kFragmentRows; ++row)
+        c[row] +=
+            part(sycl::group_broadcast(lanes(), int{a[row]}, k / kPerLane), k % kPerLane) * from_b;
+    }
+    return c;
+  }
+
+  template <int Fragments>
+  [[gnu::noinline]] void load(Surface s, Coordinate at, Halves (&to)[2][Fragments]) const {
+    static_assert(is_block_height(8 * Fragments));
+    if (!allowed(s, at, 2)) return;
+#pragma nounroll
+    for (int i = 0; i < 2 * 8 * Fragments; ++i) {
+      const int block = i / (8 * Fragments), row = i % (8 * Fragments);
+      to[block][row / 8][row % 8] = read<uint16_t>(s, at.y + row, at.x + 16 * block + lane());
+    }
+  }
+
+  template <int Blocks>
+  [[gnu::noinline]] void load_paired(Surface s, Coordinate at, Pairs (&to)[Blocks][2]) const {
+    static_assert(Blocks == 1 || Blocks == 2);
+    if (!allowed(s, at, 2)) return;
+#pragma nounroll
+    for (int i = 0; i < 16 * Blocks; ++i) {
+      const int row = at.y + i % 16 * 2, col = at.x + i / 16 * 16 + lane();
+      to[i / 16][i % 16 / 8][i % 8] =
+          read<uint16_t>(s, row, col) | uint32_t{read<uint16_t>(s, row + 1, col)} << 16;
+    }
+  }
+
+  [[gnu::noinline]] void load_transposed(Surface s, Coordinate at, Pairs& to) const {
+    if (!allowed(s, at, 4)) return;
+#pragma nounroll
+    for (int i = 0; i < 8; ++i) to[i] = read<uint32_t>(s, at.y + lane(), at.x + i);
+  }
+
+  template <int Rows>
+  void prefetch(Surface s, Coordinate at) const {
+    static_assert(is_block_height(Rows));
+    allowed(s, at, 2);
+  }
+
+  [[gnu::noinline]] void store(Surface s, Coordinate at, Halves from) const {
+    if (!allowed(s, at, 2)) return;
+#pragma nounroll
+    for (int i = 0; i < 8; ++i)
+      if (uint16_t* to = find<uint16_t>(s, at.y + i, at.x + lane())) *to = from[i];
+  }
+
+  [[gnu::noinline]] Pairs load_local(const uint32_t* local) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(local);
+    Pairs values = {};
+    if (holds(has_lanes(8), kLanes) && holds(uniform(address), kUniform) &&
+        holds(address % 16 == 0, kLocalAlignment))
+      for (int i = 0; i < 8; ++i) values[i] = local[8 * i + lane()];
+    return values;
+  }
+
+  // No result depends on these.
+  void arrive() const {}
+  void wait() const {}
+
+ private:
+  enum Rule { kNone, kLanes, kUniform, kBase, kWidth, kHeight, kPitch, kColumn, kLocalAlignment };
+  static constexpr const char* kRules[] = {
+      "",
+      "the sub-group is full, and of the instruction's size",
+      "the region and coordinate are the same in every lane",
+      "the base is aligned to 64 bytes",
+      "the width is 64 to 2^24 bytes, and a multiple of 4",
+      "the height is 1 to 2^24",
+      "the pitch is at least the width, below 2^24, and a multiple of 16 bytes",
+      "the first column lies at a multiple of 4 bytes",
+      "a block in local memory is aligned to 16 bytes"};
+
+  explicit Emulation(Rule* broken) : broken_(broken) {}
+
+  static constexpr bool is_block_height(int rows) { return rows <= 32 && (rows & (rows - 1)) == 0; }
+  static sycl::sub_group lanes() { return sycl::ext::oneapi::this_work_item::get_sub_group(); }
+  static int lane() { return lanes().get_local_linear_id(); }
+  static bool has_lanes(unsigned count) {
+    return lanes().get_max_local_range()[0] == count && lanes().get_local_range()[0] == count;
+  }
+  static bool uniform(uint64_t value) {
+    return sycl::all_of_group(lanes(), value == sycl::group_broadcast(lanes(), value));
+  }
+  static uint64_t both(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
+
+  bool holds(bool condition, Rule rule) const {
+    if (!condition) *broken_ = rule;
+    return condition;
+  }
+
+  [[gnu::noinline]] bool allowed(Surface s, Coordinate at, int element_bytes) const {
+    constexpr int kMost = 1 << 24;
+    const auto base = reinterpret_cast<std::uintptr_t>(s.base);
+    const bool same = uniform(base) && uniform(both(s.width, s.height)) && uniform(s.pitch) &&
+                      uniform(both(at.x, at.y));
+    return holds(has_lanes(16), kLanes) && holds(same, kUniform) && holds(base % 64 == 0, kBase) &&
+           holds(s.width >= 64 && s.width <= kMost && s.width % 4 == 0, kWidth) &&
+           holds(s.height >= 1 && s.height <= kMost, kHeight) &&
+           holds(s.pitch >= s.width && s.pitch < kMost && s.pitch % 16 == 0, kPitch) &&
+           holds(int64_t{at.x} * element_bytes % 4 == 0, kColumn);
+  }
+
+  template <class T>
+  static T* find(Surface s, int row, int col) {
+    if (row < 0 || row >= s.height || col < 0 || col >= s.width / int{sizeof(T)}) return nullptr;
+    return reinterpret_cast<T*>(static_cast<char*>(s.base) + int64_t{row} * s.pitch) + col;
+  }
+
+  template <class T>
+  static T read(Surface s, int row, int col) {
+    const T* element = find<T>(s, row, col);
+    return element ? *element : 0;
+  }
+
+  Rule* broken_;
+};
+
+}  // namespace onednn_ops::gpu::xmx

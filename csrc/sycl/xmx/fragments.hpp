@@ -1,0 +1,86 @@
+// What both XMX engines hold in registers, and how their sums reach the shared epilogue.
+//
+// dpas multiplies an 8x16 piece of a by a 16xL piece of b, for a sub-group of L lanes. Pairs of
+// 16-bit values are packed with the lower k in the lower bits. Component i of lane l holds:
+//
+//              L = 16 (xe)             L = 8 (xe_hpg)
+//   a          Halves: a[i][l]         Pairs: a[i][2l], a[i][2l + 1]
+//   b          Pairs: b[2i][l], b[2i + 1][l]
+//   sums       Sums: c[i][l]
+#pragma once
+#include <sycl/sycl.hpp>
+
+#include "common/epilogue.hpp"
+
+// Fragments stay in registers only in unrolled loops. The emulation compiles far faster without.
+#ifdef ONEDNN_OPS_EMULATE
+#define ONEDNN_OPS_EACH_FRAGMENT _Pragma("nounroll")
+#else
+#define ONEDNN_OPS_EACH_FRAGMENT _Pragma("unroll")
+#endif
+
+namespace onednn_ops::gpu::xmx {
+
+inline constexpr int kFragmentRows = 8, kFragmentDepth = 16;
+
+using Halves = short __attribute__((ext_vector_type(8)));
+using Pairs = int __attribute__((ext_vector_type(8)));
+using Sums = float __attribute__((ext_vector_type(8)));
+
+template <int32_t Type>
+using Element = std::conditional_t<Type == kBFloat16, BFloat16, Float16>;
+
+// A work-group is GridRows x GridCols sub-groups, and each of those makes SubRows x SubCols sums.
+// It takes `Step` of k at a time.
+template <int Lanes, int SubRows, int SubCols, int GridRows, int GridCols, int Step, int Registers>
+struct Shape {
+  static constexpr int kLanes = Lanes, kSubRows = SubRows, kSubCols = SubCols, kStep = Step;
+  static constexpr int kRows = SubRows * GridRows, kCols = SubCols * GridCols;
+  static constexpr int kSubGroups = GridRows * GridCols, kWorkItems = kSubGroups * Lanes;
+  static constexpr int kRowFragments = SubRows / kFragmentRows, kColFragments = SubCols / Lanes;
+  static constexpr int kSlices = Step / kFragmentDepth, kRegisters = Registers;
+  // An Xe core runs 1024 work-items of these engines with 128 registers, or half with 256.
+  static constexpr int kPerComputeUnit = 1024 * 128 / Registers / kWorkItems;
+  static constexpr Tiling<int32_t> kTiling{kRows, kCols, 8};
+
+  ONEDNN_OPS_INLINE static int first_row(int sub_group) { return sub_group / GridCols * SubRows; }
+  ONEDNN_OPS_INLINE static int first_col(int sub_group) { return sub_group % GridCols * SubCols; }
+};
+
+// `p`, such that it seems to depend on the tile. Otherwise the compiler works out the epilogue's
+// many invariants before the tile loop, and spills them to make room for the sums.
+ONEDNN_OPS_INLINE Product tied_to(const Tile<int32_t>& tile, Product p) {
+  const int32_t zero = tile.row >> 31;
+  const auto tie = [&](Matrix& matrix) { matrix.row_stride += zero, matrix.type += zero; };
+  tie(p.bias);
+  tie(p.out);
+  tie(p.pre_activation);
+  p.activation.algorithm += zero;
+  p.activation.alpha += zero;
+  p.activation.beta += zero;
+  return p;
+}
+
+// `col` is this lane's column in the first fragment. The sums wait in private memory, so that the
+// epilogue is compiled once and has every register to itself. With the sums in registers it spills.
+template <class S>
+ONEDNN_OPS_INLINE void finish_fragments(const Product& p, const Tile<int32_t>& tile, int row,
+                                        int col,
+                                        const Sums (&sums)[S::kRowFragments][S::kColFragments]) {
+  constexpr int kAcross = S::kColFragments, kCount = S::kRowFragments * kAcross;
+  const Product tied = tied_to(tile, p);
+  Sums waiting[kCount];
+  ONEDNN_OPS_EACH_FRAGMENT
+  for (int i = 0; i < kCount; ++i) waiting[i] = sums[i / kAcross][i % kAcross];
+#pragma nounroll
+  for (int i = 0; i < kCount; ++i) {
+    const Sums fragment = waiting[i];
+    float run[kFragmentRows];
+#pragma unroll
+    for (int r = 0; r < kFragmentRows; ++r) run[r] = fragment[r];
+    finish_run<Along::kColumn>(tied, tile, row + i / kAcross * kFragmentRows,
+                               col + i % kAcross * S::kLanes, run);
+  }
+}
+
+}  // namespace onednn_ops::gpu::xmx

@@ -1,0 +1,56 @@
+// Picks an XMX engine's kernel variant, and launches it if the caller trusts it.
+//
+// An engine names its shapes (Decode, Medium, Large), its Kernel template, kNames for the shapes,
+// supports(product), and the params(product, instructions) that its kernels take.
+#pragma once
+#include "sycl/operands.hpp"
+#include "sycl/queue/launcher.hpp"
+
+// A development build compiles each engine a second time, for the CPU device.
+#ifdef ONEDNN_OPS_EMULATE
+#include "sycl/xmx/emulation.hpp"
+#else
+#include "sycl/xmx/intrinsics.hpp"
+#endif
+
+namespace onednn_ops::gpu::xmx {
+
+#ifdef ONEDNN_OPS_EMULATE
+using Instructions = Emulation;
+#else
+using Instructions = Intrinsics;
+#endif
+
+template <class Engine>
+void run(const Product& p, Context& context) {
+  using Decode = typename Engine::Decode;
+  using Medium = typename Engine::Medium;
+  if (!suits_matrix_hardware(p, Decode::kTiling) || !Engine::supports(p)) return;
+  // An `a` that is dense along its rows comes from a weight gradient, which is never thin.
+  context.shape =
+      a_is_dense_k(p) ? wanted_shape(p, context, Decode::kRows, Medium::kRows) : kShapeLarge;
+  context.variant = uint64_t{1} << (8 * context.shape + 4 * (p.a.type == kFloat16) +
+                                    2 * a_is_dense_k(p) + b_is_dense_k(p));
+  if (!(context.variant & context.trusted)) return;
+
+  QueueLauncher launcher(context.stream);
+  with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) {
+    const auto launch = [&](auto shape) {
+      using S = decltype(shape);
+      // Instructions is part of the kernel's name, which must differ between libraries.
+      using Kernel = typename Engine::template Kernel<Instructions, S, type, a_dense_k, b_dense_k>;
+      const int work_groups = resident_groups(launcher, S::kTiling.most(p), S::kPerComputeUnit);
+      Instructions::run(launcher.queue(), [&](Instructions instructions) {
+        launcher.launch<Kernel>(Engine::params(p, instructions), {work_groups, S::kWorkItems});
+      });
+    };
+    if constexpr (a_dense_k) {
+      if (context.shape == kShapeDecode) return launch(Decode{});
+      if (context.shape == kShapeMedium) return launch(Medium{});
+    }
+    launch(typename Engine::template Large<a_dense_k, b_dense_k>{});
+  });
+  context.ran = Engine::kNames[context.shape - kShapeDecode];
+}
+
+}  // namespace onednn_ops::gpu::xmx

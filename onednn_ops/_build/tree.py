@@ -1,0 +1,26 @@
+"""Where a build reads and writes, and the steps that every library is made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .steps import Step
+
+COMPILE = ["-std=c++17", "-O3", "-Wall", "-fPIC", "-fvisibility=hidden", "-fno-math-errno"]
+
+
+@dataclass(frozen=True)
+class Tree:
+    sources: Path
+    objects: Path
+    libraries: Path
+
+    def compile(self, name: str, command: Sequence[str], source: str) -> Step:
+        action = [*command, f"-I{self.sources}", str(self.sources / source)]
+        return Step(self.objects / name, action, compiles=True)
+
+    def link(
+        self, name: str, linker: Sequence[str], objects: Sequence[Step], flags: Sequence[str]
+    ) -> Step:
+        action = [*linker, "-shared", *(str(step.output) for step in objects), *flags]
+        return Step(self.libraries / f"libonednn_ops_{name}.so", action, objects)

@@ -1,0 +1,87 @@
+"""Run the operator tests on kernels built with sanitizers, after showing that those catch faults."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import sycl_toolchain
+
+from onednn_ops._build import libraries, sycl
+from onednn_ops._build.steps import run_steps
+from onednn_ops._build.tree import Tree
+
+ROOT = Path(__file__).resolve().parents[1]
+TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx"]
+# The device compiles every instrumented kernel anew, which takes about a minute for each.
+SUBSET = {
+    "cpu": "not same_bits",
+    "sycl": "(portable and (loop or clamp or stride)) or (loop and tile_edges and GNK and bf16)",
+}
+
+
+def tree_and_environment(backend: str) -> tuple[Tree, dict[str, str]]:
+    """Each backend has a folder of its own, because the two sanitizers cannot share a process."""
+    folder = ROOT / "build/sanitize" / backend
+    tree = Tree(ROOT / "csrc", folder, folder / "lib")
+    return tree, {**os.environ, "ONEDNN_OPS_TEST_SANITIZED_LIBRARIES": str(tree.libraries)}
+
+
+def expect_report(fault: str, report: str, environment: dict[str, str]) -> None:
+    command = [sys.executable, str(ROOT / "tests/planted_faults.py"), fault]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if report not in result.stderr or result.returncode == 0:
+        sys.exit(f"the planted fault {fault} was not caught:\n{result.stderr}")
+    print(f"caught the planted fault {fault}: {report}", flush=True)
+
+
+def run_tests(selection: str, environment: dict[str, str]) -> None:
+    files = [str(ROOT / f"tests/test_{name}.py") for name in TESTS]
+    # A sanitizer ends the process, so its report must not wait in pytest's capture.
+    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not slow"]
+    if subprocess.run([*command, "-k", selection, *files], env=environment, check=False).returncode:
+        sys.exit("the sanitized tests failed")
+
+
+def sanitize_cpu(selection: str) -> None:
+    tree, environment = tree_and_environment("cpu")
+    run_steps(libraries.cpu_libraries(tree, False, libraries.SANITIZE_CPU), tree.objects)
+    # ASan must come first in the process, and needs libstdc++ there to follow exceptions.
+    preload = [
+        subprocess.check_output([*libraries.find_cxx(), f"-print-file-name={name}"], text=True)
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = environment | {
+        "LD_PRELOAD": " ".join(map(str.strip, preload)),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python never frees all that it has
+    }
+    expect_report("cpu_overrun", "AddressSanitizer: heap-buffer-overflow", environment)
+    expect_report("cpu_misaligned", "runtime error: load of misaligned address", environment)
+    run_tests(f"(baseline or avx) and ({selection})", environment)
+
+
+def sanitize_sycl(selection: str) -> None:
+    tree, environment = tree_and_environment("sycl")
+    icpx = sycl_toolchain.set_up().resolve()
+    goals = [
+        sycl.library(tree, icpx, engine, emulated=engine != "portable", sanitize=True)
+        for engine in ("portable", *sycl.XMX_ENGINES)
+    ]
+    run_steps(goals, tree.objects)
+    expect_report("sycl_overrun", "DeviceSanitizer: out-of-bounds-access", environment)
+    run_tests(f"sycl-cpu and ({selection})", environment)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="every operator test, not a subset")
+    parser.add_argument("--only", choices=list(SUBSET), help="one backend")
+    arguments = parser.parse_args()
+    for backend, sanitize in ("cpu", sanitize_cpu), ("sycl", sanitize_sycl):
+        if arguments.only in (None, backend):
+            sanitize("test" if arguments.all else SUBSET[backend])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Makes a kernel commit one fault, which scripts/sanitize.py expects to see reported."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from sycl_memory import solving_in_sycl_memory
+
+from onednn_ops import grouped_gemm
+from onednn_ops._backends import library
+
+
+def cpu_overrun(x, weight, offsets):
+    encode = library.abi.encode
+
+    def with_a_column_too_many(problem):
+        name, argument = encode(problem)
+        argument.n += 1
+        return name, argument
+
+    library.abi.encode = with_a_column_too_many
+    grouped_gemm(x, weight, offsets)
+
+
+def cpu_misaligned(x, weight, offsets):
+    odd = torch.frombuffer(bytearray(9), dtype=torch.int64, offset=1)
+    grouped_gemm(x, weight, odd.copy_(offsets))
+
+
+def sycl_overrun(x, weight, offsets):
+    os.environ["ONEDNN_OPS_BACKEND"] = "sycl"
+    library.Library.solve = solving_in_sycl_memory(library.Library.solve, out_short_by=4)
+    grouped_gemm(x, weight, offsets)
+
+
+if __name__ == "__main__":
+    library.FOLDER = Path(os.environ["ONEDNN_OPS_TEST_SANITIZED_LIBRARIES"])
+    globals()[sys.argv[1]](torch.ones(3, 5), torch.ones(1, 5, 7), torch.tensor([3]))

@@ -1,0 +1,46 @@
+"""check-xe's reading of assembly can find each fault that it looks for."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/xe_assembly.py"))
+
+DPAS = "        dpas.8x8 (16|M0)  r10:f  r10:f  r20:bf  r30.0:bf {Atomic}\n"
+LOAD = "        load_block2d.ugm.d16.a64 (1|M0)  r30:32 [r4:1] {$1}\n"
+GOOD = f"""//.kernel _ZTS6Kernel
+//.thread_config numGRF=256, numAcc=8
+_0_001:
+        mov (16|M0)  r10.0<1>:f  0x0:f
+_0_002:
+        load_block2d.ugm.d16.a64.ca.ca (1|M0)  null:0 [r5:1] {{$0}}
+{LOAD}        dpas.8x8 (8|M0)  r10:f  null:f  r10:bf  r10.0:bf {{Atomic}}
+{DPAS}(W&f0.0) jmpi  _0_002  // back to _0_001 comes later
+(W)     jmpi  _0_001
+"""
+
+
+def test_reads_the_innermost_loop_without_prefetches_or_dummies():
+    kernel = script["read_kernel"](GOOD)
+    assert (kernel.registers, kernel.instructions, kernel.dpas, kernel.block_loads) == (256, 5, 1, 1)
+    assert script["faults"](kernel, "xe") == []
+
+
+@pytest.mark.parametrize(
+    ("assembly", "engine", "fault"),
+    [
+        (GOOD.replace(DPAS, "") + DPAS, "xe_hpg", "has no dpas in a loop"),
+        (GOOD.replace(LOAD, ""), "xe", "has no block load in its main loop"),
+        (GOOD + "//.spill size 64\n", "xe_hpg", "spills registers"),
+        (GOOD + "  mov (1|M0)  r3.0<1>:df  r4.0<0;1,0>:uq\n", "portable", "uses fp64"),
+        (
+            GOOD.replace(DPAS, DPAS + "  load.ugm r9 // address space: private\n"),
+            "xe",
+            "uses private memory in its main loop",
+        ),
+    ],
+    ids=["dpas", "block_load", "spill", "fp64", "private"],
+)
+def test_finds_each_fault(assembly, engine, fault):
+    assert script["faults"](script["read_kernel"](assembly), engine) == [fault]

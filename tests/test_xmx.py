@@ -1,0 +1,214 @@
+"""The XMX engines: every kernel variant, the rule for what they take, and the safety net."""
+
+import ctypes
+import warnings
+
+import pytest
+import torch
+from support import assert_matches, assert_matches_loop, each_layout, operands
+
+from onednn_ops import grouped_gemm, grouped_mm
+from onednn_ops._backends import library, runtime, sycl, tuning, xmx
+from onednn_ops._backends.targets import Target
+
+each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "f16"])
+each_engine = pytest.mark.parametrize("engine", ["xe", "xe_hpg"])
+
+
+@each_half
+@each_layout
+@pytest.mark.parametrize("shape", ["decode", "medium", "large"])
+def test_any_tile_shape_serves_any_groups(sycl_target, shape, dtype, transposed):
+    device, engine = sycl_target.device, sycl_target.engine
+    problem = operands([1, 0, 67, 259, 32], 72, 264, dtype, device, tail=9, transposed=transposed)
+    with tuning.forced(shape):
+        assert_matches_loop(*problem)
+    lacking = shape == "medium" and engine in ("portable", "hopper")
+    assert sycl_target.ran[0] == f"{engine}:{'large' if lacking else shape}"
+    assert all(name.startswith(f"{engine}:") for name in sycl_target.ran)
+
+
+@each_half
+def test_both_operands_transposed(sycl_target, dtype):
+    a, b = (
+        torch.randn(2, *size, device=sycl_target.device).to(dtype).mT
+        for size in [(40, 264), (48, 40)]
+    )
+    assert_matches(grouped_mm, torch.bmm, [a, b])
+    assert sycl_target.ran[0] == f"{sycl_target.engine}:large"
+
+
+def view(rows, cols, *, pitch=None, start=0, groups=None, group_gap=0):
+    pitch = cols if pitch is None else pitch
+    strides = (rows * pitch + group_gap, pitch, 1)
+    memory = torch.randn(start + (groups or 1) * strides[0] + cols).bfloat16()
+    stack = memory.as_strided((groups or 1, rows, cols), strides, start)
+    return stack if groups else stack[0]
+
+
+# x, weight, and the engines that take them.
+RULE = {
+    "aligned": (lambda: (view(8, 32), view(32, 32, groups=2)), "xe xe_hpg"),
+    "padded": (lambda: (view(8, 32, pitch=40), view(32, 32, pitch=48, groups=2)), "xe xe_hpg"),
+    "shared_weight": (lambda: (view(8, 32), view(32, 32).expand(2, -1, -1)), "xe xe_hpg"),
+    "even_width": (lambda: (view(8, 34, pitch=40), view(34, 34, pitch=48, groups=2)), "xe"),
+    "odd_width": (lambda: (view(8, 33, pitch=40), view(33, 32, groups=2)), ""),
+    "narrow": (lambda: (view(8, 24), view(24, 32, groups=2)), "xe_hpg"),
+    "start_at_16_bytes": (lambda: (view(8, 32, start=8), view(32, 32, groups=2)), "xe_hpg"),
+    "start_at_2_bytes": (lambda: (view(8, 32), view(32, 32, start=1, groups=2)), ""),
+    "groups_at_16_bytes": (lambda: (view(8, 32), view(32, 32, groups=2, group_gap=8)), "xe_hpg"),
+    "pitch_of_8_bytes": (lambda: (view(8, 32, pitch=36), view(32, 32, groups=2)), ""),
+    "overlapping_rows": (lambda: (view(8, 32, pitch=16), view(32, 32, groups=2)), "xe_hpg"),
+    "repeated_row": (lambda: (view(8, 32, pitch=0), view(32, 32, groups=2)), ""),
+    "groups_divide_a_line": (lambda: (view(32, 32).T, view(32, 32, groups=2)), ""),
+    "pitch_of_2_to_the_24": (lambda: (view(1, 32, pitch=2**23), view(32, 32, groups=2)), "xe_hpg"),
+    "float32": (lambda: (view(8, 32).float(), view(32, 32, groups=2).float()), ""),
+}
+
+
+@each_engine
+@pytest.mark.parametrize("case", RULE)
+def test_what_breaks_an_engines_rules_goes_to_the_portable_one(
+    sycl_cpu, engine, case, monkeypatch, capsys
+):
+    make, takers = RULE[case]
+    x, weight = make()
+    offsets = torch.tensor([min(3, len(x)), len(x)])
+    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
+    with Target("sycl", "cpu", engine).forced():
+        assert_matches_loop(x, weight, offsets)
+    ran = capsys.readouterr().err.split(",")[3].split(":")[0]
+    assert ran == (engine if engine in takers.split() else "portable")
+
+
+INSTRUCTIONS = ["load", "paired", "transposed", "prefetch", "store", "multiply", "local"]
+GOOD = {"start": 0, "width": 64, "height": 8, "pitch": 64, "column": 0, "by_lane": 0, "lanes": 16}
+
+
+def probe(instruction, **changes):
+    memory = torch.zeros(4096, dtype=torch.uint8)
+    start, *rest = (GOOD | changes).values()
+    pointers = ctypes.c_void_p(sycl.cpu_queue()), ctypes.c_void_p(memory.data_ptr() + start)
+    library.load(runtime.name_of("xe", emulated=True)).call(
+        "onednn_ops_probe_emulation",
+        pointers[0],
+        INSTRUCTIONS.index(instruction),
+        pointers[1],
+        *rest,
+    )
+
+
+@pytest.mark.parametrize("instruction", INSTRUCTIONS[:5])
+@pytest.mark.parametrize(
+    ("changes", "rule"),
+    [
+        ({"start": 32}, "base is aligned"),
+        ({"width": 60}, "width"),
+        ({"width": 66, "pitch": 80}, "width"),
+        ({"width": 2**24 + 4}, "width"),
+        ({"height": 0}, "height"),
+        ({"height": 2**24 + 1}, "height"),
+        ({"width": 80}, "pitch"),
+        ({"pitch": 72}, "pitch"),
+        ({"pitch": 2**24}, "pitch"),
+        ({"by_lane": 2}, "same in every lane"),
+        ({"lanes": 8}, "sub-group is full"),
+        ({"lanes": 12}, "sub-group is full"),
+    ],
+    ids=str,
+)
+def test_the_emulation_enforces_each_block_rule(sycl_cpu, instruction, changes, rule):
+    probe(instruction)
+    with pytest.raises(RuntimeError, match=f"broke the rule that the .*{rule}"):
+        probe(instruction, **changes)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "changes", "rule"),
+    [
+        ("load", {"column": 1}, "first column"),
+        ("store", {"column": 3}, "first column"),
+        ("multiply", {"lanes": 8}, "sub-group is full"),
+        ("local", {"lanes": 16}, "sub-group is full"),
+        ("local", {"lanes": 8, "column": 1}, "local memory is aligned"),
+        ("local", {"lanes": 8, "by_lane": 4}, "same in every lane"),
+    ],
+    ids=str,
+)
+def test_the_emulation_enforces_the_other_rules(sycl_cpu, instruction, changes, rule):
+    probe(instruction, lanes=8 if instruction == "local" else 16)
+    with pytest.raises(RuntimeError, match=rule):
+        probe(instruction, **changes)
+
+
+class Watched:
+    """An engine's library at its first use, whose launches are counted and can be spoiled."""
+
+    def __init__(self, engine, monkeypatch):
+        kernels = library.load(runtime.name_of(engine, emulated=True))
+        self.launches, self.fault, self.solve = 0, None, kernels.solve
+        monkeypatch.setattr(kernels, "solve", self.watch)
+
+    def watch(self, problem, context):
+        ran = self.solve(problem, context)
+        self.launches += bool(ran)
+        if ran and self.fault:
+            self.fault(problem)
+        return ran
+
+
+@pytest.fixture(params=["xe", "xe_hpg"])
+def first_use(request, sycl_cpu, monkeypatch):
+    sycl._xmx_engine.cache_clear()
+    with Target("sycl", "cpu", request.param).forced():
+        yield Watched(request.param, monkeypatch)
+    sycl._xmx_engine.cache_clear()
+
+
+def test_each_variant_is_tested_once_and_leaves_the_random_state(first_use):
+    problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
+    state = torch.get_rng_state()
+    grouped_gemm(*problem)
+    assert first_use.launches == 2 + 1
+    grouped_gemm(*problem)
+    assert first_use.launches == 2 + 2
+    grouped_gemm(problem[0], problem[1].mT, problem[2])
+    assert first_use.launches == 2 + 2 + 2 + 1
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def one_wrong_element(problem):
+    problem.out.view(-1)[1234 % problem.out.numel()] += 64
+
+
+def wrong_only_in_the_epilogue(problem):
+    if problem.bias is not None:
+        one_wrong_element(problem)
+
+
+def fails_to_build(problem):
+    raise RuntimeError("the program was built for 1 devices, with errors")
+
+
+@pytest.mark.parametrize("fault", [one_wrong_element, wrong_only_in_the_epilogue, fails_to_build])
+def test_a_faulty_kernel_warns_once_and_never_serves(first_use, fault):
+    first_use.fault = fault
+    problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
+    with pytest.warns(xmx.SelfTestWarning, match="Please report this") as caught:
+        assert_matches_loop(*problem, problem[1][:, 0])
+    assert len(caught) == 1
+    launches = first_use.launches
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_matches_loop(*problem)
+    assert first_use.launches == launches
+
+
+def test_nothing_is_tested_during_graph_capture(first_use, monkeypatch):
+    problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
+    with monkeypatch.context() as capture:
+        capture.setattr(xmx, "_is_capturing", lambda device: True)
+        assert_matches_loop(*problem)
+    assert first_use.launches == 0
+    grouped_gemm(*problem)
+    assert first_use.launches == 2 + 1
