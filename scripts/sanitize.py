@@ -1,4 +1,4 @@
-"""Run the operator tests on kernels built with sanitizers, after showing that those catch faults."""
+"""Run the operator tests under sanitizers, after showing that those catch planted faults."""
 
 import argparse
 import os

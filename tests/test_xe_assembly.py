@@ -23,7 +23,12 @@ _0_002:
 
 def test_reads_the_innermost_loop_without_prefetches_or_dummies():
     kernel = script["read_kernel"](GOOD)
-    assert (kernel.registers, kernel.instructions, kernel.dpas, kernel.block_loads) == (256, 5, 1, 1)
+    assert (kernel.registers, kernel.instructions, kernel.dpas, kernel.block_loads) == (
+        256,
+        5,
+        1,
+        1,
+    )
     assert script["faults"](kernel, "xe") == []
 
 

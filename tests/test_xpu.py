@@ -66,7 +66,11 @@ def cards(sycl_cpu, monkeypatch):
 def submit(device, dtype=torch.bfloat16):
     x, weight, offsets = operands([3, 4], 32, 32, dtype, "cpu")
     out = torch.full_like(x, torch.nan)
-    ran = sycl.submit(Product(out, x, weight, offsets, None, None, NO_ACTIVATION), "auto", device)
+    ran = sycl.submit(
+        Product(out, x, weight, offsets, None, None, NO_ACTIVATION),
+        sycl.choose_engine(device, "auto"),
+        device,
+    )
     library.Library.call(
         sycl.library_for(device), "onednn_ops_wait", ctypes.c_void_p(sycl.cpu_queue())
     )

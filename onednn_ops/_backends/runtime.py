@@ -37,7 +37,8 @@ def chosen_version() -> Version:
     if wanted and not fitting:
         raise library.UnavailableError(
             f"torch {torch.__version__} runs on {spell(wanted)}, but onednn_ops was built with "
-            f"{' and '.join(map(spell, built))}: install {spell(wanted)}, and {library.BUILD_FOR_XPU}"
+            f"{' and '.join(map(spell, built))}: install {spell(wanted)}, and "
+            f"{library.BUILD_FOR_XPU}"
         )
     return fitting[-1]
 

@@ -99,16 +99,11 @@ def _with_dense_dimension(matrix: Tensor) -> Tensor:
 
 def submit(problem: Problem, engine: str, device: torch.device) -> str:
     """Launches on the device's current stream, and does not wait."""
-    engine = choose_engine(device, engine)
     context = abi.Context(
         stream=current_stream(device), device=device.index or 0, engine=abi.ENGINES[engine]
     )
     if isinstance(problem, Product):
         context.shape = tuning.shape_for(problem, device, engine)
-        if engine != "portable" and problem.a.dtype != torch.float32:
-            a, b = _with_dense_dimension(problem.a), _with_dense_dimension(problem.b)
-            if a is not problem.a or b is not problem.b:
-                problem = problem._replace(a=a, b=b)
         if engine == "hopper" and problem.out.numel() >= _CLAIM_TILES_FROM:
             counter = problem.out.new_empty(1, dtype=torch.int32)
             context.tile_counter = counter.data_ptr()
@@ -119,6 +114,12 @@ def submit(problem: Problem, engine: str, device: torch.device) -> str:
 
 def solve(problem: Problem, engine: str) -> str:
     device = problem.out.device
+    engine = choose_engine(device, engine)
+    # The copies must live until the CPU device is done. A GPU's allocator follows its stream.
+    if engine != "portable" and isinstance(problem, Product) and problem.a.dtype != torch.float32:
+        a, b = _with_dense_dimension(problem.a), _with_dense_dimension(problem.b)
+        if a is not problem.a or b is not problem.b:
+            problem = problem._replace(a=a, b=b)
     ran = submit(problem, engine, device)
     if device.type == "cpu":  # torch's CPU code knows nothing of the queue
         library_for(device).call("onednn_ops_wait", ctypes.c_void_p(cpu_queue()))

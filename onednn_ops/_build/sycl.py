@@ -28,7 +28,7 @@ _OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
 # The CPU device refuses this one, so the portable SPIR-V goes without. Its pointers come inside a
 # struct, which the GPU compiler addresses in 64 bits anyway.
 _GPU_OPTIONS = f"{_OPTIONS} -cl-intel-greater-than-4GB-buffer-required"
-_SANITIZE = ["-O1", "-gline-tables-only", "-Xarch_device", "-fsanitize=address"]
+_SANITIZE = ["-O1", "-g", "-Xarch_device", "-fsanitize=address"]
 
 
 @functools.cache
