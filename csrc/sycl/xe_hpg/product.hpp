@@ -48,18 +48,21 @@ class Stager {
     }
   }
 
-  // Reads the next step. What lies past the `left` of k is the next group's, and becomes zero.
-  ONEDNN_OPS_INLINE void read(int left) {
-    constexpr int kApart = DenseK ? kRun : 1;
+  // Reads the step that starts at `k` and is `depth` deep. The rest is the next group's, or lies
+  // outside the matrix, and becomes zero.
+  ONEDNN_OPS_INLINE void read_short(int k, int depth) {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < 2 * kEach; ++i) {
+      runs_[i / 2][i % 2] = 0;
+      if (2 * pair_of(i / 2) + i % 2 * kApart < depth) read(i / 2, i % 2, k);
+    }
+  }
+
+  ONEDNN_OPS_INLINE void read_next() {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
-      ONEDNN_OPS_EACH_FRAGMENT
-      for (int half = 0; half < 2; ++half) {
-        runs_[i][half] = 0;
-        if (2 * pair_of(i) + half * kApart < left)
-          runs_[i][half] = *reinterpret_cast<const Global*>(
-              reinterpret_cast<std::uintptr_t>(from_[i] + half * kApart * k_stride_));
-      }
+      read(i, 0, 0);
+      read(i, 1, 0);
       from_[i] += S::kStep * k_stride_;
     }
   }
@@ -91,6 +94,13 @@ class Stager {
   using Global = __attribute__((opencl_global)) Words;
   static constexpr unsigned kUnits = Side * S::kSlices;
   static constexpr int kEach = ceil_div(kUnits, S::kWorkItems);
+
+  static constexpr int kApart = DenseK ? kRun : 1;  // in k, between a unit's runs
+
+  ONEDNN_OPS_INLINE void read(int i, int half, int k) {
+    const uint16_t* from = from_[i] + (k + half * kApart) * k_stride_;
+    runs_[i][half] = *reinterpret_cast<const Global*>(reinterpret_cast<std::uintptr_t>(from));
+  }
 
   // Where there are fewer units than work-items, several write the same values.
   ONEDNN_OPS_INLINE unsigned unit(int i) const { return (id_ + i * S::kWorkItems) % kUnits; }
@@ -139,16 +149,23 @@ struct ProductKernel {
                                      item.get_local_id(0));
       const bool inside = row < tile.rows && col < tile.cols;
       AllSums sums = {};
-      // Each turn stages a step, and meanwhile multiplies the one that was staged before.
-      const int last = tile.depth > 0 ? -S::kStep : 0;
-#pragma nounroll
-      for (int left = tile.depth, current = 0; left > last; left -= S::kStep, current ^= 1) {
-        a.read(left);
-        b.read(left);
-        if (inside && left < tile.depth) step(stages[current ^ 1], row, col, sums);
-        a.write(stages[current].a);
-        b.write(stages[current].b);
+      const auto stage = [&](Stages& to) ONEDNN_OPS_INLINE_LAMBDA {
+        a.write(to.a);
+        b.write(to.b);
         sycl::group_barrier(item.get_group());
+      };
+      if (tile.depth > 0) {
+        // The last step, which may be short, is taken first. So the loop needs no masks.
+        const int whole = (tile.depth - 1) / S::kStep, last_k = whole * S::kStep;
+        a.read_short(last_k, tile.depth - last_k);
+        b.read_short(last_k, tile.depth - last_k);
+        stage(stages[0]);
+#pragma nounroll
+        for (int turn = 0; turn <= whole; ++turn) {
+          if (turn < whole) a.read_next(), b.read_next();
+          if (inside) step(stages[turn & 1], row, col, sums);
+          stage(stages[~turn & 1]);
+        }
       }
 
       if (inside) finish_fragments<S>(p, tile, row, col + lanes.get_local_linear_id(), sums);
