@@ -14,10 +14,10 @@ from onednn_ops._build.tree import Tree
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx"]
-# The device compiles every instrumented kernel anew, which takes about a minute for each.
+# Under its sanitizer the CPU device runs a thousand times slower, so its subset is tiny problems.
 SUBSET = {
-    "cpu": "not same_bits",
-    "sycl": "(portable and (loop or clamp or stride)) or (loop and tile_edges and GNK and bf16)",
+    "cpu": "any_size or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)",
+    "sycl": "(tiny_operands and not medium) or (portable and (decreasing or negative or too_large))",
 }
 
 
@@ -75,7 +75,9 @@ def sanitize_sycl(selection: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="every operator test, not a subset")
+    parser.add_argument(
+        "--all", action="store_true", help="every operator test, not a subset; hours"
+    )
     parser.add_argument("--only", choices=list(SUBSET), help="one backend")
     arguments = parser.parse_args()
     for backend, sanitize in ("cpu", sanitize_cpu), ("sycl", sanitize_sycl):

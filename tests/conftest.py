@@ -53,6 +53,7 @@ def run_on(found, monkeypatch):
     require(found)
     if SANITIZED and found.backend == "sycl":
         monkeypatch.setattr(library.Library, "solve", solving_in_sycl_memory(library.Library.solve))
+        monkeypatch.setattr(xmx, "_samples", lambda like: ())  # they would take minutes each
     running = Running(found.backend, found.device, found.engine)
     solve = _backends._BACKENDS[found.backend]
 

@@ -28,6 +28,14 @@ def test_any_tile_shape_serves_any_groups(sycl_target, shape, dtype, transposed)
     assert all(name.startswith(f"{engine}:") for name in sycl_target.ran)
 
 
+@pytest.mark.parametrize("shape", ["decode", "medium", "large"])
+def test_tiny_operands_whose_tiles_overhang_every_edge(sycl_target, shape):
+    x, weight, offsets = operands([2, 0, 9], 40, 40, torch.bfloat16, sycl_target.device)
+    with tuning.forced(shape):
+        assert_matches_loop(x, weight, offsets, weight[:, 0])
+    assert sum(name.startswith(f"{sycl_target.engine}:") for name in sycl_target.ran) == 4
+
+
 @each_half
 def test_both_operands_transposed(sycl_target, dtype):
     a, b = (

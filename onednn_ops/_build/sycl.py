@@ -29,6 +29,8 @@ _OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
 # struct, which the GPU compiler addresses in 64 bits anyway.
 _GPU_OPTIONS = f"{_OPTIONS} -cl-intel-greater-than-4GB-buffer-required"
 _SANITIZE = ["-O1", "-g", "-Xarch_device", "-fsanitize=address"]
+# Watching private memory too would make a run take several times as long.
+_SANITIZE += ["-Xarch_device", "-mllvm=-asan-spir-privates=0", "-Wno-unused-command-line-argument"]
 
 
 @functools.cache
