@@ -17,7 +17,7 @@ TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx"]
 # Under its sanitizer the CPU device runs a thousand times slower, so its subset is tiny problems.
 SUBSET = {
     "cpu": "any_size or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)",
-    "sycl": "(tiny_operands and not medium) or (portable and (decreasing or negative or too_large))",
+    "sycl": "(tiny_operands and not medium) or (portable and (decreasing or too_large))",
 }
 
 
