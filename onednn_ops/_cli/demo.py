@@ -55,6 +55,8 @@ def main(arguments: argparse.Namespace) -> int:
     dtype_name = arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
 
+    # With a masking bias, torch 2.11's default attention on an H100 gives NaN gradients.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)
     model = LanguageModel().to(device, dtype)
     training, held_out = (text.to(device) for text in _texts())
