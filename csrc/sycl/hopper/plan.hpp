@@ -84,7 +84,7 @@ void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
   params.band = p.ragged != kRaggedDepth && p.k > 4096 ? 8 : 16;
   params.plain_store = is_only_rounded(p) && movable(out_lines(p));
   launcher.encode(params.a_map, map_of(a_lines(p), p.groups.count, S::kConsumerRows));
-  launcher.encode(params.b_map, map_of(b_lines(p), p.groups.count, BDenseK ? S::kCols : kLine));
+  launcher.encode(params.b_map, map_of(b_lines(p), p.groups.count, kLine));
   if (params.plain_store)
     launcher.encode(params.out_map, map_of(out_lines(p), p.groups.count, kWarpRows));
 

@@ -121,15 +121,15 @@ struct ProductKernel {
                     {dense_k ? k : side, dense_k ? side : k, layer_of(matrix, tile)}, ring.full());
     };
     constexpr int kABoxBytes = S::kConsumerRows * kLineBytes;
-    constexpr int kBBoxCols = BDenseK ? S::kCols : kLine, kBBoxBytes = kBBoxCols * kLineBytes;
+    // Boxes wholly outside the tile are left out: TMA is slow to fill what is out of bounds.
     const int a_boxes = ceil_div(tile.rows, S::kConsumerRows);
-    const int b_boxes = ceil_div(tile.cols, kBBoxCols);
-    ptx::arrive_expecting(ring.full(), a_boxes * kABoxBytes + b_boxes * kBBoxBytes);
+    const int b_boxes = ceil_div(tile.cols, kLine);
+    ptx::arrive_expecting(ring.full(), a_boxes * kABoxBytes + b_boxes * kBlockBytes);
 #pragma unroll
-    for (int box = 0; box < S::kCols / kBBoxCols; ++box)
+    for (int box = 0; box < kPieces; ++box)
       if (box < b_boxes)
-        load(ring.b() + box * kBBoxBytes, offsetof(Params, b_map), params.p.b, BDenseK,
-             tile.col + box * kBBoxCols);
+        load(ring.b() + box * kBlockBytes, offsetof(Params, b_map), params.p.b, BDenseK,
+             tile.col + box * kLine);
 #pragma unroll
     for (int box = 0; box < S::kConsumers; ++box)
       if (box < a_boxes)
