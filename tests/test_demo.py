@@ -30,7 +30,7 @@ def test_a_few_steps_lower_the_loss(dtype, run_demo, capsys):
         assert float(end) < float(start) - 0.5
     assert report.count(" ok, ") == 3
     assert "Sample\n  The" in report
-    assert len(re.findall(r"\d\.\d\dx the speed", report)) == 2
+    assert len(re.findall(r"\d\.\d\dx the speed", report)) == (4 if dtype == "float32" else 2)
 
 
 @pytest.mark.parametrize("factor", [1.01, torch.nan])

@@ -15,7 +15,7 @@ from ..options import output_file, parse_device, positive
 from ..progress import progress
 from . import grouped_gemm, report, tune
 from .layers import LAYERS, ROUTINGS
-from .measure import measure, measure_limits
+from .measure import measure_case, measure_limits
 
 _OPERATORS = {"grouped_gemm": grouped_gemm.rows}
 
@@ -69,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
         for row in progress(rows, lambda row: " ".join(row.labels().values())):
             try:
                 case = row.prepare(device, dtype, compiled=not arguments.no_compile)
-                results.append(measure(case, device, limits))
+                results.append(measure_case(case, device, limits))
                 del case
             except torch.OutOfMemoryError:
                 print(f"{' '.join(row.labels().values())}: out of memory", file=sys.stderr)

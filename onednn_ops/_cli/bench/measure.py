@@ -172,7 +172,7 @@ def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float],
     return {name: t / len(case.inputs) for name, t in time_in_turns(runs, device).items()}, not_run
 
 
-def measure(case: Case, device: torch.device, limits: Limits) -> Result:
+def measure_case(case: Case, device: torch.device, limits: Limits) -> Result:
     result = Result(case.labels, *time_contenders(case, device))
     result.extra_mib = _extra_bytes(lambda: case.contenders[OURS](case.inputs[0]), device) / 2**20
     ours = result.seconds[OURS]
