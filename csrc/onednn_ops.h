@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-#define ONEDNN_OPS_ABI_VERSION 1
+#define ONEDNN_OPS_ABI_VERSION 2
 #define ONEDNN_OPS_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -46,6 +46,9 @@ enum OnednnOpsAlgorithm {
 /* The dimension of a product that the groups divide between them. */
 enum OnednnOpsRagged { kRaggedNone, kRaggedRows, kRaggedDepth };
 
+/* Where a gated product keeps each gate g and its linear term u among b's columns. */
+enum OnednnOpsGateLayout { kGateNone, kGateHalves, kGateInterleaved };
+
 enum OnednnOpsEngine { kEngineAuto, kEnginePortable, kEngineHopper, kEngineXe, kEngineXeHpg };
 
 /* A SYCL engine's tile shapes. One that lacks a shape, or cannot use it, takes a larger one. */
@@ -58,11 +61,11 @@ typedef struct {
   int32_t type;
 } OnednnOpsMatrix;
 
-/* `ends` is dense and holds each group's end; it is null where nothing is ragged. Kernels raise
+/* `ends` is dense and holds each group's end. If it is null, each group has `step`. Kernels raise
  * each end to the one before it, and cut it to the ragged dimension's size. */
 typedef struct {
   const void* ends;
-  int64_t count;
+  int64_t count, step;
   int32_t type;
 } OnednnOpsGroups;
 
@@ -71,15 +74,26 @@ typedef struct {
   float alpha, beta;
 } OnednnOpsEltwise;
 
-/* out[g] = activation(a[g] @ b[g] + bias[g]), with a [m, k] and b [k, n].
+/* activation(min(g, limit)) * (clamp(u, -limit, limit) + linear_offset) */
+typedef struct {
+  int32_t layout;
+  float limit, linear_offset;
+} OnednnOpsGate;
+
+/* out[g] = activation(a[g] @ b[g] + bias[g] + residual_scale * residual[g]), with a [m, k] and
+ * b [k, n]. With a gate, `out` has n / 2 columns.
  * A matrix that has the ragged dimension is shared by the groups, so its group stride is 0.
  * `out` and `pre_activation` have dense rows. Their rows past the last group are set to zero. */
 typedef struct {
-  OnednnOpsMatrix a, b, bias, out, pre_activation;
+  OnednnOpsMatrix a, b, bias, residual, out, pre_activation;
   OnednnOpsGroups groups;
+  const int32_t* a_rows; /* if not null, row i of the product is made from row a_rows[i] of a */
+  int32_t* tile_counter; /* device memory for one integer, with any value; may be null */
   int64_t m, n, k;
   int32_t ragged;
+  float residual_scale;
   OnednnOpsEltwise activation;
+  OnednnOpsGate gate;
 } OnednnOpsProduct;
 
 /* out = grad * activation'(pre_activation). `out` has dense rows, and may be `pre_activation`. */
@@ -93,29 +107,114 @@ typedef struct {
 typedef struct {
   OnednnOpsMatrix in, out;
   OnednnOpsGroups groups;
+  const float* row_weights; /* may be null */
   int64_t rows, cols;
 } OnednnOpsGroupSums;
 
-/* Where and how a call runs.
- * An XMX engine's library has the product alone. It leaves `ran` null and launches nothing for a
- * problem that it does not support, or whose variant is not among the `trusted`. */
+/* A slot is one of a token's top_k choices. This gives each slot a row, so that the rows are in
+ * the order of the experts and then of the slots. A slot whose id names no expert gets row -1, and
+ * the rows that are left over at the end get token 0. */
 typedef struct {
-  void* stream;          /* a sycl::queue* or a CUstream */
-  int32_t* tile_counter; /* device memory for one integer, with any value; may be null */
-  const char* ran;       /* set by the call: the instruction set, or the engine and its shape */
-  uint64_t trusted;      /* a bit for each XMX kernel variant that may be launched */
-  uint64_t variant;      /* set by the call: the bit of the XMX kernel that fits, if one does */
-  int32_t device;        /* CUDA ordinal */
-  int32_t threads;       /* CPU threads */
-  int32_t engine;        /* used for every problem that it supports */
-  int32_t shape;         /* the call sets it to the one that it chose */
+  OnednnOpsMatrix ids;
+  int32_t *ends, *row_of_slot, *token_of_row;
+  int32_t* counts; /* a GPU's workspace, [chunks, experts] */
+  int32_t tokens, top_k, experts, chunks;
+} OnednnOpsRoute;
+
+/* out[i] = in[in_rows[i]]. `out` has dense rows. */
+typedef struct {
+  OnednnOpsMatrix in, out;
+  const int32_t* in_rows;
+  int64_t rows, cols;
+} OnednnOpsGather;
+
+/* out[token] = the sum over its slots, in their order, of weight * in[row]. Absent weights are 1.
+ * `in` and `out` have dense rows. */
+typedef struct {
+  OnednnOpsMatrix in, weights, out;
+  const int32_t* row_of_slot;
+  int64_t tokens, top_k, cols;
+} OnednnOpsCombine;
+
+/* Each slot's way back from an expert's second product to its first. `grad` is the token's row of
+ * `grad_out` times the second weight, without the routing weight. From it come
+ * `grad_pre_activation` and `grad_weights`. `weighted` is the second product's input times the
+ * routing weight, and may be `grad`. Any result may be absent. Rows of no slot are left unset. */
+typedef struct {
+  OnednnOpsMatrix pre_activation, grad, weights, grad_out, down_bias;
+  OnednnOpsMatrix grad_pre_activation, weighted, grad_weights;
+  OnednnOpsGroups groups;
+  const int32_t* row_of_slot;
+  float* row_weights;
+  int64_t tokens, top_k, cols, out_cols; /* `grad` has cols, and `grad_out` has out_cols */
+  OnednnOpsEltwise activation;
+  OnednnOpsGate gate;
+} OnednnOpsGateBackward;
+
+/* X(type, member) for each kind of problem. */
+#define ONEDNN_OPS_PROBLEMS(X)         \
+  X(Product, product)                  \
+  X(EltwiseBackward, eltwise_backward) \
+  X(GroupSums, group_sums)             \
+  X(Route, route)                      \
+  X(Gather, gather)                    \
+  X(Combine, combine)                  \
+  X(GateBackward, gate_backward)
+
+#define ONEDNN_OPS_KIND(Type, member) kKind##Type,
+enum OnednnOpsKind { ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_KIND) };
+
+#define ONEDNN_OPS_MEMBER(Type, member) OnednnOps##Type member;
+typedef union {
+  ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_MEMBER)
+} OnednnOpsProblem;
+
+typedef struct {
+  OnednnOpsProblem problem;
+  int32_t kind, shape;
+} OnednnOpsStep;
+
+/* The pointer at byte `at` of the steps holds an offset into a buffer that each call names. */
+typedef struct {
+  int32_t at, buffer;
+} OnednnOpsAddress;
+
+/* An operator's steps for one set of shapes, strides and types. */
+typedef struct {
+  const OnednnOpsStep* steps;
+  const OnednnOpsAddress* addresses;
+  int32_t step_count, address_count;
+} OnednnOpsProgram;
+
+/* Where and how a call runs.
+ * Each XMX kernel variant has a bit. If the products that suit an XMX engine need variants that
+ * are not `tested`, nothing runs, and `untested` names them. Those not `trusted` are passed over.
+ */
+typedef struct {
+  void* stream;      /* a sycl::queue* or a CUstream */
+  void* xmx_product; /* an XMX engine's onednn_ops_product, or null */
+  const char* ran;   /* set by the call: the instruction set, or each product's engine and shape */
+  uint64_t tested, trusted, untested;
+  int32_t device;  /* CUDA ordinal */
+  int32_t threads; /* CPU threads */
+  int32_t engine;  /* used for every problem that it supports */
 } OnednnOpsContext;
 
+/* What an XMX engine is asked. It launches only a variant that is `trusted`. */
+typedef struct {
+  void* queue;
+  const char* ran; /* set if it launched */
+  uint64_t trusted;
+  uint64_t variant; /* set if it supports the product */
+  int32_t shape;
+} OnednnOpsXmxCall;
+
 ONEDNN_OPS_API int32_t onednn_ops_abi_version(void);
-ONEDNN_OPS_API const char* onednn_ops_product(const OnednnOpsProduct*, OnednnOpsContext*);
-ONEDNN_OPS_API const char* onednn_ops_eltwise_backward(const OnednnOpsEltwiseBackward*,
-                                                       OnednnOpsContext*);
-ONEDNN_OPS_API const char* onednn_ops_group_sums(const OnednnOpsGroupSums*, OnednnOpsContext*);
+ONEDNN_OPS_API const char* onednn_ops_run(const OnednnOpsProgram*, char* const* buffers,
+                                          OnednnOpsContext*);
+
+/* An XMX engine's library has this in place of onednn_ops_run. */
+ONEDNN_OPS_API const char* onednn_ops_product(const OnednnOpsProduct*, OnednnOpsXmxCall*);
 
 /* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512. */
 ONEDNN_OPS_API int32_t onednn_ops_cpu_level(void);

@@ -2,8 +2,10 @@
 
 from . import nn
 from ._eltwise import Eltwise
+from ._gate import Gate
 from ._ops.grouped_gemm import grouped_gemm
 from ._ops.grouped_mm import grouped_mm
+from ._ops.moe import moe
 
-__all__ = ["Eltwise", "grouped_gemm", "grouped_mm", "nn"]
+__all__ = ["Eltwise", "Gate", "grouped_gemm", "grouped_mm", "moe", "nn"]
 __version__ = "0.1.0"

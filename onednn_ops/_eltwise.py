@@ -42,7 +42,7 @@ _NAMES: dict[str, tuple[str, float, float]] = {
     "softplus": ("soft_relu", 1.0, 0.0),
 }
 
-_FLOAT32_MAX = 3.4028234663852886e38
+FLOAT32_MAX = 3.4028234663852886e38
 
 # An algorithm with its alpha and beta, as the private operators take them. "" is no activation.
 Activation = tuple[str, float, float]
@@ -58,7 +58,7 @@ def resolve(name: str, alpha: float | None, beta: float | None) -> Activation:
     if algorithm in ("clip", "clip_v2"):
         if not alpha <= beta:
             raise ValueError(f"activation {name} needs alpha <= beta; got {alpha} and {beta}")
-    elif not (abs(alpha) <= _FLOAT32_MAX and abs(beta) <= _FLOAT32_MAX):
+    elif not (abs(alpha) <= FLOAT32_MAX and abs(beta) <= FLOAT32_MAX):
         raise ValueError(
             f"activation {name} needs alpha and beta finite in float32; got {alpha} and {beta}"
         )

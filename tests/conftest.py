@@ -6,10 +6,12 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
-from sycl_memory import solving_in_sycl_memory
+from sycl_memory import executing_in_sycl_memory
 
 from onednn_ops import _backends
 from onednn_ops._backends import library, tuning, xmx
+from onednn_ops._backends.buffers import Buffers
+from onednn_ops._backends.program import Program
 from onednn_ops._backends.targets import find_targets
 
 hypothesis.settings.register_profile(
@@ -49,22 +51,28 @@ def require(found):
 
 
 def run_on(found, monkeypatch):
-    """Forces a target, poisons its results first, and fails the test unless it alone ran."""
+    """Forces a target, poisons results and workspaces first, and fails the test unless it alone ran."""
     require(found)
     if SANITIZED and found.backend == "sycl":
-        monkeypatch.setattr(library.Library, "solve", solving_in_sycl_memory(library.Library.solve))
-        monkeypatch.setattr(xmx, "_samples", lambda like: ())  # they would take minutes each
+        monkeypatch.setattr(Program, "execute", executing_in_sycl_memory(Program.execute))
+        monkeypatch.setattr(xmx, "_samples", lambda *_: ())  # they would take minutes each
     running = Running(found.backend, found.device, found.engine)
-    solve = _backends._BACKENDS[found.backend]
+    allocate, execute = Buffers.allocate, Program.execute
 
-    def watched(problem, engine):
-        kept = getattr(problem, "pre_activation", None)
-        if problem.out is not kept:
-            problem.out.fill_(torch.nan)
-        running.ran.append(solve(problem, engine))
-        return running.ran[-1]
+    def poisoned(buffers, device):
+        return [
+            t.fill_(torch.nan if t.is_floating_point() else 2**30)
+            for t in allocate(buffers, device)
+        ]
 
-    monkeypatch.setattr(_backends, "_BACKENDS", {found.backend: watched})
+    def watched(program, buffers):
+        ran = execute(program, buffers)
+        assert {backend for backend, _ in ran} <= {found.backend}
+        running.ran += [name for _, names in ran for name in names.split("+")]
+        return ran
+
+    monkeypatch.setattr(Buffers, "allocate", poisoned)
+    monkeypatch.setattr(Program, "execute", watched)
     with found.forced(), warnings.catch_warnings():
         warnings.simplefilter("error", xmx.SelfTestWarning)
         yield running
@@ -104,6 +112,7 @@ def gpu_target(request, monkeypatch):
 def _clean_state(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "FOLDER", tmp_path / "tuning")
     tuning._load.cache_clear()
+    _backends.forget_programs()
     for variable in "BACKEND", "ENGINE", "VERBOSE", "CHECK":
         monkeypatch.delenv(f"ONEDNN_OPS_{variable}", raising=False)
     torch.manual_seed(0)

@@ -5,21 +5,21 @@ import sys
 from pathlib import Path
 
 import torch
-from sycl_memory import solving_in_sycl_memory
+from sycl_memory import executing_in_sycl_memory
 
 from onednn_ops import grouped_gemm
 from onednn_ops._backends import library
+from onednn_ops._backends.program import Program
 
 
 def cpu_overrun(x, weight, offsets):
-    encode = library.abi.encode
+    run = library.Library.run
 
-    def with_a_column_too_many(problem):
-        name, argument = encode(problem)
-        argument.n += 1
-        return name, argument
+    def with_a_column_too_many(kernels, encoded, *arguments):
+        encoded.steps[0].problem.product.n += 1
+        return run(kernels, encoded, *arguments)
 
-    library.abi.encode = with_a_column_too_many
+    library.Library.run = with_a_column_too_many
     grouped_gemm(x, weight, offsets)
 
 
@@ -30,7 +30,7 @@ def cpu_misaligned(x, weight, offsets):
 
 def sycl_overrun(x, weight, offsets):
     os.environ["ONEDNN_OPS_BACKEND"] = "sycl"
-    library.Library.solve = solving_in_sycl_memory(library.Library.solve, out_short_by=4)
+    Program.execute = executing_in_sycl_memory(Program.execute, last_short_by=4)
     grouped_gemm(x, weight, offsets)
 
 

@@ -1,4 +1,4 @@
-"""Moves a problem's tensors into SYCL allocations, the only memory the device sanitizer guards."""
+"""Moves a call's tensors into SYCL allocations, the only memory the device sanitizer guards."""
 
 import ctypes
 
@@ -14,32 +14,30 @@ def extent(tensor):
     )
 
 
-def solving_in_sycl_memory(solve, *, out_short_by=0):
-    """Wraps Library.solve. Each allocation ends exactly where its tensor does."""
+def executing_in_sycl_memory(execute, *, last_short_by=0):
+    """Wraps Program.execute. Each allocation ends exactly where its tensor does."""
 
-    def moved_solve(kernels, problem, context):
+    def moved_execute(program, buffers):
         base = library.load(runtime.name_of("portable"))
         base.functions.onednn_ops_allocate.restype = ctypes.c_void_p
-        queue, allocations, moved = ctypes.c_void_p(sycl.cpu_queue()), [], {}
-        for name, tensor in problem._asdict().items():
-            if not isinstance(tensor, torch.Tensor) or tensor.numel() == 0:
+        queue, allocations, moved = ctypes.c_void_p(sycl.cpu_queue()), [], list(buffers)
+        for index, tensor in enumerate(buffers):
+            if tensor.numel() == 0:
                 continue
             skew, size = tensor.data_ptr() % 64, extent(tensor) * tensor.itemsize
-            granted = skew + size - out_short_by * (name == "out")
+            granted = skew + size - last_short_by * (tensor is buffers[-1])
             allocations.append(base.functions.onednn_ops_allocate(queue, ctypes.c_size_t(granted)))
             memory = (ctypes.c_char * size).from_address(allocations[-1] + skew)
             ctypes.memmove(memory, tensor.data_ptr(), granted - skew)
             flat = torch.frombuffer(memory, dtype=tensor.dtype)
-            moved[name] = flat.as_strided(tensor.shape, tensor.stride())
+            moved[index] = flat.as_strided(tensor.shape, tensor.stride())
 
-        ran = solve(kernels, problem._replace(**moved), context)
-        base.call("onednn_ops_wait", queue)
-        for name in "pre_activation", "out":  # they may be one tensor
-            if name in moved:
-                size = extent(moved[name]) * moved[name].itemsize
-                ctypes.memmove(getattr(problem, name).data_ptr(), moved[name].data_ptr(), size)
+        ran = execute(program, moved)
+        for tensor, copy in zip(buffers, moved, strict=True):
+            if tensor.numel():
+                ctypes.memmove(tensor.data_ptr(), copy.data_ptr(), extent(copy) * copy.itemsize)
         for allocation in allocations:
             base.functions.onednn_ops_free(queue, ctypes.c_void_p(allocation))
         return ran
 
-    return moved_solve
+    return moved_execute

@@ -13,6 +13,7 @@ from onednn_ops._backends.problems import Ragged
 from onednn_ops._build import ptx
 from onednn_ops._build.libraries import find_cxx
 from onednn_ops._build.steps import BuildError, Step, run_steps
+from onednn_ops._gate import LAYOUTS
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,7 +24,7 @@ def constant(name):
 
 def test_ctypes_structs_and_constants_equal_the_headers():
     facts = {"ONEDNN_OPS_ABI_VERSION": abi.VERSION}
-    structs = [s for s in vars(abi).values() if ctypes.Structure in getattr(s, "__bases__", ())]
+    structs = [s for s in vars(abi).values() if getattr(s, "_fields_", None)]
     for struct in structs:
         name = f"OnednnOps{struct.__name__}"
         facts[f"sizeof({name})"] = ctypes.sizeof(struct)
@@ -33,10 +34,12 @@ def test_ctypes_structs_and_constants_equal_the_headers():
     facts |= {constant(str(dtype).removeprefix("torch.")): n for dtype, n in abi.TYPES.items()}
     facts |= {constant(name or "identity"): n for name, n in abi.ALGORITHM_CODES.items()}
     facts |= {constant(f"engine_{name}"): n for name, n in abi.ENGINES.items()}
+    facts |= {constant(f"gate_{name}"): n for n, name in enumerate(LAYOUTS)}
+    facts |= {constant(f"kind_{name}"): n for n, name in enumerate(abi.PROBLEMS)}
     facts |= {constant(f"ragged_{ragged.name}"): ragged.value for ragged in Ragged}
 
     header = (ROOT / "csrc/onednn_ops.h").read_text()
-    assert len(structs) == header.count("typedef struct")
+    assert len(structs) == header.count("typedef ") - 1  # Python never sees OnednnOpsXmxCall
     checks = "".join(f'static_assert({what} == {n}, "{what}");\n' for what, n in facts.items())
     command = [*find_cxx(), "-fsyntax-only", "-xc++", "-"]
     subprocess.run(command, input=f"#include <cstddef>\n{header}{checks}", text=True, check=True)

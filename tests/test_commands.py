@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from onednn_ops import _backends
+from onednn_ops._backends.program import Program
 from onednn_ops._backends.targets import Target
 from onednn_ops._cli import bench, check
 from onednn_ops._cli.bench import layers, measure
@@ -42,14 +42,15 @@ def test_check_passes_here():
 
 @pytest.fixture
 def one_wrong_element(monkeypatch):
-    solve = _backends._BACKENDS["cpu"]
+    call = Program.__call__
 
-    def faulty(problem, engine):
-        ran = solve(problem, engine)
-        problem.out.view(-1)[0] += 0.25 * problem.out.abs().max()
-        return ran
+    def faulty(program, tensors):
+        results = call(program, tensors)
+        if program.backend == "cpu" and results:
+            results[0][(0,) * results[0].dim()] += 0.25 * results[0].abs().max()
+        return results
 
-    monkeypatch.setitem(_backends._BACKENDS, "cpu", faulty)
+    monkeypatch.setattr(Program, "__call__", faulty)
 
 
 def test_check_finds_a_planted_fault(one_wrong_element, monkeypatch, capsys):

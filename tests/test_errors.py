@@ -8,8 +8,8 @@ import torch
 from support import operands
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from onednn_ops import _backends, grouped_gemm, grouped_mm
-from onednn_ops._backends import abi, library
+from onednn_ops import grouped_gemm, grouped_mm
+from onednn_ops._backends import abi, choice, library
 
 
 def ones(*shape, **options):
@@ -99,9 +99,9 @@ def test_a_forced_backend_never_falls_back(monkeypatch):
 
 
 def test_other_devices_get_the_reference_and_one_warning():
-    _backends._automatic.cache_clear()
+    choice._automatic.cache_clear()
     with pytest.warns(UserWarning, match="no kernels for mps") as caught:
-        chosen = [_backends._automatic(torch.device("mps")) for _ in range(2)]
+        chosen = [choice._automatic(torch.device("mps")) for _ in range(2)]
     assert chosen == ["reference"] * 2
     assert len(caught) == 1
 

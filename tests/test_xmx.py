@@ -152,24 +152,30 @@ def test_the_emulation_enforces_the_other_rules(sycl_cpu, instruction, changes, 
 class Watched:
     """An engine's library at its first use, whose launches are counted and can be spoiled."""
 
-    def __init__(self, engine, monkeypatch):
-        kernels = library.load(runtime.name_of(engine, emulated=True))
-        self.launches, self.fault, self.solve = 0, None, kernels.solve
-        monkeypatch.setattr(kernels, "solve", self.watch)
+    def __init__(self, monkeypatch):
+        self.launches, self.fault = 0, None
+        run, solve = library.Library.run, xmx.Engine._solve
 
-    def watch(self, problem, context):
-        ran = self.solve(problem, context)
-        self.launches += bool(ran)
-        if ran and self.fault:
-            self.fault(problem)
-        return ran
+        def counted(*arguments):
+            ran = run(*arguments)
+            self.launches += ran.startswith("xe")
+            return ran
+
+        def spoiled(engine, sample, shape, trusted, stream):
+            out = solve(engine, sample, shape, trusted, stream)
+            if trusted and self.fault:
+                self.fault(sample._replace(out=out))
+            return out
+
+        monkeypatch.setattr(library.Library, "run", counted)
+        monkeypatch.setattr(xmx.Engine, "_solve", spoiled)
 
 
 @pytest.fixture(params=["xe", "xe_hpg"])
 def first_use(request, sycl_cpu, monkeypatch):
     sycl._xmx_engine.cache_clear()
     with Target("sycl", "cpu", request.param).forced():
-        yield Watched(request.param, monkeypatch)
+        yield Watched(monkeypatch)
     sycl._xmx_engine.cache_clear()
 
 
@@ -177,11 +183,11 @@ def test_each_variant_is_tested_once_and_leaves_the_random_state(first_use):
     problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
     state = torch.get_rng_state()
     grouped_gemm(*problem)
-    assert first_use.launches == 2 + 1
+    assert first_use.launches == 3 + 1
     grouped_gemm(*problem)
-    assert first_use.launches == 2 + 2
+    assert first_use.launches == 3 + 2
     grouped_gemm(problem[0], problem[1].mT, problem[2])
-    assert first_use.launches == 2 + 2 + 2 + 1
+    assert first_use.launches == 3 + 2 + 3 + 1
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -219,4 +225,4 @@ def test_nothing_is_tested_during_graph_capture(first_use, monkeypatch):
         assert_matches_loop(*problem)
     assert first_use.launches == 0
     grouped_gemm(*problem)
-    assert first_use.launches == 2 + 1
+    assert first_use.launches == 3 + 1

@@ -9,14 +9,13 @@ import torch
 from support import operands
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from onednn_ops import _backends, grouped_gemm, grouped_mm
-from onednn_ops._backends import library, runtime, sycl, xmx
+from onednn_ops import grouped_gemm, grouped_mm
+from onednn_ops._backends import choice, library, runtime, sycl, xmx
 from onednn_ops._backends.problems import Product
 from onednn_ops._build import BuildError, architectures
 from onednn_ops._build import sycl as sycl_build
 from onednn_ops._build.tree import Tree
 from onednn_ops._cli import build
-from onednn_ops._eltwise import NO_ACTIVATION
 
 # The values of sycl::ext::oneapi::experimental::architecture.
 A770, METEOR_LAKE, B580 = 0x30DC00800, 0x311C00400, 0x500400400
@@ -36,7 +35,7 @@ CARDS = {
 
 @pytest.fixture(autouse=True)
 def _forget_devices():
-    caches = runtime.chosen_version, sycl.library_for, sycl.engines, _backends._automatic
+    caches = runtime.chosen_version, sycl.library_for, sycl.engines, choice._automatic
     for cache in caches:
         cache.cache_clear()
     yield
@@ -59,6 +58,8 @@ def cards(sycl_cpu, monkeypatch):
     monkeypatch.setattr(torch.xpu, "current_stream", current_stream)
     monkeypatch.setattr(torch.xpu, "get_device_properties", properties)
     monkeypatch.setattr(xmx, "_is_capturing", lambda device: False)
+    samples = xmx._samples
+    monkeypatch.setattr(xmx, "_samples", lambda variant, _: samples(variant, torch.device("cpu")))
     yield machine
     sycl._xmx_engine.cache_clear()
 
@@ -66,11 +67,8 @@ def cards(sycl_cpu, monkeypatch):
 def submit(device, dtype=torch.bfloat16):
     x, weight, offsets = operands([3, 4], 32, 32, dtype, "cpu")
     out = torch.full_like(x, torch.nan)
-    ran = sycl.submit(
-        Product(out, x, weight, offsets, None, None, NO_ACTIVATION),
-        sycl.choose_engine(device, "auto"),
-        device,
-    )
+    problem, null = Product(out, x, weight, offsets), torch.empty(0)
+    ran = sycl.runner([problem], lambda tensor: (0, tensor.data_ptr()), device, "auto")([null])
     library.Library.call(
         sycl.library_for(device), "onednn_ops_wait", ctypes.c_void_p(sycl.cpu_queue())
     )
@@ -86,7 +84,7 @@ def test_each_call_takes_its_own_devices_current_queue_and_never_waits(cards, mo
     monkeypatch.setattr(kernels, "call", lambda *args: (called.append(args[0]), call(*args)))
     assert [submit(device) for device in devices] == ["portable:decode"] * 3
     assert cards.asked == devices
-    assert called == ["onednn_ops_product"] * 3
+    assert called == ["onednn_ops_run"] * 3
 
 
 def test_the_engine_follows_the_architecture(cards):
@@ -135,7 +133,7 @@ def test_a_mismatch_names_both_versions_and_the_fix(built, monkeypatch):
     with pytest.raises(RuntimeError, match=message):
         sycl.library_for(torch.device("xpu", 0))
     with pytest.warns(UserWarning, match=message):
-        assert _backends._automatic(torch.device("xpu", 0)) == "reference"
+        assert choice._automatic(torch.device("xpu", 0)) == "reference"
 
 
 def fake_icpx(folder, version):
@@ -171,7 +169,9 @@ def test_each_card_gets_native_code_for_its_own_engines_alone(tmp_path):
     assert all("-fsycl-targets=spir64_gen,spir64" in step.action for step in steps)
 
 
-@pytest.mark.parametrize("operator", ["_product", "_eltwise_backward", "_group_sums"])
+@pytest.mark.parametrize(
+    "operator", ["_product", "_eltwise_backward", "_group_sums", "_moe", "_moe_backward"]
+)
 def test_xpu_tensors_dispatch_to_a_kernel(operator):
     assert torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"onednn_ops::{operator}", "XPU")
 

@@ -52,6 +52,12 @@ ONEDNN_OPS_INLINE void load_run(const Matrix& matrix, int64_t offset, int64_t st
   });
 }
 
+ONEDNN_OPS_INLINE float load_one(const Matrix& matrix, int64_t offset) {
+  float value[1];
+  load_run(matrix, offset, 1, 1, value);
+  return value[0];
+}
+
 template <int N>
 ONEDNN_OPS_INLINE void store_run(const Matrix& matrix, int64_t offset, int count,
                                  const float (&values)[N], int64_t stride = 1) {

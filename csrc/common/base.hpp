@@ -24,11 +24,12 @@ using std::uint64_t;
 
 using Context = OnednnOpsContext;
 using Eltwise = OnednnOpsEltwise;
-using EltwiseBackward = OnednnOpsEltwiseBackward;
+using Gate = OnednnOpsGate;
 using Groups = OnednnOpsGroups;
-using GroupSums = OnednnOpsGroupSums;
 using Matrix = OnednnOpsMatrix;
-using Product = OnednnOpsProduct;
+using Step = OnednnOpsStep;
+#define ONEDNN_OPS_SHORT_NAME(Type, member) using Type = OnednnOps##Type;
+ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_SHORT_NAME)
 
 template <class To, class From>
 ONEDNN_OPS_INLINE To bit_cast(From value) {

@@ -117,4 +117,15 @@ ONEDNN_OPS_INLINE void multiply_by_derivative(const Eltwise& activation, const f
   });
 }
 
+template <int N>
+ONEDNN_OPS_INLINE void activate_with_slopes(const Eltwise& activation, const float (&inputs)[N],
+                                            float (&values)[N], float (&slopes)[N]) {
+  ONEDNN_OPS_EACH_LANE
+  for (int i = 0; i < N; ++i) values[i] = inputs[i], slopes[i] = 1;
+  eltwise::select(activation, [&](auto function, auto derivative) ONEDNN_OPS_INLINE_LAMBDA {
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) values[i] = function(inputs[i]), slopes[i] = derivative(inputs[i]);
+  });
+}
+
 }  // namespace onednn_ops

@@ -2,12 +2,14 @@
 #pragma once
 #include "common/access.hpp"
 #include "common/eltwise.hpp"
+#include "common/gate.hpp"
 #include "common/tiles.hpp"
 
 namespace onednn_ops {
 
 ONEDNN_OPS_INLINE bool has_epilogue(const Product& p) {
-  return p.bias.data || p.pre_activation.data || p.activation.algorithm != kIdentity;
+  return p.bias.data || p.residual.data || p.pre_activation.data ||
+         p.activation.algorithm != kIdentity || p.gate.layout != kGateNone;
 }
 
 // Which way a work-item's run of sums lies. XMX leaves each lane a piece of one column.
@@ -15,27 +17,68 @@ enum class Along { kRow, kColumn };
 
 // Finishes and stores N sums that start at (row, col) within the tile. What lies outside the tile
 // is dropped, so the caller needs no mask.
+// Unless a run along a row has them interleaved, a gate's sums wait in `out` for the linear term's.
+// The same work-item must bring those later.
 template <Along Direction = Along::kRow, int N, class Index>
 ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int row, int col,
                                   float (&sums)[N]) {
   constexpr bool kDown = Direction == Along::kColumn;
   if (row >= tile.rows || col >= tile.cols) return;
   const int count = kDown ? tile.rows - row : tile.cols - col;
+  Index column = tile.col + col;
   const auto offset_in = [&](const Matrix& matrix) ONEDNN_OPS_INLINE_LAMBDA {
-    return offset_of(matrix, tile.group, tile.row + row, tile.col + col);
+    return offset_of(matrix, tile.group, tile.row + row, column);
+  };
+  const auto load = [&](const Matrix& matrix, float (&values)[N]) ONEDNN_OPS_INLINE_LAMBDA {
+    load_run(matrix, offset_in(matrix), kDown ? matrix.row_stride : matrix.col_stride, count,
+             values);
   };
   const auto store = [&](const Matrix& matrix) ONEDNN_OPS_INLINE_LAMBDA {
     store_run(matrix, offset_in(matrix), count, sums, kDown ? matrix.row_stride : 1);
   };
-  if (p.bias.data && !tile.padding) {
-    float bias[N];
-    load_run(p.bias, offset_in(p.bias), kDown ? p.bias.row_stride : p.bias.col_stride, count, bias);
+  const auto add = [&](const Matrix& matrix, float scale) ONEDNN_OPS_INLINE_LAMBDA {
+    if (!matrix.data || tile.padding) return;
+    float terms[N];
+    load(matrix, terms);
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) sums[i] += bias[i];
-  }
+    for (int i = 0; i < N; ++i) sums[i] += scale * terms[i];
+  };
+  add(p.bias, 1);
+  add(p.residual, p.residual_scale);
   if (p.pre_activation.data) store(p.pre_activation);
-  if (!tile.padding) activate(p.activation, sums);
-  store(p.out);
+
+  const bool gated = p.gate.layout != kGateNone, interleaved = p.gate.layout == kGateInterleaved;
+  const bool paired = interleaved && !kDown;
+  const bool waits = gated && !paired && (interleaved ? column % 2 == 0 : column < tiled_cols(p));
+  if (gated) column = interleaved ? column >> 1 : waits ? column : column - tiled_cols(p);
+  if (!tile.padding && !waits) {
+    float linear[N];
+    if (paired) {
+      float pairs[N];
+      __builtin_memcpy(pairs, sums, sizeof(pairs));
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N / 2; ++i) {
+        sums[i] = pairs[2 * i], sums[N / 2 + i] = 0;
+        linear[i] = pairs[2 * i + 1], linear[N / 2 + i] = 0;
+      }
+    } else if (gated) {
+      __builtin_memcpy(linear, sums, sizeof(linear));
+      load(p.out, sums);
+    }
+    if (gated) {
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N; ++i) sums[i] = gate_input(p.gate, sums[i]);
+    }
+    activate(p.activation, sums);
+    if (gated) {
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N; ++i) sums[i] *= linear_factor(p.gate, linear[i]);
+    }
+  }
+  if (!paired) return store(p.out);
+  float results[N / 2];
+  __builtin_memcpy(results, sums, sizeof(results));
+  store_run(p.out, offset_in(p.out), count / 2, results);
 }
 
 template <int N>
@@ -60,8 +103,9 @@ ONEDNN_OPS_INLINE void add_rows(const GroupSums& p, Span<int64_t> span, int step
     for (const int64_t end = lesser(span.end, row + kPartialRows * step); row < end; row += step) {
       float values[N];
       load_run(p.in, offset_of(p.in, 0, row, col), p.in.col_stride, count, values);
+      const float weight = p.row_weights ? p.row_weights[row] : 1.f;
       ONEDNN_OPS_EACH_LANE
-      for (int i = 0; i < N; ++i) partial[i] += values[i];
+      for (int i = 0; i < N; ++i) partial[i] += weight * values[i];
     }
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) sums[i] += partial[i];

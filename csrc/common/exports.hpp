@@ -1,7 +1,9 @@
-// Exports the C ABI's operators, and keeps exceptions from crossing it.
+// Exports the C ABI, walks a program's steps, and keeps exceptions from crossing the ABI.
 #pragma once
 #include <exception>
 #include <string>
+#include <type_traits>
+#include <vector>
 
 #include "common/base.hpp"
 
@@ -19,19 +21,59 @@ const char* guarded(Body body) noexcept {
   }
 }
 
+inline std::vector<Step> with_addresses(const OnednnOpsProgram& program, char* const* buffers) {
+  std::vector<Step> steps(program.steps, program.steps + program.step_count);
+  for (int i = 0; i < program.address_count; ++i) {
+    const OnednnOpsAddress address = program.addresses[i];
+    char* const at = reinterpret_cast<char*>(steps.data()) + address.at;
+    std::uintptr_t pointer;
+    __builtin_memcpy(&pointer, at, sizeof(pointer));
+    pointer += reinterpret_cast<std::uintptr_t>(buffers[address.buffer]);
+    __builtin_memcpy(at, &pointer, sizeof(pointer));
+  }
+  return steps;
+}
+
+// Calls `multiply(product, shape)`, which names what ran, or `solve(problem)`, for each step.
+// Returns the products' different names, joined by "+", or `name` if there is no product.
+template <class Multiply, class Solve>
+const char* run_steps(const std::vector<Step>& steps, const char* name, Multiply multiply,
+                      Solve solve) {
+  thread_local std::string names;
+  names.clear();
+  for (const Step& step : steps) {
+    const auto run = [&](const auto& problem) {
+      if constexpr (std::is_same_v<decltype(problem), const Product&>) {
+        const char* const ran = multiply(problem, step.shape);
+        if (names.find(ran) == names.npos) names.append(names.empty() ? "" : "+").append(ran);
+      } else {
+        solve(problem);
+      }
+    };
+#define ONEDNN_OPS_RUN_IF(Type, member) \
+  if (step.kind == kKind##Type) run(step.problem.member);
+    ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_RUN_IF)
+  }
+  return names.empty() ? name : names.c_str();
+}
+
 }  // namespace onednn_ops
 
-#define ONEDNN_OPS_EXPORT(name, Problem, run)                           \
-  const char* name(const Problem* problem, OnednnOpsContext* context) { \
-    return onednn_ops::guarded([&] { run(*problem, *context); });       \
+#define ONEDNN_OPS_EXPORT_VERSION \
+  int32_t onednn_ops_abi_version() { return ONEDNN_OPS_ABI_VERSION; }
+
+// `run(steps, context)`
+#define ONEDNN_OPS_EXPORT_RUN(run)                                                  \
+  ONEDNN_OPS_EXPORT_VERSION                                                         \
+  const char* onednn_ops_run(const OnednnOpsProgram* program, char* const* buffers, \
+                             OnednnOpsContext* context) {                           \
+    return onednn_ops::guarded(                                                     \
+        [&] { run(onednn_ops::with_addresses(*program, buffers), *context); });     \
   }
 
-// `run(problem, context)` solves each kind of problem.
-#define ONEDNN_OPS_EXPORT_PRODUCT(run)                                \
-  int32_t onednn_ops_abi_version() { return ONEDNN_OPS_ABI_VERSION; } \
-  ONEDNN_OPS_EXPORT(onednn_ops_product, OnednnOpsProduct, run)
-
-#define ONEDNN_OPS_EXPORT_ALL(run)                                              \
-  ONEDNN_OPS_EXPORT_PRODUCT(run)                                                \
-  ONEDNN_OPS_EXPORT(onednn_ops_eltwise_backward, OnednnOpsEltwiseBackward, run) \
-  ONEDNN_OPS_EXPORT(onednn_ops_group_sums, OnednnOpsGroupSums, run)
+// `run(product, call)`
+#define ONEDNN_OPS_EXPORT_PRODUCT(run)                                                      \
+  ONEDNN_OPS_EXPORT_VERSION                                                                 \
+  const char* onednn_ops_product(const OnednnOpsProduct* product, OnednnOpsXmxCall* call) { \
+    return onednn_ops::guarded([&] { run(*product, *call); });                              \
+  }

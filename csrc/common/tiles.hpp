@@ -19,12 +19,38 @@ struct Tile {
   bool padding;
 };
 
+ONEDNN_OPS_INLINE int64_t load_index(const void* data, int32_t type, int64_t offset) {
+  return type == kInt32 ? static_cast<const int32_t*>(data)[offset]
+                        : static_cast<const int64_t*>(data)[offset];
+}
+
 // The end that is stored for a group, cut to [0, size]. It may be below an earlier group's.
 ONEDNN_OPS_INLINE int64_t stored_end(const Groups& groups, int64_t group, int64_t size) {
   if (group >= groups.count) return size;
-  const int64_t end = groups.type == kInt32 ? static_cast<const int32_t*>(groups.ends)[group]
-                                            : static_cast<const int64_t*>(groups.ends)[group];
-  return clamp<int64_t>(end, 0, size);
+  return clamp<int64_t>(
+      groups.ends ? load_index(groups.ends, groups.type, group) : (group + 1) * groups.step, 0,
+      size);
+}
+
+// The row of `a` that a row of the product is made from.
+ONEDNN_OPS_INLINE int64_t row_of_a(const Product& p, int64_t row) {
+  return p.a_rows ? p.a_rows[row] : row;
+}
+
+// Where a gate has b in halves, the tiles cover the first, and each stands for two passes.
+ONEDNN_OPS_INLINE int64_t tiled_cols(const Product& p) {
+  return p.n >> (p.gate.layout == kGateHalves);
+}
+
+// Calls `body(pass)`: for the tile, and then for its twin in b's second half, if there is one.
+// One work-item finishes the same place in both, so the first can leave its sums in `out`.
+template <class Index, class Body>
+ONEDNN_OPS_INLINE void for_each_pass(const Product& p, Tile<Index> tile, Body body) {
+#pragma GCC unroll 1
+  do {
+    body(tile);
+    tile.col += tiled_cols(p);
+  } while (tile.col < p.n);
 }
 
 ONEDNN_OPS_INLINE int64_t ragged_size(const Product& p) {
@@ -48,7 +74,7 @@ struct Tiling {
 
   ONEDNN_OPS_INLINE Index count(const Product& p, Span<Index> span) const {
     const Span<Index> all = row_span(p, span);
-    return ceil_div(all.end - all.begin, rows) * ceil_div(Index(p.n), cols);
+    return ceil_div(all.end - all.begin, rows) * ceil_div(Index(tiled_cols(p)), cols);
   }
 
   // Tile `index` of the count(p, span) that a group has.
@@ -59,7 +85,8 @@ struct Tiling {
     const Index tile_rows = ceil_div(all.end - all.begin, rows);
     const Index bands = greater<Index>((tile_rows + band / 2) / band, 1);
     const Index full = divide<Index>(tile_rows + bands - 1, bands).quotient;
-    const Division<Index> in_band = divide<Index>(index, full * ceil_div(Index(p.n), cols));
+    const Index width = tiled_cols(p);
+    const Division<Index> in_band = divide<Index>(index, full * ceil_div(width, cols));
     const Index first = in_band.quotient * full;
     const Division<Index> in_column = divide(in_band.remainder, lesser(full, tile_rows - first));
     const Span<Index> sum = p.ragged == kRaggedDepth ? span : Span<Index>{0, Index(p.k)};
@@ -70,7 +97,7 @@ struct Tiling {
     tile.row = all.begin + (first + in_column.remainder) * rows;
     tile.col = in_column.quotient * cols;
     tile.rows = lesser<Index>(rows, all.end - tile.row);
-    tile.cols = lesser<Index>(cols, p.n - tile.col);
+    tile.cols = lesser<Index>(cols, width - tile.col);
     tile.k = sum.begin;
     tile.depth = tile.padding ? 0 : sum.end - sum.begin;
     return tile;
@@ -81,7 +108,7 @@ struct Tiling {
     const int64_t even = ceil_div(p.m, rows);
     const int64_t row_tiles =
         p.ragged == kRaggedRows ? lesser(p.m, even + p.groups.count) : even * p.groups.count;
-    return row_tiles * ceil_div(p.n, cols);
+    return row_tiles * ceil_div(tiled_cols(p), cols);
   }
 };
 

@@ -27,7 +27,7 @@ class Prefetcher {
   Prefetcher() = default;
   explicit Prefetcher(const Block& block) : at_(block.data) {
     const bool dense_rows = block.col_stride == 1;
-    if (!dense_rows && block.row_stride != 1) return;
+    if (block.picked || (!dense_rows && block.row_stride != 1)) return;
     const int bytes = float_bytes(block.type);
     left_in_run_ = run_ = ceil_div((dense_rows ? block.cols : block.rows) * bytes, kCacheLine);
     gap_ = (dense_rows ? block.row_stride : block.col_stride) * bytes - run_ * kCacheLine;
@@ -111,7 +111,7 @@ inline void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, fl
   const auto depth_at = [&](int64_t k) { return int(lesser<int64_t>(kDepth, tile.depth - k)); };
   const auto cols_at = [&](int col) { return lesser(kCols, tile.cols - col); };
   const auto a_block = [&](int64_t k) {
-    return Block(p.a, tile.group, tile.row, tile.k + k, tile.rows, depth_at(k));
+    return Block::of_a(p, tile.group, tile.row, tile.k + k, tile.rows, depth_at(k));
   };
   const auto b_block = [&](int64_t k, int col) {
     return Block(p.b, tile.group, tile.k + k, tile.col + col, depth_at(k), cols_at(col));
@@ -129,7 +129,9 @@ inline void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, fl
       pack(b_block(k, col), b);
 
       Lookahead ahead;
-      if (last) ahead.add(Block(p.out, tile.group, tile.row, tile.col + col, tile.rows, cols));
+      const Matrix& whole = p.gate.layout == kGateNone ? p.out : p.pre_activation;
+      if (last && whole.data)
+        ahead.add(Block(whole, tile.group, tile.row, tile.col + col, tile.rows, cols));
       if (col + cols < tile.cols) {
         ahead.add(b_block(k, col + cols));
       } else if (!last) {

@@ -1,29 +1,21 @@
 // The gradients of a product's epilogue: through the activation, and of the bias.
+#include "common/epilogue.hpp"
 #include "cpu/operators.hpp"
-#include "cpu/sums.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/runs.hpp"
 
 namespace onednn_ops::cpu {
 
-void run(const EltwiseBackward& p, Context& context) {
-  constexpr int64_t kRunsPerTask = int64_t(kSerialWork) / kRun;
-  const int64_t runs_per_row = ceil_div(p.cols, kRun), runs = p.rows * runs_per_row;
+void run(const EltwiseBackward& p, int threads) {
   prefer_huge_pages(p.out, p.rows * p.cols);
-  run_tasks(context.threads, ceil_div(runs, kRunsPerTask), [&](int64_t task) {
-    for (int64_t run = task * kRunsPerTask; run < lesser(runs, (task + 1) * kRunsPerTask); ++run) {
-      const int64_t row = run / runs_per_row, first = run % runs_per_row * kRun;
-      for_each_run(lesser<int64_t>(kRun, p.cols - first), [&](int col, auto length) {
-        eltwise_backward_run<length>(p, row, first + col);
-      });
-    }
+  share_runs(threads, p.rows, p.cols, 1, [&](int64_t row, int64_t col, auto length) {
+    eltwise_backward_run<length>(p, row, col);
   });
-  context.ran = ONEDNN_OPS_ISA;
 }
 
-void run(const GroupSums& p, Context& context) {
+void run(const GroupSums& p, int threads) {
   const auto spans = spans_of(p.groups, p.groups.count, p.rows);
   const int64_t strips = ceil_div(p.cols, kRun);
-  const int threads = double(p.rows) * p.cols < kSerialWork ? 1 : context.threads;
+  if (double(p.rows) * p.cols < kSerialWork) threads = 1;
   run_tasks(threads, p.groups.count * strips, [&](int64_t task) {
     const int64_t group = task / strips, first = task % strips * kRun;
     const int cols = lesser<int64_t>(kRun, p.cols - first);
@@ -33,7 +25,6 @@ void run(const GroupSums& p, Context& context) {
       store_run(p.out, offset_of(p.out, 0, group, first + col), cols - col, sums);
     });
   });
-  context.ran = ONEDNN_OPS_ISA;
 }
 
 }  // namespace onednn_ops::cpu

@@ -3,7 +3,19 @@
 #include "common/exports.hpp"
 #include "cpu/operators.hpp"
 
-ONEDNN_OPS_EXPORT_ALL(onednn_ops::cpu::run)
+namespace onednn_ops::cpu {
+namespace {
+
+void run_all(const std::vector<Step>& steps, Context& context) {
+  const auto solve = [&](const auto& problem) { run(problem, context.threads); };
+  const auto multiply = [&](const Product& p, int32_t) { return solve(p), ONEDNN_OPS_ISA; };
+  context.ran = run_steps(steps, ONEDNN_OPS_ISA, multiply, solve);
+}
+
+}  // namespace
+}  // namespace onednn_ops::cpu
+
+ONEDNN_OPS_EXPORT_RUN(onednn_ops::cpu::run_all)
 
 int32_t onednn_ops_cpu_level() {
 #ifdef __x86_64__

@@ -8,9 +8,8 @@
 
 namespace onednn_ops::cpu {
 
-void run(const Product&, Context&);
-void run(const EltwiseBackward&, Context&);
-void run(const GroupSums&, Context&);
+#define ONEDNN_OPS_DECLARE_RUN(Type, member) void run(const Type&, int threads);
+ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_DECLARE_RUN)
 
 // The spans of the first `count` groups, in order and apart, whatever ends are stored.
 inline std::vector<Span<int64_t>> spans_of(const Groups& groups, int64_t count, int64_t size) {

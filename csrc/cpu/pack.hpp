@@ -11,6 +11,7 @@ struct Block {
   int32_t type;
   int64_t row_stride, col_stride;
   int rows, cols;
+  const int32_t* picked = nullptr;  // if not null, the block's rows are these rows of `data`
 
   Block() = default;
   Block(const Matrix& matrix, int64_t group, int64_t row, int64_t col, int rows, int cols)
@@ -20,6 +21,17 @@ struct Block {
         col_stride(matrix.col_stride),
         rows(rows),
         cols(cols) {}
+
+  static Block of_a(const Product& p, int64_t group, int64_t row, int64_t k, int rows, int depth) {
+    Block block(p.a, group, p.a_rows ? 0 : row, k, rows, depth);
+    if (p.a_rows) block.picked = p.a_rows + row;
+    return block;
+  }
+
+  template <class T>
+  ONEDNN_OPS_INLINE const T* row(int index) const {
+    return reinterpret_cast<const T*>(data) + (picked ? picked[index] : index) * row_stride;
+  }
 };
 
 // Panels of `Width` columns, one after the other. A panel's rows are `Pitch` floats apart.
@@ -41,7 +53,7 @@ template <class T, class Layout>
 void pack_dense_rows(const Block& block, Layout to) {
   const int whole = block.cols / kLanes * kLanes;
   for (int row = 0; row < block.rows; ++row) {
-    const T* from = reinterpret_cast<const T*>(block.data) + row * block.row_stride;
+    const T* from = block.row<T>(row);
 #pragma GCC unroll 4
     for (int col = 0; col < whole; col += kLanes) store(to.at(row, col), load(from + col));
     if (whole < block.cols) store(to.at(row, whole), load(from + whole, block.cols - whole));
@@ -92,11 +104,9 @@ void pack_dense_cols(const Block& block, Layout to) {
 
 template <class T, class Layout>
 void pack_strided(const Block& block, Layout to) {
-  const T* from = reinterpret_cast<const T*>(block.data);
   for (int row = 0; row < block.rows; ++row)
     for (int col = 0; col < ceil_div(block.cols, kLanes) * kLanes; ++col)
-      *to.at(row, col) =
-          col < block.cols ? widen(from[row * block.row_stride + col * block.col_stride]) : 0.f;
+      *to.at(row, col) = col < block.cols ? widen(block.row<T>(row)[col * block.col_stride]) : 0.f;
 }
 
 // Columns up to the next multiple of kLanes are set to zero.
@@ -106,7 +116,7 @@ void pack(const Block& block, Layout to) {
     using T = decltype(type);
     if (block.col_stride == 1)
       pack_dense_rows<T>(block, to);
-    else if (block.row_stride == 1)
+    else if (block.row_stride == 1 && !block.picked)
       pack_dense_cols<T>(block, to);
     else
       pack_strided<T>(block, to);

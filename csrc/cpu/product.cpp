@@ -67,26 +67,26 @@ Tiling<int64_t> choose_tiling(const Product& p, const std::vector<Span<int64_t>>
 
 }  // namespace
 
-void run(const Product& p, Context& context) {
+void run(const Product& p, int threads) {
   const auto spans = p.ragged == kRaggedNone
                          ? std::vector<Span<int64_t>>(p.groups.count)
                          : spans_of(p.groups, groups_with_padding(p), ragged_size(p));
   const int64_t elements = p.m * p.n * (p.ragged == kRaggedRows ? 1 : p.groups.count);
   const double work = p.ragged == kRaggedDepth ? double(p.m) * p.n * p.k : double(elements) * p.k;
-  const int threads = work + elements < kSerialWork ? 1 : context.threads;
+  if (work + elements < kSerialWork) threads = 1;
   const Tiling<int64_t> tiling = choose_tiling(p, spans, threads);
 
   std::vector<int64_t> first_tile{0};
   for (const auto& span : spans) first_tile.push_back(first_tile.back() + tiling.count(p, span));
-  prefer_huge_pages(p.out, elements);
+  prefer_huge_pages(p.out, p.gate.layout == kGateNone ? elements : elements / 2);
   prefer_huge_pages(p.pre_activation, elements);
 
   run_tasks(threads, first_tile.back(), [&](int64_t place) {
     const int64_t group =
         std::upper_bound(first_tile.begin(), first_tile.end(), place) - first_tile.begin() - 1;
-    compute(p, tiling.tile(p, group, spans[group], place - first_tile[group]));
+    for_each_pass(p, tiling.tile(p, group, spans[group], place - first_tile[group]),
+                  [&](const CpuTile& tile) { compute(p, tile); });
   });
-  context.ran = ONEDNN_OPS_ISA;
 }
 
 }  // namespace onednn_ops::cpu

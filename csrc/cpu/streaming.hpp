@@ -126,7 +126,7 @@ inline void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, fl
   std::memset(sums.data, 0, sizeof(float) * tile.rows * sums.pitch);
   for (int64_t k = 0; k < tile.depth; k += kDepth) {
     const int depth = lesser<int64_t>(kDepth, tile.depth - k);
-    pack(Block(p.a, tile.group, tile.row, tile.k + k, tile.rows, depth), a);
+    pack(Block::of_a(p, tile.group, tile.row, tile.k + k, tile.rows, depth), a);
     const Block b(p.b, tile.group, tile.k + k, tile.col, depth, tile.cols);
     with_float_type(b.type, [&](auto type) {
       if (b.col_stride == 1)

@@ -1,25 +1,11 @@
 // A tile's float32 sums in scratch memory, and their way out through the shared epilogue.
 #pragma once
-#include <type_traits>
-
 #include "common/epilogue.hpp"
+#include "cpu/runs.hpp"
 
 namespace onednn_ops::cpu {
 
 using CpuTile = Tile<int64_t>;
-
-// Long enough that choosing types and activation once a run costs little.
-inline constexpr int kRun = 128;
-// For what is left of a row. Only a part of one of these moves element by element.
-inline constexpr int kShortRun = 16;
-
-// Calls `body(first column, length as a compile-time constant)` for runs that cover `cols`.
-template <class Body>
-ONEDNN_OPS_INLINE void for_each_run(int cols, Body body) {
-  int col = 0;
-  for (; col + kRun <= cols; col += kRun) body(col, std::integral_constant<int, kRun>{});
-  for (; col < cols; col += kShortRun) body(col, std::integral_constant<int, kShortRun>{});
-}
 
 struct Sums {
   float* data;

@@ -3,25 +3,23 @@
 #include "common/epilogue.hpp"
 #include "sycl/gradients_plan.hpp"
 #include "sycl/local_memory.hpp"
+#include "sycl/runs.hpp"
 
 namespace onednn_ops::gpu {
 
 struct EltwiseBackwardKernel {
-  using S = GradientShape;
+  using S = RunShape;
   EltwiseBackward p;
 
   [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
-    const int64_t runs_per_row = ceil_div(p.cols, S::kRun);
-    for (int64_t run = item.get_global_id(0); run < p.rows * runs_per_row;
-         run += item.get_global_range(0)) {
-      const auto [row, in_row] = divide(run, runs_per_row);
-      eltwise_backward_run<S::kRun>(p, row, in_row * S::kRun);
-    }
+    for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+      eltwise_backward_run<S::kRun>(p, row, col);
+    });
   }
 };
 
 struct GroupSumsKernel {
-  using S = GradientShape;
+  using S = GroupSumsShape;
   GroupSums p;
 
   [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {

@@ -23,9 +23,8 @@ int resident_groups(const Launcher& launcher, int64_t wanted, int per_compute_un
 }
 
 // The shape that the caller asks for, or else the smallest that is meant for the groups' mean rows.
-inline int32_t wanted_shape(const Product& p, const Context& context, int decode_rows,
-                            int medium_rows) {
-  if (context.shape != kShapeAuto) return context.shape;
+inline int32_t wanted_shape(const Product& p, int32_t asked, int decode_rows, int medium_rows) {
+  if (asked != kShapeAuto) return asked;
   const int64_t rows = typical_rows(p);
   return rows <= decode_rows ? kShapeDecode : rows <= medium_rows ? kShapeMedium : kShapeLarge;
 }

@@ -35,7 +35,9 @@ inline Lines a_lines(const Product& p) {
   return Lines::of(p.a, p.m, p.k, p.ragged == kRaggedRows, p.ragged == kRaggedDepth);
 }
 inline Lines b_lines(const Product& p) {
-  return Lines::of(p.b, p.k, p.n, p.ragged == kRaggedDepth, false);
+  // A gate's second half starts within a line, as a ragged group would.
+  const bool odd_half = p.gate.layout == kGateHalves && tiled_cols(p) % 8 != 0;
+  return Lines::of(p.b, p.k, p.n, p.ragged == kRaggedDepth, odd_half);
 }
 inline Lines out_lines(const Product& p) {
   return Lines::of(p.out, p.m, p.n, p.ragged == kRaggedRows, false);

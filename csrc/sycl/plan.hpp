@@ -1,18 +1,19 @@
-// Picks an engine for each problem. Each `plan` launches the work and names what ran.
+// Picks an engine for each problem. Each `plan` launches the work, and a product's names what ran.
 #pragma once
 #include "sycl/gradients_plan.hpp"
 #include "sycl/hopper/plan.hpp"
+#include "sycl/moe_plan.hpp"
 #include "sycl/portable/plan.hpp"
 
 namespace onednn_ops::gpu {
 
 template <class Launcher>
-const char* plan(Launcher& launcher, const Product& p, const Context& context) {
+const char* plan(Launcher& launcher, const Product& p, int32_t engine, int32_t shape) {
   if constexpr (Launcher::kCuda) {
-    if (context.engine != kEnginePortable && launcher.is_hopper() && hopper::supports(p))
-      return hopper::plan(launcher, p, context);
+    if (engine != kEnginePortable && launcher.is_hopper() && hopper::supports(p))
+      return hopper::plan(launcher, p, shape);
   }
-  return portable::plan(launcher, p, context);
+  return portable::plan(launcher, p, shape);
 }
 
 }  // namespace onednn_ops::gpu

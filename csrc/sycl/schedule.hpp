@@ -68,14 +68,14 @@ class TileCursor {
   Index next_end_ = 0;
 };
 
-// Calls `body(tile)` for this work-group's tiles: every n-th, for n work-groups.
+// Calls `body(tile)` for each pass of this work-group's tiles: every n-th, for n work-groups.
 template <class Index, class Body>
 ONEDNN_OPS_INLINE void for_each_tile(const Product& p, Tiling<Index> tiling, sycl::nd_item<1> item,
                                      Body body) {
   TileCursor<Index> cursor(p, tiling, item.get_sub_group());
   Tile<Index> tile;
   for (Index place = item.get_group(0); cursor.find(place, tile); place += item.get_group_range(0))
-    body(tile);
+    for_each_pass(p, tile, body);
 }
 
 // For one sub-group that feeds the rest of its work-group. With a counter, which starts at zero,

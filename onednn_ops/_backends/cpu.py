@@ -1,10 +1,14 @@
 """The `cpu` backend: SIMD kernels for the best instruction set that this processor has."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from . import abi, library
+from .buffers import Runner
+from .encode import Encoded, Locate
 from .problems import Problem
 
 # Each variant with the level of onednn_ops_cpu_level that it needs, best last.
@@ -22,7 +26,7 @@ def variants() -> tuple[str, ...]:
     )
 
 
-def solve(problem: Problem, engine: str) -> str:
+def runner(problems: Sequence[Problem], locate: Locate, engine: str) -> Runner:
     available = variants()
     if engine not in VARIANTS:
         engine = available[-1]
@@ -30,5 +34,11 @@ def solve(problem: Problem, engine: str) -> str:
         raise library.UnavailableError(
             f"ONEDNN_OPS_ENGINE={engine} cannot run here; choose from {', '.join(available)}"
         )
-    context = abi.Context(threads=torch.get_num_threads())
-    return library.load(f"cpu_{engine}").solve(problem, context)
+    kernels, steps = library.load(f"cpu_{engine}"), Encoded(problems, locate)
+
+    def run(buffers: Sequence[Tensor]) -> str:
+        context = abi.Context()
+        context.threads = torch.get_num_threads()
+        return kernels.run(steps, [buffer.data_ptr() for buffer in buffers], context)
+
+    return run

@@ -3,11 +3,12 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import abi
-from .problems import Problem
+from .encode import Encoded
 
 FOLDER = Path(__file__).resolve().parents[1] / "_lib"
 _REBUILD = "run `pip install .` in a checkout of onednn_ops, or `make dev` to work on it"
@@ -52,10 +53,10 @@ class Library:
         if message := self._function(name)(*arguments):
             raise RuntimeError(f"{name} failed: {message.decode()}")
 
-    def solve(self, problem: Problem, context: abi.Context) -> str:
-        """Returns the name of what ran, which is empty if an XMX engine declined."""
-        name, argument = abi.encode(problem)
-        self.call(name, ctypes.byref(argument), ctypes.byref(context))
+    def run(self, steps: Encoded, buffers: Sequence[int], context: abi.Context) -> str:
+        """Returns the name of what ran, which is empty if an XMX variant needs its test first."""
+        addresses = array("Q", buffers).tobytes()
+        self.call("onednn_ops_run", steps.program, addresses, ctypes.byref(context))
         return str((context.ran or b"").decode())
 
 

@@ -1,32 +1,48 @@
-"""What a backend is asked to compute. Arguments are checked, and results allocated but unset."""
+"""What a backend is asked to compute. Arguments are checked, and results allocated but unset.
 
+An operator is a plan: a generator that checks its arguments, yields its results, and then yields
+the problems that fill them in. Only a problem gives a new tensor its values, so from the results
+on, a plan may take views and call `new_empty`, but nothing else of torch's.
+"""
+
+from collections.abc import Generator, Iterator
 from enum import IntEnum
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._eltwise import Activation
+from .._eltwise import NO_ACTIVATION, Activation
+from .._gate import NO_GATE, Gating
 
 
 class Ragged(IntEnum):
     """The dimension of a product that the groups divide between them."""
 
-    NONE = 0  # a [G,M,K] @ b [G,K,N] -> [G,M,N]
+    NONE = 0  # a [G,M,K] @ b [G,K,N] -> [G,M,N], or all three without G
     ROWS = 1  # a [M,K] @ b [G,K,N] -> [M,N]
     DEPTH = 2  # a [M,K] @ b [K,N] -> [G,M,N]
 
 
 class Product(NamedTuple):
-    """out = activation(a @ b + bias), for each group. bias is [G,N]."""
+    """out = activation(a @ b + bias + residual_scale * residual), for each group.
+
+    bias and residual broadcast against out. With offsets, bias is [G,1,N] and there is no
+    residual. out and pre_activation have dense rows.
+    """
 
     out: Tensor
     a: Tensor
     b: Tensor
-    offsets: Tensor | None
-    bias: Tensor | None
-    pre_activation: Tensor | None
-    activation: Activation
+    offsets: Tensor | None = None
+    bias: Tensor | None = None
+    pre_activation: Tensor | None = None
+    activation: Activation = NO_ACTIVATION
+    residual: Tensor | None = None
+    residual_scale: float = 1.0
+    a_rows: Tensor | None = None  # int32; a[a_rows] stands for a
+    gate: Gating = NO_GATE  # halves out's columns
+    tile_counter: Tensor | None = None  # an engine's workspace
 
     @property
     def ragged(self) -> Ragged:
@@ -45,28 +61,81 @@ class EltwiseBackward(NamedTuple):
 
 
 class GroupSums(NamedTuple):
-    """out[g] = the sum of group g's rows."""
+    """out[g] = the sum of group g's rows. Without offsets, each has `step` rows, or what is left."""
 
     out: Tensor
     rows: Tensor
+    offsets: Tensor | None = None
+    row_weights: Tensor | None = None  # float32
+
+    @property
+    def step(self) -> int:
+        return -(-len(self.rows) // len(self.out))
+
+
+class Route(NamedTuple):
+    """Sorts the slots of `ids` by expert. csrc/onednn_ops.h describes this and the next three."""
+
+    out: Tensor  # int32: offsets, row_of_slot and token_of_row, one after the other
+    ids: Tensor
+    counts: Tensor | None = None  # a GPU's workspace
+
+    def parts(self) -> tuple[Tensor, ...]:
+        return split_routing(self.out, self.ids.numel())
+
+
+def split_routing(routing: Tensor, slots: int) -> tuple[Tensor, ...]:
+    return routing.split([len(routing) - 2 * slots, slots, slots])
+
+
+class Gather(NamedTuple):
+    out: Tensor
+    source: Tensor
+    source_rows: Tensor
+
+
+class Combine(NamedTuple):
+    out: Tensor
+    rows: Tensor
+    row_of_slot: Tensor  # [T, top_k]
+    weights: Tensor | None = None
+
+
+class GateBackward(NamedTuple):
+    out: Tensor  # the routing weights in the rows' order, in at least float32
+    pre_activation: Tensor
+    grad: Tensor | None
+    weights: Tensor
+    grad_out: Tensor
+    down_bias: Tensor | None
+    grad_pre_activation: Tensor | None
+    weighted: Tensor | None
+    grad_weights: Tensor | None
     offsets: Tensor
+    row_of_slot: Tensor
+    activation: Activation
+    gate: Gating
 
 
-Problem = Product | EltwiseBackward | GroupSums
+class Copy(NamedTuple):
+    """torch's own copy, on every backend."""
+
+    out: Tensor
+    source: Tensor
 
 
-def spans(offsets: Tensor, size: int) -> list[slice]:
-    """Each group's share, clamped as the kernels clamp it. This reads the offsets on the host."""
-    ends = accumulate((min(end, size) for end in offsets.tolist()), max, initial=0)
-    return [slice(begin, end) for begin, end in pairwise(ends)]
+# A problem whose `out` has no elements is never handed to a backend.
+Problem = Product | EltwiseBackward | GroupSums | Route | Gather | Combine | GateBackward | Copy
+Plan = Iterator[list[Tensor] | Problem]
+Steps = Generator[Problem, None, Tensor]  # for `tensor = yield from ...`
 
 
-def for_each_group(p: Product) -> list[tuple[int | slice, Tensor, Tensor]]:
-    """Where in `out` each group's product goes, and its two matrices."""
-    if p.offsets is None:
-        return [(group, p.a[group], p.b[group]) for group in range(len(p.out))]
-    if p.ragged == Ragged.ROWS:
-        return [
-            (rows, p.a[rows], b) for rows, b in zip(spans(p.offsets, len(p.a)), p.b, strict=True)
-        ]
-    return [(group, p.a[:, k], p.b[k]) for group, k in enumerate(spans(p.offsets, len(p.b)))]
+def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Steps:
+    """A contiguous copy."""
+    out = tensor.new_empty(tensor.shape, dtype=dtype)
+    yield Copy(out, tensor)
+    return out
+
+
+def dense(tensor: Tensor) -> Steps:
+    return tensor if tensor.is_contiguous() else (yield from copied(tensor))

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -12,10 +13,14 @@ from torch import Tensor
 from .._build.architectures import identify
 from .._build.sycl import XMX_ENGINES
 from . import abi, library, runtime, tuning, xmx
-from .problems import Problem, Product
+from .buffers import Runner
+from .encode import Encoded, Locate
+from .problems import Gather, Problem, Product, Route, Steps, copied
 
 # From this many results on, a product has enough tiles for work-groups to claim them as they go.
 _CLAIM_TILES_FROM = 1 << 22
+# Routing gives a work-group at least this many slots. Each reads the counts of all the others.
+_CHUNK_SLOTS, _MOST_CHUNKS = 512, 64
 
 
 @functools.cache
@@ -89,38 +94,58 @@ def choose_engine(device: torch.device, forced: str) -> str:
 @functools.cache
 def _xmx_engine(device: torch.device, name: str) -> xmx.Engine:
     built = runtime.name_of(name, emulated=device.type == "cpu")
-    return xmx.Engine(built, device, lambda problem: solve(problem, "portable"))
+    return xmx.Engine(built, device, library_for(device))
 
 
-def _with_dense_dimension(matrix: Tensor) -> Tensor:
+def _with_dense_dimension(matrix: Tensor) -> Steps:
     """Matrix engines load dense lines, and a copy costs far less than the portable engine."""
-    return matrix if 1 in matrix.stride()[-2:] else matrix.contiguous()
+    return matrix if 1 in matrix.stride()[-2:] else (yield from copied(matrix))
 
 
-def submit(problem: Problem, engine: str, device: torch.device) -> str:
-    """Launches on the device's current stream, and does not wait."""
-    context = abi.Context(
-        stream=current_stream(device), device=device.index or 0, engine=abi.ENGINES[engine]
-    )
+def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
+    if engine == "portable" or p.a.dtype == torch.float32:
+        yield p
+        return
+    if p.a_rows is not None and (engine in XMX_ENGINES or p.a.stride(1) != 1):
+        rows = p.a.new_empty(len(p.a_rows), p.a.shape[1])
+        yield Gather(rows, p.a, p.a_rows)
+        p = p._replace(a=rows, a_rows=None)
+    a = yield from _with_dense_dimension(p.a)
+    b = yield from _with_dense_dimension(p.b)
+    claims = engine == "hopper" and p.a_rows is None and p.out.numel() >= _CLAIM_TILES_FROM
+    yield p._replace(a=a, b=b, tile_counter=a.new_empty(1, dtype=torch.int32) if claims else None)
+
+
+def fit(problem: Problem, device: torch.device, engine: str) -> list[Problem]:
+    """The problem as the engine needs it: with workspaces, and after any copies."""
     if isinstance(problem, Product):
-        context.shape = tuning.shape_for(problem, device, engine)
-        if engine == "hopper" and problem.out.numel() >= _CLAIM_TILES_FROM:
-            counter = problem.out.new_empty(1, dtype=torch.int32)
-            context.tile_counter = counter.data_ptr()
-        if engine in XMX_ENGINES and (ran := _xmx_engine(device, engine).submit(problem, context)):
-            return ran
-    return library_for(device).solve(problem, context)
+        return [p for p in _fit_product(problem, choose_engine(device, engine)) if p.out.numel()]
+    if isinstance(problem, Route):
+        chunks = min(max(problem.ids.numel() // _CHUNK_SLOTS, 1), _MOST_CHUNKS)
+        if chunks > 1:
+            return [problem._replace(counts=problem.out.new_empty(chunks, len(problem.parts()[0])))]
+    return [problem]
 
 
-def solve(problem: Problem, engine: str) -> str:
-    device = problem.out.device
+def runner(
+    problems: Sequence[Problem], locate: Locate, device: torch.device, engine: str
+) -> Runner:
+    """It launches on the device's current stream, and on a GPU does not wait."""
     engine = choose_engine(device, engine)
-    # The copies must live until the CPU device is done. A GPU's allocator follows its stream.
-    if engine != "portable" and isinstance(problem, Product) and problem.a.dtype != torch.float32:
-        a, b = _with_dense_dimension(problem.a), _with_dense_dimension(problem.b)
-        if a is not problem.a or b is not problem.b:
-            problem = problem._replace(a=a, b=b)
-    ran = submit(problem, engine, device)
-    if device.type == "cpu":  # torch's CPU code knows nothing of the queue
-        library_for(device).call("onednn_ops_wait", ctypes.c_void_p(cpu_queue()))
-    return ran
+    shapes = [
+        tuning.shape_for(p, device, engine) if isinstance(p, Product) else 0 for p in problems
+    ]
+    steps, kernels = Encoded(problems, locate, shapes), library_for(device)
+    submit = _xmx_engine(device, engine).run if engine in XMX_ENGINES else kernels.run
+    blank = abi.Context(device=device.index or 0, engine=abi.ENGINES[engine])
+    waits = device.type == "cpu"  # torch's CPU code knows nothing of the queue
+
+    def run(buffers: Sequence[Tensor]) -> str:
+        context = abi.Context.from_buffer_copy(blank)
+        context.stream = current_stream(device)
+        ran = submit(steps, [buffer.data_ptr() for buffer in buffers], context)
+        if waits:
+            kernels.call("onednn_ops_wait", ctypes.c_void_p(context.stream))
+        return ran
+
+    return run

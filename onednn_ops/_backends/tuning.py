@@ -17,6 +17,13 @@ from .problems import Product, Ragged
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onednn_ops", "tuning")
 _FORMAT = 1
 _forced: list[int] = []
+# Replaced whenever shape_for's answers change, so that what was planned before is not used again.
+state: tuple[int, ...] = (0,)
+
+
+def _set_state(stores: int) -> None:
+    global state
+    state = stores, *_forced[-1:]
 
 
 def _path(device: torch.device, engine: str) -> Path:
@@ -50,6 +57,7 @@ def store(device: torch.device, engine: str, shapes: Mapping[int, str]) -> Path:
     partial.write_text(json.dumps({"format": _FORMAT, "shapes": shapes}, indent=1) + "\n")
     partial.replace(path)
     _load.cache_clear()
+    _set_state(stores=state[0] + 1)
     return path
 
 
@@ -59,7 +67,7 @@ def shape_for(problem: Product, device: torch.device, engine: str) -> int:
     table = _load(device, engine)
     if not table or problem.ragged != Ragged.ROWS:
         return abi.SHAPES["auto"]
-    rows, groups = len(problem.a), len(problem.b)
+    rows, groups = len(problem.out), len(problem.b)
     return next((shape for most, shape in table if rows <= most * groups), abi.SHAPES["auto"])
 
 
@@ -67,7 +75,9 @@ def shape_for(problem: Product, device: torch.device, engine: str) -> int:
 def forced(shape: str) -> Iterator[None]:
     """For the whole process, so that autograd's threads follow."""
     _forced.append(abi.SHAPES[shape])
+    _set_state(state[0])
     try:
         yield
     finally:
         _forced.pop()
+        _set_state(state[0])

@@ -7,7 +7,8 @@ import functools
 
 import torch
 
-from .problems import Problem, Product, Ragged, for_each_group
+from .problems import Problem, Product, Ragged
+from .reference.product import dense_products, finish
 
 # The mean rows of a group from which torch was measured to be faster; see docs/performance.md.
 _LARGE_GROUP = {Ragged.ROWS: 32, Ragged.DEPTH: 128}
@@ -19,29 +20,26 @@ def _has_matrix_hardware() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
 
 
-def is_faster(problem: Problem) -> bool:
-    if not (_has_matrix_hardware() and isinstance(problem, Product)):
+def is_faster(p: Problem, device: torch.device) -> bool:
+    if not (device.type == "cpu" and _has_matrix_hardware() and isinstance(p, Product)):
         return False
-    out, a, b, offsets, bias, _, activation = problem
-    if offsets is None or activation[0] or not torch.backends.mkldnn.enabled:
+    # Only an MoE layer gathers, and it may round its pre-activation.
+    rounds_twice = p.activation[0] and p.a_rows is None
+    if p.offsets is None or rounds_twice or not torch.backends.mkldnn.enabled:
         return False
-    if any(t is not None and t.dtype != torch.bfloat16 for t in (out, a, b, bias)):
+    if any(t is not None and t.dtype != torch.bfloat16 for t in (p.out, p.a, p.b, p.bias)):
         return False
-    rows, stack = (len(a), b) if problem.ragged == Ragged.ROWS else (len(b), out)
-    enough_rows = _LARGE_GROUP[problem.ragged] * len(offsets)
+    rows, stack = (len(p.out), p.b) if p.ragged == Ragged.ROWS else (len(p.b), p.out)
+    enough_rows = _LARGE_GROUP[p.ragged] * len(p.offsets)
     return rows >= enough_rows and stack.shape[1:].numel() >= _LARGE_MATRIX
 
 
-def solve(problem: Problem, engine: str) -> str:
-    assert isinstance(problem, Product)
-    assert problem.offsets is not None
-    out, bias = problem.out, problem.bias
-    with torch.no_grad(), torch._C._DisableAutocast():
-        for group, (where, a, b) in enumerate(for_each_group(problem)):
-            if bias is None:
-                torch.mm(a, b, out=out[where])
-            else:
-                torch.addmm(bias[group], a, b, out=out[where])
-        if problem.ragged == Ragged.ROWS:
-            out[max(problem.offsets.tolist(), default=0) :].zero_()
-    return "torch"
+def solve(problem: Product) -> None:
+    for p in dense_products(problem):
+        out = p.out if problem.a_rows is None else None
+        if p.bias is None:
+            value = torch.mm(p.a, p.b, out=out)
+        else:
+            value = torch.addmm(p.bias, p.a, p.b, out=out)
+        if out is None:
+            finish(p, value.float())

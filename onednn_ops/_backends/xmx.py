@@ -1,22 +1,38 @@
 """The XMX engines' safety net: no kernel variant serves a device before it has passed there."""
 
+import ctypes
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._eltwise import NO_ACTIVATION
 from . import abi, library
+from .encode import Encoded
 from .problems import Product
 
 # Odd ends, an empty group, unused rows, and more than one tile each way.
 _ENDS, _RAGGED, _SIDE, _DEPTH = [5, 5, 270, 281], 288, 264, 104
+_ALL = 2**64 - 1
 
 
 class SelfTestWarning(UserWarning):
     pass
+
+
+class _Variant(NamedTuple):
+    shape: int
+    dtype: torch.dtype
+    a_dense_k: bool
+    b_dense_n: bool
+
+    @staticmethod
+    def of_bit(bit: int) -> "_Variant":
+        """csrc/sycl/xmx/plan.hpp numbers them."""
+        dtype = torch.float16 if bit & 4 else torch.bfloat16
+        return _Variant(bit // 8, dtype, bool(bit & 2), not bit & 1)
 
 
 def _small_integers(shape: tuple[int, ...], like: Tensor, dense_rows: bool) -> Tensor:
@@ -26,11 +42,11 @@ def _small_integers(shape: tuple[int, ...], like: Tensor, dense_rows: bool) -> T
     return values.view(shape) if dense_rows else values.view(*shape[:-2], shape[-1], shape[-2]).mT
 
 
-def _samples(like: Product) -> Iterator[Product]:
-    """Small products for the same kernel variant: one stored plainly, one through the epilogue."""
-    a_dense_k, b_dense_n = like.a.stride(-1) == 1, like.b.stride(-1) == 1
-    groups = len(_ENDS)
-    offsets: Tensor | None = torch.tensor(_ENDS, dtype=torch.int32, device=like.a.device)
+def _samples(variant: _Variant, device: torch.device) -> Iterator[Product]:
+    """Small products for the variant: one stored plainly, and two through the epilogue."""
+    _, dtype, a_dense_k, b_dense_n = variant
+    groups, like = len(_ENDS), torch.empty(0, dtype=dtype, device=device)
+    offsets: Tensor | None = torch.tensor(_ENDS, dtype=torch.int32, device=device)
     shapes: tuple[tuple[int, ...], ...]
     if a_dense_k:
         shapes = (_RAGGED, _DEPTH), (groups, _DEPTH, _SIDE), (_RAGGED, _SIDE)
@@ -39,14 +55,15 @@ def _samples(like: Product) -> Iterator[Product]:
     else:
         shapes = (groups, _SIDE, _DEPTH), (groups, _DEPTH, _DEPTH), (groups, _SIDE, _DEPTH)
         offsets = None
-    a = _small_integers(shapes[0], like.a, a_dense_k)
-    b = _small_integers(shapes[1], like.a, b_dense_n)
-    bias = _small_integers((groups, shapes[2][-1]), like.a, True)
-    out = a.new_full(shapes[2], torch.nan)
-    yield Product(out, a, b, offsets, None, None, NO_ACTIVATION)
-    yield Product(
-        torch.full_like(out, torch.nan).float(), a, b, offsets, bias, None, ("relu", 0, 0)
-    )
+    a = _small_integers(shapes[0], like, a_dense_k)
+    b = _small_integers(shapes[1], like, b_dense_n)
+    bias = _small_integers((groups, 1, shapes[2][-1]), like, True)
+    plain = Product(a.new_empty(shapes[2]), a, b, offsets)
+    yield plain
+    finished = plain._replace(out=plain.out.float(), bias=bias, activation=("relu", 0, 0))
+    yield finished
+    halved = finished.out[..., ::2].contiguous()
+    yield finished._replace(out=halved, gate=("interleaved", 64, 1))
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -58,51 +75,56 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 class Engine:
-    """One XMX engine on one device. `portable` solves a product there on the portable engine."""
+    """One XMX engine on one device. The portable library runs the steps, and calls this one."""
 
-    def __init__(
-        self, library_name: str, device: torch.device, portable: Callable[[Product], object]
-    ) -> None:
+    def __init__(self, library_name: str, device: torch.device, portable: library.Library) -> None:
         self._library_name, self._device, self._portable = library_name, device, portable
         self._trusted = self._tested = 0  # a bit for each variant
         self._lock = threading.Lock()
         self._warned = False
-        self._kernels: library.Library | None = None
+        self._product = None
         try:
-            self._kernels = library.load(library_name)
+            function = library.load(library_name).functions.onednn_ops_product
+            self._product = ctypes.cast(function, ctypes.c_void_p).value
         except library.UnavailableError as error:
             self._warn(str(error))
 
-    def submit(self, problem: Product, context: abi.Context) -> str:
-        """The name of what ran, which is empty where the portable engine must run instead."""
-        if self._kernels is None:
-            return ""
-        attempt = abi.Context.from_buffer_copy(context)
-        attempt.trusted = self._trusted
-        ran = self._kernels.solve(problem, attempt)
-        if ran or not attempt.variant or _is_capturing(self._device):
+    def run(self, steps: Encoded, buffers: Sequence[int], context: abi.Context) -> str:
+        context.xmx_product = self._product
+        context.tested, context.trusted = self._tested, self._trusted
+        if ran := self._portable.run(steps, buffers, context):
             return ran
-        with self._lock:
-            if not attempt.variant & self._tested:
-                self._test(self._kernels, problem, attempt)
-                self._tested |= attempt.variant
-        attempt.trusted = self._trusted
-        return self._kernels.solve(problem, attempt)
+        if not _is_capturing(self._device):
+            with self._lock:
+                for bit in range(64):
+                    if (context.untested & ~self._tested) >> bit & 1:
+                        self._trusted |= self._passes(bit, context.stream) << bit
+                        self._tested |= 1 << bit
+        context.tested, context.trusted = _ALL, self._trusted
+        return self._portable.run(steps, buffers, context)
 
-    def _test(self, kernels: library.Library, like: Product, context: abi.Context) -> None:
-        for sample in _samples(like):
-            expected = torch.empty_like(sample.out)
-            self._portable(sample._replace(out=expected))
-            trial = abi.Context(stream=context.stream, shape=context.shape, trusted=context.variant)
+    def _solve(self, sample: Product, shape: int, trusted: int, stream: int) -> Tensor:
+        out = torch.full_like(sample.out, torch.nan)
+        steps = Encoded([sample._replace(out=out)], lambda t: (0, t.data_ptr()), [shape])
+        context = abi.Context(stream, self._product, tested=_ALL, trusted=trusted)
+        self._portable.run(steps, [0], context)
+        if out.is_cpu:
+            self._portable.call("onednn_ops_wait", ctypes.c_void_p(stream))
+        return out
+
+    def _passes(self, bit: int, stream: int) -> bool:
+        variant = _Variant.of_bit(bit)
+        for sample in _samples(variant, self._device):
+            expected = self._solve(sample, abi.SHAPES["large"], 0, stream)
             try:
-                ran = kernels.solve(sample, trial)
+                got = self._solve(sample, variant.shape, 1 << bit, stream)
             except RuntimeError as error:
-                self._warn(f"variant {context.variant:#x} failed to build or launch ({error})")
-                return
-            if not torch.equal(sample.out, expected):
-                self._warn(f"variant {context.variant:#x} ({ran}) gave a wrong result")
-                return
-        self._trusted |= context.variant
+                self._warn(f"variant {bit} failed to build or launch ({error})")
+                return False
+            if not torch.equal(got, expected):
+                self._warn(f"variant {bit} gave a wrong result")
+                return False
+        return True
 
     def _warn(self, cause: str) -> None:
         if not self._warned:

@@ -52,14 +52,18 @@ def check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
     raise ValueError(f"{name} must have shape [{expected}]; got {list(shape)}")
 
 
+def floats_beside(dtype: torch.dtype) -> Collection[torch.dtype]:
+    """float64 has a backend of its own, and mixes with nothing."""
+    return FLOATS[3:] if dtype == torch.float64 else FLOATS[:3]
+
+
 def check_product_types(
     names: tuple[str, str], a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None
 ) -> None:
     check_dtype(names[0], a.dtype, FLOATS)
     if b.dtype != a.dtype:
         raise TypeError(f"{names[1]} must have {names[0]}'s type, {a.dtype}; got {b.dtype}")
-    # float64 has a backend of its own, and mixes with nothing.
-    beside = FLOATS[3:] if a.dtype == torch.float64 else FLOATS[:3]
+    beside = floats_beside(a.dtype)
     if bias is not None:
         check_dtype("bias", bias.dtype, beside)
     if out_dtype is not None:

@@ -67,10 +67,10 @@ class _Product(torch.autograd.Function):
                 native.eltwise_backward_in_place(pre_activation, grad, *ctx.activation)
                 grad = pre_activation
             else:
-                grad = native.eltwise_backward(pre_activation, grad, *ctx.activation)
+                [grad] = native.eltwise_backward(pre_activation, grad, *ctx.activation)
 
         needs_a, needs_b, needs_bias = ctx.needs_input_grad[:3]
-        grad_bias = native.group_sums(grad, offsets, bias.dtype) if needs_bias else None
+        grad_bias = native.group_sums(grad, offsets, bias.dtype)[0] if needs_bias else None
         if not grad.is_cpu:  # matrix hardware multiplies operands of one type
             grad = grad.to(a.dtype)
         name = ctx.operator

@@ -6,7 +6,7 @@ fake tensors alike. A native operator is private, and knows nothing of autograd.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import or_
 from typing import Any, TypeVar, cast
 
@@ -14,6 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
+
+from .. import _backends
+from .._backends.problems import Plan
+from .checks import check_placement
 
 _LIBRARY = torch.library.Library("onednn_ops", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,12 +62,45 @@ def _dispatch_is_plain(arguments: tuple[object, ...]) -> bool:
     return not (keys & ~_PLAIN_KEYS or torch.autograd.profiler._is_profiler_enabled)
 
 
-def native(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"onednn_ops::{name}", fake, lib=_LIBRARY)
-    operator = getattr(torch.ops.onednn_ops, name).default
-    return lambda *args: real(*args) if _dispatch_is_plain(args) else operator(*args)
+def native(
+    schema: str, reported_as: str | None = None, check_values: Callable[..., None] | None = None
+) -> Callable[[Callable[..., Plan]], Callable[..., list[Tensor]]]:
+    """Makes a plan a private operator, which takes its arguments by position and returns a list.
+
+    The verbose log calls it `reported_as`, or else by its first argument. `check_values` sees the
+    real arguments of every call.
+    """
+
+    def register(plan: Callable[..., Plan]) -> Callable[..., list[Tensor]]:
+        name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        operator = getattr(torch.ops.onednn_ops, name).default
+        names = [argument.name for argument in operator._schema.arguments]
+        returns = bool(operator._schema.returns)
+
+        def check_tensors(args: Sequence[Any]) -> None:
+            pairs = zip(names, args, strict=True)
+            check_placement(**{name: arg for name, arg in pairs if isinstance(arg, Tensor)})
+
+        def run(*args: Any) -> list[Tensor]:
+            if check_values:
+                check_values(*args)
+            return _backends.run(reported_as or args[0], plan, args, check_tensors)
+
+        def real(*args: Any) -> list[Tensor] | None:
+            check_tensors(args)  # a sparse tensor has no strides to look up
+            results = run(*(tuple(arg) if isinstance(arg, list) else arg for arg in args))
+            return results if returns else None
+
+        def fake(*args: Any) -> Any:
+            check_tensors(args)
+            results = next(plan(*args))
+            return results if returns else None
+
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"onednn_ops::{name}", fake, lib=_LIBRARY)
+        return lambda *args: run(*args) if _dispatch_is_plain(args) else operator(*args)
+
+    return register
 
 
 def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:

@@ -2,11 +2,10 @@
 // only names each kernel, so the compiler emits exactly the kernels that a plan can launch.
 #include <sycl/sycl.hpp>
 
-#include "sycl/gradients.hpp"
+#include "common/exports.hpp"
 #include "sycl/hopper/product.hpp"
+#include "sycl/kernels.hpp"
 #include "sycl/plan.hpp"
-#include "sycl/portable/decode.hpp"
-#include "sycl/portable/tiled.hpp"
 
 namespace onednn_ops::gpu {
 
@@ -26,9 +25,10 @@ struct NamingLauncher {
 };
 
 void name_kernels(NamingLauncher& launcher) {
-  plan(launcher, Product{}, {});
-  plan(launcher, EltwiseBackward{}, {});
-  plan(launcher, GroupSums{}, {});
+  run_steps(
+      {}, "",
+      [&](const Product& p, int32_t shape) { return plan(launcher, p, kEngineAuto, shape); },
+      [&](const auto& problem) { plan(launcher, problem); });
 }
 
 }  // namespace onednn_ops::gpu

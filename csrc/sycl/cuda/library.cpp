@@ -87,14 +87,16 @@ class DriverLauncher {
 };
 
 // The tensors' device may not be the thread's current one, and a new thread has none.
-template <class Problem>
-void run(const Problem& problem, Context& context) {
+void run(const std::vector<Step>& steps, Context& context) {
   Device& device = Device::at(context.device);
   DriverLauncher launcher(device, context.stream);
   Handle popped;
   driver().push_context(device.context);
   try {
-    context.ran = plan(launcher, problem, context);
+    context.ran = run_steps(
+        steps, "portable",
+        [&](const Product& p, int32_t shape) { return plan(launcher, p, context.engine, shape); },
+        [&](const auto& problem) { plan(launcher, problem); });
   } catch (...) {
     driver().pop_context(&popped);
     throw;
@@ -105,4 +107,4 @@ void run(const Problem& problem, Context& context) {
 }  // namespace
 }  // namespace onednn_ops::gpu::cuda
 
-ONEDNN_OPS_EXPORT_ALL(onednn_ops::gpu::cuda::run)
+ONEDNN_OPS_EXPORT_RUN(onednn_ops::gpu::cuda::run)

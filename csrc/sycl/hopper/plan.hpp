@@ -73,7 +73,8 @@ inline TensorMapSpec map_of(const Lines& lines, int64_t groups, uint32_t box_lin
 }
 
 inline bool supports(const Product& p) {
-  return suits_matrix_hardware(p, Decode::kTiling) && movable(a_lines(p)) && movable(b_lines(p));
+  return !p.a_rows && p.gate.layout == kGateNone && suits_matrix_hardware(p, Decode::kTiling) &&
+         movable(a_lines(p)) && movable(b_lines(p));
 }
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Launcher>
@@ -100,15 +101,15 @@ void launch(Launcher& launcher, const Product& p, int32_t* tile_counter) {
 }
 
 template <class Launcher>
-const char* plan(Launcher& launcher, const Product& p, const Context& context) {
+const char* plan(Launcher& launcher, const Product& p, int32_t shape) {
   return with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) -> const char* {
     if constexpr (a_dense_k) {
-      if (wanted_shape(p, context, Decode::kRows / 2, 0) == kShapeDecode) {
+      if (wanted_shape(p, shape, Decode::kRows / 2, 0) == kShapeDecode) {
         launch<Decode, type, a_dense_k, b_dense_k>(launcher, p, nullptr);
         return "hopper:decode";
       }
     }
-    launch<Large, type, a_dense_k, b_dense_k>(launcher, p, context.tile_counter);
+    launch<Large, type, a_dense_k, b_dense_k>(launcher, p, p.tile_counter);
     return "hopper:large";
   });
 }

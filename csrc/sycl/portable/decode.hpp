@@ -29,10 +29,12 @@ struct DecodeKernel {
       for (int row = 0; row < kRows; ++row) partial[slice][row][col] = sums[row];
       sycl::group_barrier(item.get_group());
 
-      if (id < kRows * kCols) {
-        float total[1] = {};
-        for (int s = 0; s < kSlices; ++s) total[0] += partial[s][id / kCols][id % kCols];
-        finish_run(p, tile, id / kCols, id % kCols, total);
+      if (id < kRows * kCols / 2) {  // two columns, which an interleaved gate needs together
+        const int row = 2 * id / kCols, first = 2 * id % kCols;
+        float totals[2] = {};
+        for (int s = 0; s < kSlices; ++s)
+          totals[0] += partial[s][row][first], totals[1] += partial[s][row][first + 1];
+        finish_run(p, tile, row, first, totals);
       }
       sycl::group_barrier(item.get_group());
     });
@@ -48,7 +50,8 @@ struct DecodeKernel {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         if (row >= tile.rows) continue;
-        load_run(p.a, offset_of(p.a, tile.group, tile.row + row, k), p.a.col_stride, count, a);
+        load_run(p.a, offset_of(p.a, tile.group, row_of_a(p, tile.row + row), k), p.a.col_stride,
+                 count, a);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) sums[row] += a[i] * b[i];
       }

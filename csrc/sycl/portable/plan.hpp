@@ -12,8 +12,8 @@ inline constexpr int kWorkItems = 256;
 inline constexpr Tiling<int64_t> kTiled{64, 64}, kDecode{4, 32};
 
 template <class Launcher>
-const char* plan(Launcher& launcher, const Product& p, const Context& context) {
-  if (wanted_shape(p, context, kDecode.rows, 0) == kShapeDecode) {
+const char* plan(Launcher& launcher, const Product& p, int32_t shape) {
+  if (wanted_shape(p, shape, kDecode.rows, 0) == kShapeDecode) {
     launcher.template launch<DecodeKernel>(
         p, {resident_groups(launcher, kDecode.most(p), 8), kWorkItems});
     return "portable:decode";

@@ -22,14 +22,17 @@ struct TiledKernel {
     int side, k, sides_left;
     bool along_k;
 
+    // Side i is line first + i of the matrix, or the one that `picked` names there.
     ONEDNN_OPS_INLINE Loader(const Matrix& matrix, int64_t origin, int64_t side_stride,
-                             int64_t k_stride, int sides, int id)
-        : matrix(matrix), k_stride(k_stride), along_k(k_stride == 1) {
+                             int64_t k_stride, int64_t first, int sides, const int32_t* picked,
+                             int id)
+        : matrix(matrix), k_stride(k_stride), along_k(k_stride == 1 || picked) {
       side = along_k ? id / (kStep / kRun) : id % (kSide / kRun) * kRun;
       k = along_k ? id % (kStep / kRun) * kRun : id / (kSide / kRun);
-      offset = origin + side * side_stride + k * k_stride;
-      stride = along_k ? 1 : side_stride;
       sides_left = sides - side;
+      const int64_t line = picked && sides_left > 0 ? picked[first + side] : first + side;
+      offset = origin + line * side_stride + k * k_stride;
+      stride = along_k ? k_stride : side_stride;
     }
 
     ONEDNN_OPS_INLINE void load(int64_t done, int64_t depth, float (&run)[kRun]) const {
@@ -53,10 +56,10 @@ struct TiledKernel {
     const int row = id / (kSide / kRun) * kRun, col = id % (kSide / kRun) * kRun;
 
     for_each_tile(p, kTiled, item, [&](const Tile<int64_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      const Loader a(p.a, offset_of(p.a, tile.group, tile.row, tile.k), p.a.row_stride,
-                     p.a.col_stride, tile.rows, id);
-      const Loader b(p.b, offset_of(p.b, tile.group, tile.k, tile.col), p.b.col_stride,
-                     p.b.row_stride, tile.cols, id);
+      const Loader a(p.a, offset_of(p.a, tile.group, 0, tile.k), p.a.row_stride, p.a.col_stride,
+                     tile.row, tile.rows, p.a_rows, id);
+      const Loader b(p.b, offset_of(p.b, tile.group, tile.k, 0), p.b.col_stride, p.b.row_stride,
+                     tile.col, tile.cols, nullptr, id);
       float sums[kRun][kRun] = {}, next_a[kRun], next_b[kRun];
       a.load(0, tile.depth, next_a);
       b.load(0, tile.depth, next_b);

@@ -2,25 +2,42 @@
 #include <sycl/sycl.hpp>
 
 #include "common/exports.hpp"
-#include "sycl/gradients.hpp"
+#include "sycl/kernels.hpp"
 #include "sycl/plan.hpp"
-#include "sycl/portable/decode.hpp"
-#include "sycl/portable/tiled.hpp"
 #include "sycl/queue/launcher.hpp"
 
 namespace onednn_ops::gpu {
 namespace {
 
-template <class Problem>
-void run(const Problem& problem, Context& context) {
+OnednnOpsXmxCall ask_xmx(const Context& context, const Product& p, int32_t shape,
+                         uint64_t trusted) {
+  OnednnOpsXmxCall call{context.stream, nullptr, trusted, 0, shape};
+  if (const auto engine = reinterpret_cast<decltype(&onednn_ops_product)>(context.xmx_product))
+    if (const char* error = engine(&p, &call)) throw std::runtime_error(error);
+  return call;
+}
+
+void run(const std::vector<Step>& steps, Context& context) {
+  context.untested = 0;
+  for (const Step& step : steps)
+    if (step.kind == kKindProduct)
+      context.untested |=
+          ask_xmx(context, step.problem.product, step.shape, 0).variant & ~context.tested;
+  if (context.untested) return;
+
   QueueLauncher launcher(context.stream);
-  context.ran = plan(launcher, problem, context);
+  const auto multiply = [&](const Product& p, int32_t shape) {
+    const char* const ran = ask_xmx(context, p, shape, context.trusted).ran;
+    return ran ? ran : plan(launcher, p, context.engine, shape);
+  };
+  context.ran =
+      run_steps(steps, "portable", multiply, [&](const auto& problem) { plan(launcher, problem); });
 }
 
 }  // namespace
 }  // namespace onednn_ops::gpu
 
-ONEDNN_OPS_EXPORT_ALL(onednn_ops::gpu::run)
+ONEDNN_OPS_EXPORT_RUN(onednn_ops::gpu::run)
 
 const char* onednn_ops_cpu_queue(void** queue) {
   return onednn_ops::guarded([&] {

@@ -53,11 +53,14 @@ ONEDNN_OPS_INLINE Product tied_to(const Tile<int32_t>& tile, Product p) {
   const int32_t zero = tile.row >> 31;
   const auto tie = [&](Matrix& matrix) { matrix.row_stride += zero, matrix.type += zero; };
   tie(p.bias);
+  tie(p.residual);
   tie(p.out);
   tie(p.pre_activation);
   p.activation.algorithm += zero;
   p.activation.alpha += zero;
   p.activation.beta += zero;
+  p.gate.layout += zero;
+  p.gate.limit += zero;
   return p;
 }
 
@@ -72,14 +75,24 @@ ONEDNN_OPS_INLINE void finish_fragments(const Product& p, const Tile<int32_t>& t
   Sums waiting[kCount];
   ONEDNN_OPS_EACH_FRAGMENT
   for (int i = 0; i < kCount; ++i) waiting[i] = sums[i / kAcross][i % kAcross];
+  // An even lane finishes both columns of an interleaved gate, one after the other.
+  const bool paired = tied.gate.layout == kGateInterleaved;
 #pragma nounroll
-  for (int i = 0; i < kCount; ++i) {
+  for (int turn = 0; turn < kCount << paired; ++turn) {
+    const int i = turn >> paired, second = turn & paired;
     const Sums fragment = waiting[i];
     float run[kFragmentRows];
 #pragma unroll
     for (int r = 0; r < kFragmentRows; ++r) run[r] = fragment[r];
+    if (second) {
+#pragma unroll
+      for (float& sum : run)
+        sum =
+            sycl::permute_group_by_xor(sycl::ext::oneapi::this_work_item::get_sub_group(), sum, 1);
+    }
+    if (col & paired) continue;
     finish_run<Along::kColumn>(tied, tile, row + i / kAcross * kFragmentRows,
-                               col + i % kAcross * S::kLanes, run);
+                               col + i % kAcross * S::kLanes + second, run);
   }
 }
 

@@ -22,18 +22,18 @@ using Instructions = Intrinsics;
 #endif
 
 template <class Engine>
-void run(const Product& p, Context& context) {
+void run(const Product& p, OnednnOpsXmxCall& call) {
   using Decode = typename Engine::Decode;
   using Medium = typename Engine::Medium;
-  if (!suits_matrix_hardware(p, Decode::kTiling) || !Engine::supports(p)) return;
+  if (p.a_rows || !suits_matrix_hardware(p, Decode::kTiling) || !Engine::supports(p)) return;
   // An `a` that is dense along its rows comes from a weight gradient, which is never thin.
-  context.shape =
-      a_is_dense_k(p) ? wanted_shape(p, context, Decode::kRows, Medium::kRows) : kShapeLarge;
-  context.variant = uint64_t{1} << (8 * context.shape + 4 * (p.a.type == kFloat16) +
-                                    2 * a_is_dense_k(p) + b_is_dense_k(p));
-  if (!(context.variant & context.trusted)) return;
+  call.shape =
+      a_is_dense_k(p) ? wanted_shape(p, call.shape, Decode::kRows, Medium::kRows) : kShapeLarge;
+  call.variant = uint64_t{1} << (8 * call.shape + 4 * (p.a.type == kFloat16) + 2 * a_is_dense_k(p) +
+                                 b_is_dense_k(p));
+  if (!(call.variant & call.trusted)) return;
 
-  QueueLauncher launcher(context.stream);
+  QueueLauncher launcher(call.queue);
   with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) {
     const auto launch = [&](auto shape) {
       using S = decltype(shape);
@@ -45,12 +45,12 @@ void run(const Product& p, Context& context) {
       });
     };
     if constexpr (a_dense_k) {
-      if (context.shape == kShapeDecode) return launch(Decode{});
-      if (context.shape == kShapeMedium) return launch(Medium{});
+      if (call.shape == kShapeDecode) return launch(Decode{});
+      if (call.shape == kShapeMedium) return launch(Medium{});
     }
     launch(typename Engine::template Large<a_dense_k, b_dense_k>{});
   });
-  context.ran = Engine::kNames[context.shape - kShapeDecode];
+  call.ran = Engine::kNames[call.shape - kShapeDecode];
 }
 
 }  // namespace onednn_ops::gpu::xmx

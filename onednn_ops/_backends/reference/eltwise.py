@@ -1,7 +1,4 @@
-"""The `reference` backend: plain PyTorch, which is also the specification.
-
-It reads the offsets on the host, so on a GPU it syncs.
-"""
+"""The activations and the gate, each beside its derivative."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._eltwise import Activation
-from .problems import EltwiseBackward, GroupSums, Problem, Product, for_each_group, spans
+from ..._eltwise import Activation
+from ..._gate import Gating
 
 _Formula = Callable[[Tensor, float, float], Tensor]
 
@@ -81,51 +78,39 @@ _ELTWISE: dict[str, tuple[_Formula, _Formula]] = {
 }
 
 
-def _eltwise(x: Tensor, activation: Activation, out: Tensor, *, derivative: bool) -> Tensor:
+def activate(x: Tensor, activation: Activation, like: Tensor, derivative: bool = False) -> Tensor:
+    """In float64 if `like` is, and otherwise in float32, whose thresholds the kernels have."""
     algorithm, alpha, beta = activation
-    if out.dtype != torch.float64:  # a formula's thresholds are float32's
-        x = x.float()
-    return _ELTWISE[algorithm][derivative](x, alpha, beta)
+    if not algorithm:
+        return torch.ones_like(x) if derivative else x
+    return _ELTWISE[algorithm][derivative](
+        x if like.dtype == torch.float64 else x.float(), alpha, beta
+    )
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    # float64 is beyond the reach of torch's TF32 flags, but not every device has it.
-    has_float64 = tensor.device.type in ("cpu", "cuda") or tensor.dtype == torch.float64
-    return tensor.double() if has_float64 else tensor.float()
+def split(z: Tensor, gate: Gating) -> tuple[Tensor, ...]:
+    """Views of g and u."""
+    return (z[..., ::2], z[..., 1::2]) if gate[0] == "interleaved" else z.tensor_split(2, -1)
 
 
-def _product(p: Product) -> None:
-    p.out.zero_()
-    if p.pre_activation is not None:
-        p.pre_activation.zero_()
-    for group, (where, a, b) in enumerate(for_each_group(p)):
-        if len(a) == 0:
-            continue
-        value = _wide(a) @ _wide(b)
-        if p.bias is not None:
-            value += p.bias[group]
-        if p.pre_activation is not None:
-            p.pre_activation[where] = value
-        if p.activation[0]:
-            value = _eltwise(value, p.activation, p.a, derivative=False)
-        p.out[where] = value
+def activate_gated(z: Tensor, activation: Activation, gate: Gating, like: Tensor) -> Tensor:
+    layout, limit, linear_offset = gate
+    if layout == "none":
+        return activate(z, activation, like)
+    g, u = split(z, gate)
+    return activate(g.clamp(max=limit), activation, like) * (u.clamp(-limit, limit) + linear_offset)
 
 
-def _eltwise_backward(p: EltwiseBackward) -> None:
-    p.out.copy_(p.grad * _eltwise(p.pre_activation, p.activation, p.out, derivative=True))
-
-
-def _group_sums(p: GroupSums) -> None:
-    for group, rows in enumerate(spans(p.offsets, len(p.rows))):
-        p.out[group] = _wide(p.rows[rows]).sum(0)
-
-
-def solve(problem: Problem, engine: str) -> str:
-    with torch.no_grad(), torch._C._DisableAutocast():
-        if isinstance(problem, Product):
-            _product(problem)
-        elif isinstance(problem, EltwiseBackward):
-            _eltwise_backward(problem)
-        else:
-            _group_sums(problem)
-    return "torch"
+def gated_gradient(
+    z: Tensor, grad: Tensor, activation: Activation, gate: Gating, like: Tensor
+) -> Tensor:
+    layout, limit, linear_offset = gate
+    if layout == "none":
+        return grad * activate(z, activation, like, derivative=True)
+    (g, u), result = split(z, gate), torch.empty_like(z)
+    grad_g, grad_u = split(result, gate)
+    slope = activate(g.clamp(max=limit), activation, like, derivative=True)
+    grad_g.copy_(torch.where(g > limit, 0, grad * (u.clamp(-limit, limit) + linear_offset) * slope))
+    value = activate(g.clamp(max=limit), activation, like)
+    grad_u.copy_(torch.where(u.abs() > limit, 0, grad * value))
+    return result

@@ -1,0 +1,185 @@
+// What an MoE layer does around its products, a short run of one row at a time.
+#pragma once
+#include "common/access.hpp"
+#include "common/eltwise.hpp"
+#include "common/gate.hpp"
+#include "common/tiles.hpp"
+
+namespace onednn_ops {
+
+inline constexpr int32_t kSkipped = -1;
+
+ONEDNN_OPS_INLINE int32_t expert_of(const Route& p, int32_t token, int32_t choice) {
+  const int64_t id = load_index(p.ids.data, p.ids.type, offset_of(p.ids, 0, token, choice));
+  return id >= 0 && id < p.experts ? id : kSkipped;
+}
+
+template <int N>
+ONEDNN_OPS_INLINE void gather_run(const Gather& p, int64_t row, int64_t col) {
+  const int count = lesser<int64_t>(N, p.cols - col);
+  float values[N];
+  load_run(p.in, offset_of(p.in, 0, p.in_rows[row], col), p.in.col_stride, count, values);
+  store_run(p.out, offset_of(p.out, 0, row, col), count, values);
+}
+
+// The loads of `Batch` slots are issued together, so that a GPU waits for memory once.
+template <int N, int Batch>
+ONEDNN_OPS_INLINE void combine_run(const Combine& p, int64_t token, int64_t col) {
+  const int count = lesser<int64_t>(N, p.cols - col);
+  float sums[N] = {};
+  for (int64_t first = 0; first < p.top_k; first += Batch) {
+    const int slots = lesser<int64_t>(Batch, p.top_k - first);
+    int32_t rows[Batch];
+    float weights[Batch];
+#pragma GCC unroll 8
+    for (int j = 0; j < Batch; ++j) {
+      rows[j] = j < slots ? p.row_of_slot[token * p.top_k + first + j] : kSkipped;
+      weights[j] = 1;
+    }
+    if (p.weights.data)
+      load_run(p.weights, offset_of(p.weights, 0, token, first), p.weights.col_stride, slots,
+               weights);
+
+    with_float_type(p.in.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+      using T = decltype(type);
+      const T* top = static_cast<const T*>(p.in.data) + col;
+      Run<T, N> runs[Batch] = {};
+      if (count == N && Run<T, N>::fits(top) && Run<T, N>::fits(top + p.in.row_stride)) {
+#pragma GCC unroll 8
+        for (int j = 0; j < Batch; ++j)
+          if (rows[j] != kSkipped) runs[j].read(top + rows[j] * p.in.row_stride);
+      } else {
+#pragma GCC unroll 8
+        for (int j = 0; j < Batch; ++j) {
+          ONEDNN_OPS_EACH_LANE
+          for (int i = 0; i < N; ++i)
+            if (rows[j] != kSkipped && i < count)
+              runs[j].elements[i] = top[rows[j] * p.in.row_stride + i];
+        }
+      }
+#pragma GCC unroll 8
+      for (int j = 0; j < Batch; ++j) {
+        const float weight = rows[j] == kSkipped ? 0.f : weights[j];
+        ONEDNN_OPS_EACH_LANE
+        for (int i = 0; i < N; ++i) sums[i] += weight * widen(runs[j].elements[i]);
+      }
+    });
+  }
+  store_run(p.out, offset_of(p.out, 0, token, col), count, sums);
+}
+
+// One slot of a GateBackward. The gradient of its routing weight is <grad_out, expert's result>,
+// which equals <grad, second product's input> + <grad_out, down_bias>. So that result is not kept.
+class SlotBackward {
+ public:
+  ONEDNN_OPS_INLINE SlotBackward(const GateBackward& p, int64_t slot)
+      : p_(p), place_(divide(slot, p.top_k)), row_(p.row_of_slot[slot]) {
+    weight_ = load_one(p.weights, offset_in(p.weights));
+  }
+
+  ONEDNN_OPS_INLINE bool skipped() const { return row_ == kSkipped; }
+
+  // Stores a run of the results, and adds its terms of the weight's gradient to `terms`.
+  template <int N>
+  ONEDNN_OPS_INLINE void run(int64_t col, float (&terms)[N]) const {
+    const int count = lesser<int64_t>(N, p_.cols - col);
+    const bool gated = p_.gate.layout != kGateNone;
+    float g[N], u[N] = {}, grad[N] = {}, inputs[N], values[N], slopes[N];
+    load_pre_activation(col, count, g, u);
+    if (p_.grad.data) load_run(p_.grad, offset_of(p_.grad, 0, row_, col), 1, count, grad);
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) inputs[i] = gate_input(p_.gate, g[i]);
+    activate_with_slopes(p_.activation, inputs, values, slopes);
+
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) {
+      const float factor = gated ? linear_factor(p_.gate, u[i]) : 1.f;
+      const float scaled = weight_ * grad[i], result = values[i] * factor;
+      terms[i] += i < count ? grad[i] * result : 0.f;
+      g[i] = through_gate_input(p_.gate, g[i], scaled * factor * slopes[i]);
+      u[i] = through_linear_factor(p_.gate, u[i], scaled * values[i]);
+      values[i] = weight_ * result;
+    }
+    if (p_.grad_pre_activation.data) store_grad_pre_activation(col, count, g, u);
+    if (p_.weighted.data)
+      store_run(p_.weighted, offset_of(p_.weighted, 0, row_, col), count, values);
+  }
+
+  ONEDNN_OPS_INLINE bool has_bias_terms() const {
+    return p_.down_bias.data && p_.grad_weights.data;
+  }
+
+  ONEDNN_OPS_INLINE int64_t find_expert() const {
+    int64_t low = 0;
+    for (int64_t high = p_.groups.count - 1; low < high;) {
+      const int64_t middle = (low + high) >> 1;
+      const bool before = load_index(p_.groups.ends, p_.groups.type, middle) <= row_;
+      low = before ? middle + 1 : low;
+      high = before ? high : middle;
+    }
+    return low;
+  }
+
+  template <int N>
+  ONEDNN_OPS_INLINE void add_bias_terms(int64_t expert, int64_t col, float (&terms)[N]) const {
+    const int count = lesser<int64_t>(N, p_.out_cols - col);
+    const auto load = [&](const Matrix& from, int64_t row,
+                          float (&to)[N]) ONEDNN_OPS_INLINE_LAMBDA {
+      load_run(from, offset_of(from, 0, row, col), from.col_stride, count, to);
+    };
+    float grad[N], bias[N];
+    load(p_.grad_out, place_.quotient, grad);
+    load(p_.down_bias, expert, bias);
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) terms[i] += grad[i] * bias[i];
+  }
+
+  ONEDNN_OPS_INLINE void finish(float sum_of_terms) const {
+    const float total[] = {sum_of_terms};
+    if (p_.grad_weights.data) store_run(p_.grad_weights, offset_in(p_.grad_weights), 1, total);
+    if (p_.row_weights && !skipped()) p_.row_weights[row_] = weight_;
+  }
+
+ private:
+  ONEDNN_OPS_INLINE int64_t offset_in(const Matrix& by_slot) const {
+    return offset_of(by_slot, 0, place_.quotient, place_.remainder);
+  }
+
+  template <int N>
+  ONEDNN_OPS_INLINE void load_pre_activation(int64_t col, int count, float (&g)[N],
+                                             float (&u)[N]) const {
+    const Matrix& from = p_.pre_activation;
+    if (p_.gate.layout == kGateInterleaved) {
+      float pairs[2 * N];
+      load_run(from, offset_of(from, 0, row_, 2 * col), 1, 2 * count, pairs);
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N; ++i) g[i] = pairs[2 * i], u[i] = pairs[2 * i + 1];
+      return;
+    }
+    const int64_t offset = offset_of(from, 0, row_, col);
+    load_run(from, offset, 1, count, g);
+    if (p_.gate.layout == kGateHalves) load_run(from, offset + p_.cols, 1, count, u);
+  }
+
+  template <int N>
+  ONEDNN_OPS_INLINE void store_grad_pre_activation(int64_t col, int count, const float (&g)[N],
+                                                   const float (&u)[N]) const {
+    const Matrix& to = p_.grad_pre_activation;
+    if (p_.gate.layout == kGateInterleaved) {
+      float pairs[2 * N];
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N; ++i) pairs[2 * i] = g[i], pairs[2 * i + 1] = u[i];
+      return store_run(to, offset_of(to, 0, row_, 2 * col), 2 * count, pairs);
+    }
+    const int64_t offset = offset_of(to, 0, row_, col);
+    store_run(to, offset, count, g);
+    if (p_.gate.layout == kGateHalves) store_run(to, offset + p_.cols, count, u);
+  }
+
+  const GateBackward& p_;
+  const Division<int64_t> place_;  // the token, and which of its choices
+  const int32_t row_;
+  float weight_;
+};
+
+}  // namespace onednn_ops

@@ -1,0 +1,7 @@
+// The kernels that every device can compile.
+#pragma once
+#include "sycl/gradients.hpp"
+#include "sycl/moe.hpp"
+#include "sycl/portable/decode.hpp"
+#include "sycl/portable/tiled.hpp"
+#include "sycl/route.hpp"

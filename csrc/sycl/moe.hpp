@@ -1,0 +1,61 @@
+// The kernels that move an MoE layer's rows: to the experts, back from them, and through the gate.
+#pragma once
+#include "common/moe.hpp"
+#include "sycl/moe_plan.hpp"
+#include "sycl/runs.hpp"
+
+namespace onednn_ops::gpu {
+
+struct GatherKernel {
+  using S = RunShape;
+  Gather p;
+
+  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+    for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+      gather_run<S::kRun>(p, row, col);
+    });
+  }
+};
+
+struct CombineKernel {
+  using S = RunShape;
+  Combine p;
+
+  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+    for_each_run(item, p.tokens, p.cols, [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+      combine_run<S::kRun, 4>(p, token, col);
+    });
+  }
+};
+
+struct GateBackwardKernel {
+  using S = RunShape;
+  GateBackward p;
+
+  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+    const sycl::sub_group lanes = item.get_sub_group();
+    const int first = lanes.get_local_linear_id() * S::kRun;
+    const int step = lanes.get_local_linear_range() * S::kRun;
+    const int64_t sub_groups = lanes.get_group_linear_range();
+
+    for (int64_t index = item.get_group(0) * sub_groups + lanes.get_group_linear_id();
+         index < p.tokens * p.top_k; index += item.get_group_range(0) * sub_groups) {
+      const SlotBackward slot(p, index);
+      float terms[S::kRun] = {}, sum = 0;
+      if (!slot.skipped()) {
+        for (int64_t col = first; col < p.cols; col += step) slot.run(col, terms);
+        if (slot.has_bias_terms()) {
+          const int64_t expert = slot.find_expert();
+          for (int64_t col = first; col < p.out_cols; col += step)
+            slot.add_bias_terms(expert, col, terms);
+        }
+      }
+#pragma unroll
+      for (const float term : terms) sum += term;
+      sum = sycl::reduce_over_group(lanes, sum, sycl::plus<float>());
+      if (lanes.leader()) slot.finish(sum);
+    }
+  }
+};
+
+}  // namespace onednn_ops::gpu

@@ -1,0 +1,64 @@
+"""The memory that a plan touches: its arguments, its results and its workspaces."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .problems import Problem
+
+# Solves some of a plan's problems in one call's buffers, and names what ran.
+Runner = Callable[[Sequence[Tensor]], str]
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def tensors_of(problem: Problem) -> dict[str, Tensor]:
+    return {name: value for name, value in problem._asdict().items() if isinstance(value, Tensor)}
+
+
+class Buffers:
+    """Numbers the meta tensors of a plan by their storage. A call has a real tensor for each."""
+
+    def __init__(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        self._stand_ins = [*arguments, *results]
+        self._index = {_storage(tensor): i for i, tensor in enumerate(self._stand_ins)}
+        self._new = [(t.shape, t.stride(), t.dtype) for t in results]
+
+    def add_workspaces(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            for tensor in tensors_of(problem).values():
+                if _storage(tensor) not in self._index:
+                    self._index[_storage(tensor)] = len(self._stand_ins)
+                    self._stand_ins.append(tensor)
+                    elements = tensor.untyped_storage().nbytes() // tensor.itemsize
+                    self._new.append((torch.Size([elements]), (1,), tensor.dtype))
+
+    def allocate(self, device: torch.device) -> list[Tensor]:
+        """The results, and then the workspaces."""
+        return [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype in self._new
+        ]
+
+    def locate(self, tensor: Tensor) -> tuple[int, int]:
+        return self._index[_storage(tensor)], int(tensor.storage_offset()) * tensor.itemsize
+
+    def in_torch(self, problems: Sequence[Problem], solve: Callable[..., None]) -> Runner:
+        """For a backend whose `solve(problem)` takes real tensors."""
+
+        def real(tensor: Tensor, buffers: Sequence[Tensor]) -> Tensor:
+            buffer = buffers[self._index[_storage(tensor)]]
+            offset = buffer.storage_offset() + tensor.storage_offset()
+            return buffer.as_strided(tensor.shape, tensor.stride(), offset)
+
+        def run(buffers: Sequence[Tensor]) -> str:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                for problem in problems:
+                    views = {name: real(t, buffers) for name, t in tensors_of(problem).items()}
+                    solve(problem._replace(**views))  # type: ignore[arg-type]
+            return "torch"
+
+        return run

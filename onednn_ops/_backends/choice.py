@@ -1,0 +1,70 @@
+"""Picks a backend, as the environment variables ask."""
+
+import functools
+import os
+import warnings
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from . import abi, cpu, sycl
+from .library import UnavailableError
+
+_BACKENDS = ("auto", "cpu", "sycl", "reference")
+_ENGINES = (*abi.ENGINES, *cpu.VARIANTS)
+Environment = tuple[bytes | None, ...]
+
+
+class Settings(NamedTuple):
+    backend: str
+    engine: str
+    verbose: bool
+
+
+def environment() -> Environment:
+    """Read at every call, so from os.environ's own dict, which is twenty times as fast."""
+    get = os.environ._data.get  # type: ignore[attr-defined]
+    return get(b"ONEDNN_OPS_BACKEND"), get(b"ONEDNN_OPS_ENGINE"), get(b"ONEDNN_OPS_VERBOSE")
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def _choice(variable: str, choices: Collection[str]) -> str:
+    value = os.environ.get(variable) or "auto"
+    if value not in choices:
+        raise ValueError(f"{variable} must be one of {', '.join(choices)}; got {value!r}")
+    return value
+
+
+def settings() -> Settings:
+    return Settings(
+        _choice("ONEDNN_OPS_BACKEND", _BACKENDS),
+        _choice("ONEDNN_OPS_ENGINE", _ENGINES),
+        is_set("ONEDNN_OPS_VERBOSE"),
+    )
+
+
+@functools.cache
+def _automatic(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    try:
+        sycl.library_for(device)
+    except UnavailableError as error:
+        warnings.warn(f"{device} tensors get plain PyTorch, which is slow. {error}", stacklevel=2)
+        return "reference"
+    return "sycl"
+
+
+def backend_for(device: torch.device, float64: bool, settings: Settings) -> str:
+    forced = settings.backend
+    if forced == "auto":
+        return "reference" if float64 else _automatic(device)
+    if forced != "reference" and float64:
+        raise UnavailableError(f"ONEDNN_OPS_BACKEND={forced} has no float64: unset the variable")
+    if forced == "cpu" and device.type != "cpu":
+        raise UnavailableError(f"ONEDNN_OPS_BACKEND=cpu cannot take tensors on {device}")
+    return forced

@@ -1,0 +1,132 @@
+"""Writes problems into the C structs. In a struct's values, a tensor stands for its address."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._eltwise import Activation
+from .._gate import LAYOUTS, Gating
+from . import abi, problems
+
+# The buffer that holds a tensor, and the tensor's offset there in bytes.
+Locate = Callable[[Tensor], tuple[int, int]]
+_Values = tuple[Any, ...]
+_KINDS = {struct.__name__: kind for kind, struct in enumerate(abi.PROBLEMS.values())}
+
+
+def _matrix(tensor: Tensor | None) -> _Values | None:
+    if tensor is None:
+        return None
+    return tensor, *(0, 0, 0, *tensor.stride())[-3:], abi.TYPES[tensor.dtype]
+
+
+def _broadcast(tensor: Tensor | None) -> _Values | None:
+    if tensor is None:
+        return None
+    sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
+    strides = (stride * (size > 1) for size, stride in sizes_and_strides)
+    return tensor, *(0, 0, 0, *strides)[-3:], abi.TYPES[tensor.dtype]
+
+
+def _groups(offsets: Tensor | None, count: int, step: int = 0) -> _Values:
+    if offsets is None:
+        return None, count, step, None
+    return offsets, len(offsets), 0, abi.TYPES[offsets.dtype]
+
+
+def _eltwise(activation: Activation) -> _Values:
+    return abi.ALGORITHM_CODES[activation[0]], *activation[1:]
+
+
+def _gate(gate: Gating) -> _Values:
+    return LAYOUTS.index(gate[0]), *gate[1:]
+
+
+@functools.singledispatch
+def _values(problem: problems.Problem) -> _Values:
+    raise NotImplementedError(type(problem))
+
+
+@_values.register
+def _product(p: problems.Product) -> _Values:
+    return (
+        *map(_matrix, (p.a, p.b)),
+        *map(_broadcast, (p.bias, p.residual)),
+        *map(_matrix, (p.out, p.pre_activation)),
+        _groups(p.offsets, p.out.shape[:-2].numel()),
+        *(p.a_rows, p.tile_counter),
+        *(p.out.shape[-2], p.b.shape[-1], p.a.shape[-1]),
+        *(p.ragged, p.residual_scale, _eltwise(p.activation), _gate(p.gate)),
+    )
+
+
+@_values.register
+def _eltwise_backward(p: problems.EltwiseBackward) -> _Values:
+    return *map(_matrix, (p.grad, p.pre_activation, p.out)), *p.out.shape, _eltwise(p.activation)
+
+
+@_values.register
+def _group_sums(p: problems.GroupSums) -> _Values:
+    groups = _groups(p.offsets, len(p.out), p.step)
+    return _matrix(p.rows), _matrix(p.out), groups, p.row_weights, *p.rows.shape
+
+
+@_values.register
+def _route(p: problems.Route) -> _Values:
+    parts, chunks = p.parts(), 1 if p.counts is None else len(p.counts)
+    return _matrix(p.ids), *parts, p.counts, *p.ids.shape, len(parts[0]), chunks
+
+
+@_values.register
+def _gather(p: problems.Gather) -> _Values:
+    return _matrix(p.source), _matrix(p.out), p.source_rows, *p.out.shape
+
+
+@_values.register
+def _combine(p: problems.Combine) -> _Values:
+    matrices = map(_matrix, (p.rows, p.weights, p.out))
+    return *matrices, p.row_of_slot, *p.row_of_slot.shape, p.out.shape[1]
+
+
+@_values.register
+def _gate_backward(p: problems.GateBackward) -> _Values:
+    cols = p.pre_activation.shape[1] // (1 if p.gate[0] == "none" else 2)
+    return (
+        *map(_matrix, (p.pre_activation, p.grad, p.weights, p.grad_out, p.down_bias)),
+        *map(_matrix, (p.grad_pre_activation, p.weighted, p.grad_weights)),
+        *(_groups(p.offsets, 0), p.row_of_slot, p.out),
+        *(*p.weights.shape, cols, p.grad_out.shape[1], _eltwise(p.activation), _gate(p.gate)),
+    )
+
+
+class Encoded:
+    """Problems as a C program, which each call runs on buffers of its own."""
+
+    def __init__(
+        self, steps: Sequence[problems.Problem], locate: Locate, shapes: Sequence[int] = ()
+    ) -> None:
+        self.steps = (abi.Step * len(steps))()
+        self._locate = locate
+        self._found: list[tuple[int, int]] = []
+        for index, (step, problem) in enumerate(zip(self.steps, steps, strict=True)):
+            step.kind, step.shape = _KINDS[type(problem).__name__], shapes[index] if shapes else 0
+            self._fill(getattr(step.problem, list(abi.PROBLEMS)[step.kind]), _values(problem))
+        self._addresses = (abi.Address * len(self._found))(*self._found)
+        tables = map(ctypes.addressof, (self.steps, self._addresses))
+        self.program = ctypes.byref(abi.Program(*tables, len(steps), len(self._found)))
+        del self._locate  # it holds the plan's tensors
+
+    def _fill(self, struct: Any, values: _Values) -> None:
+        for (name, _), value in zip(struct._fields_, values, strict=True):
+            if isinstance(value, tuple):
+                self._fill(getattr(struct, name), value)
+            elif isinstance(value, Tensor):
+                buffer, offset = self._locate(value)
+                at = ctypes.addressof(struct) - ctypes.addressof(self.steps)
+                self._found.append((at + getattr(type(struct), name).offset, buffer))
+                setattr(struct, name, offset)
+            elif value is not None:
+                setattr(struct, name, value)

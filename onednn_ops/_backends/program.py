@@ -1,0 +1,96 @@
+"""An operator's plan, made once for some shapes, strides and types, and run on many tensors."""
+
+import sys
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from . import choice, cpu, reference, sycl, vendor
+from .buffers import Buffers, Runner, tensors_of
+from .problems import Copy, Plan, Problem, Product
+
+
+class _Part(NamedTuple):
+    """Problems in a row that one backend takes in one call."""
+
+    backend: str
+    run: Runner
+
+
+def _describe(problem: Problem) -> str:
+    return " ".join(
+        f"{name}:{'x'.join(map(str, tensor.shape))}:{str(tensor.dtype).removeprefix('torch.')}"
+        for name, tensor in tensors_of(problem).items()
+    )
+
+
+class Program:
+    def __init__(
+        self,
+        operator: str,
+        plan: Callable[..., Plan],
+        arguments: Sequence[Any],
+        device: torch.device,
+        settings: choice.Settings,
+    ) -> None:
+        """`arguments` hold meta tensors. `operator` names the call in the verbose log."""
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        steps = plan(*arguments)
+        results = cast(list[Tensor], next(steps))
+        problems = [p for p in cast("Sequence[Problem]", steps) if p.out.numel()]
+        self._buffers, self._device = Buffers(tensors, results), device
+        self._results = slice(len(tensors), len(tensors) + len(results))
+
+        float64 = any(tensor.dtype == torch.float64 for tensor in tensors)
+        self.backend = choice.backend_for(device, float64, settings)
+        self._parts = self._divide(problems, settings)
+        self._log = None
+        if settings.verbose:
+            main = [p for p in problems if isinstance(p, Product)] or problems
+            self._log = operator, _describe(main[0]) if main else ""
+
+    def _divide(self, problems: Sequence[Problem], settings: choice.Settings) -> list[_Part]:
+        device, engine, buffers = self._device, settings.engine, self._buffers
+        may_hand_over = settings.backend == engine == "auto" and self.backend != "reference"
+        steps: list[tuple[str, Problem]] = []
+        for problem in problems:
+            if may_hand_over and vendor.is_faster(problem, device):
+                steps.append(("vendor", problem))
+                continue
+            fitted = sycl.fit(problem, device, engine) if self.backend == "sycl" else [problem]
+            steps += [("copy" if isinstance(p, Copy) else self.backend, p) for p in fitted]
+        buffers.add_workspaces(problem for _, problem in steps)
+
+        parts = []
+        for backend, group in groupby(steps, key=lambda step: step[0]):
+            together = [problem for _, problem in group]
+            if backend == "cpu":
+                run = cpu.runner(together, buffers.locate, engine)
+            elif backend == "sycl":
+                run = sycl.runner(together, buffers.locate, device, engine)
+            else:
+                solve = vendor.solve if backend == "vendor" else reference.solve
+                run = buffers.in_torch(together, solve)
+            parts.append(_Part(backend, run))
+        return parts
+
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        buffers = tensors + self._buffers.allocate(self._device)
+        ran = self.execute(buffers)
+        if self._log:
+            # Where some steps were handed over, that is what a reader needs to know.
+            backend, name = max(ran, default=(self.backend, "empty"))
+            sys.stderr.write(f"onednn_ops,{self._log[0]},{backend},{name},{self._log[1]}\n")
+        return buffers[self._results]
+
+    def execute(self, buffers: Sequence[Tensor]) -> list[tuple[str, str]]:
+        """Returns each backend that ran, with its instruction set or engine."""
+        ran = []
+        for backend, run in self._parts:
+            name = run(buffers)
+            if backend != "copy":
+                ran.append((backend, name))
+        return ran

@@ -1,0 +1,9 @@
+"""The `reference` backend: plain PyTorch, which is also the specification.
+
+It reads the offsets on the host, so on a GPU it syncs.
+"""
+
+from . import moe, product
+from .base import solve
+
+__all__ = ["moe", "product", "solve"]

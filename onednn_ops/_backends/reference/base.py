@@ -1,0 +1,23 @@
+"""`solve`, with which each kind of problem registers."""
+
+import functools
+
+from torch import Tensor
+
+from ..problems import Copy, Problem
+
+
+def wide(tensor: Tensor) -> Tensor:
+    # float64 is beyond the reach of torch's TF32 flags, but not every device has it.
+    has_float64 = tensor.device.type in ("cpu", "cuda") or tensor.itemsize == 8
+    return tensor.double() if has_float64 else tensor.float()
+
+
+@functools.singledispatch
+def solve(problem: Problem) -> None:
+    raise NotImplementedError(type(problem))
+
+
+@solve.register
+def _copy(p: Copy) -> None:
+    p.out.copy_(p.source)

@@ -1,0 +1,77 @@
+"""The product, and the gradients of its epilogue."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from torch import Tensor
+
+from ..problems import EltwiseBackward, GroupSums, Product, Ragged
+from .base import solve, wide
+from .eltwise import activate, activate_gated
+
+
+def spans(offsets: Tensor, size: int) -> list[slice]:
+    """Each group's share, clamped as the kernels clamp it. This reads the offsets on the host."""
+    ends = accumulate((min(end, size) for end in offsets.tolist()), max, initial=0)
+    return [slice(begin, end) for begin, end in pairwise(ends)]
+
+
+def dense_products(p: Product) -> Iterator[Product]:
+    """The same work without offsets or a gather. It zeroes the rows past the last group."""
+    if p.offsets is None:
+        yield p
+        return
+
+    def share(tensor: Tensor | None, group: int) -> Tensor | None:
+        return tensor if tensor is None else tensor[group]
+
+    by_rows = p.ragged == Ragged.ROWS
+    parts = spans(p.offsets, len(p.out if by_rows else p.b))
+    for group, part in enumerate(parts):
+        where = part if by_rows else group
+        if by_rows:
+            a, b = p.a[part if p.a_rows is None else p.a_rows[part]], p.b[group]
+        else:
+            a, b = p.a[:, part], p.b[part]
+        kept = None if p.pre_activation is None else p.pre_activation[where]
+        if len(a):
+            yield Product(
+                p.out[where], a, b, None, share(p.bias, group), kept, p.activation, gate=p.gate
+            )
+    for result in (p.out, p.pre_activation) if by_rows else ():
+        if result is not None:
+            result[parts[-1].stop if parts else 0 :].zero_()
+
+
+def finish(p: Product, value: Tensor) -> None:
+    """Stores a dense product's pre-activation and result."""
+    if p.pre_activation is not None:
+        p.pre_activation.copy_(value)
+    p.out.copy_(activate_gated(value, p.activation, p.gate, p.a))
+
+
+@solve.register
+def _product(problem: Product) -> None:
+    for p in dense_products(problem):
+        value = wide(p.a) @ wide(p.b)
+        if p.bias is not None:
+            value = value + p.bias
+        if p.residual is not None:
+            value = value + p.residual_scale * wide(p.residual)
+        finish(p, value)
+
+
+@solve.register
+def _eltwise_backward(p: EltwiseBackward) -> None:
+    p.out.copy_(p.grad * activate(p.pre_activation, p.activation, p.out, derivative=True))
+
+
+@solve.register
+def _group_sums(p: GroupSums) -> None:
+    if p.offsets is None:
+        parts = [slice(group * p.step, (group + 1) * p.step) for group in range(len(p.out))]
+    else:
+        parts = spans(p.offsets, len(p.rows))
+    for out, part in zip(p.out, parts, strict=True):
+        rows = wide(p.rows[part])
+        out.copy_((rows if p.row_weights is None else rows * p.row_weights[part, None]).sum(0))

@@ -1,0 +1,115 @@
+"""The fused mixture-of-experts layer: its checks, its autograd, and the public function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _eltwise, _gate
+from .._eltwise import Activation, Eltwise
+from .._gate import Gate, Gating
+from . import checks, moe_native
+from .registry import autocast, composite, first_order, needs_autograd
+
+_PLAIN_GATE = Gate()
+
+
+class _Moe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: Activation, gate: Gating, *inputs: Tensor | None) -> Tensor:
+        out, pre_activation, routing = moe_native.forward(*inputs, *activation, *gate, True)
+        x, _, *parameters = inputs
+        ctx.save_for_backward(x, pre_activation, routing, *parameters)
+        ctx.options = *activation, *gate
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor, *saved: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, _, needs_x, _, *needs_parameters = ctx.needs_input_grad
+        wanted = needs_x, *needs_parameters
+        gradients = iter(moe_native.backward(grad, *saved, *ctx.options, wanted))
+        return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)
+
+
+@composite(
+    "moe(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down, *, "
+    "Tensor? up_bias=None, Tensor? down_bias=None, str activation='silu', float? alpha=None, "
+    "float? beta=None, str gate='halves', float? limit=None, float linear_offset=0.0) -> Tensor"
+)
+def _moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    alpha: float | None = None,
+    beta: float | None = None,
+    gate: str = "halves",
+    limit: float | None = None,
+    linear_offset: float = 0.0,
+) -> Tensor:
+    eltwise = _eltwise.resolve(activation, alpha, beta)
+    gating = _gate.resolve(gate, limit, linear_offset)
+    x, up, down = autocast(x, up, down)
+    inputs = x, expert_ids, expert_weights, up, down, up_bias, down_bias
+    if needs_autograd(*inputs):
+        return _Moe.apply(eltwise, gating, *inputs)
+    return moe_native.forward(*inputs, *eltwise, *gating, False)[0]
+
+
+def moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Eltwise | str | None = "silu",
+    gate: Gate | None = _PLAIN_GATE,
+) -> Tensor:
+    """For each token, the sum over its experts e of `weight * (down[e] @ hidden + down_bias[e])`.
+
+    `hidden` is `activation(g) * u`, where g and u are the halves of `up[e] @ x + up_bias[e]`.
+
+    Args:
+        x: `[T,H]`; float32, bfloat16, float16 or float64.
+        expert_ids: `[T,top_k]`, int32 or int64. An id outside `[0, E)` is skipped.
+        expert_weights: `[T,top_k]`. It may be float32 beside 16-bit data, as may the biases.
+        up: `[E,2I,H]`, or `[E,I,H]` without a gate. Transposed views are read in place.
+        down: `[E,H,I]`.
+        up_bias: `[E,2I]`, or `[E,I]` without a gate.
+        down_bias: `[E,H]`.
+        activation: An `Eltwise` or a name.
+        gate: How g and u are laid out and clamped. With None, `hidden` is the activation alone.
+
+    Returns:
+        `[T,H]` in x's type.
+    """
+    required = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights}
+    checks.check_python_types(
+        {**required, "up": up, "down": down}, {"up_bias": up_bias, "down_bias": down_bias}, None
+    )
+    name, alpha, beta = _eltwise.as_arguments(activation)
+    layout, limit, linear_offset = _gate.as_arguments(gate)
+    return _moe(
+        x,
+        expert_ids,
+        expert_weights,
+        up,
+        down,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        activation="linear" if name is None else name,
+        alpha=alpha,
+        beta=beta,
+        gate=layout,
+        limit=limit,
+        linear_offset=linear_offset,
+    )
