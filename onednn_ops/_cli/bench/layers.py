@@ -1,9 +1,15 @@
 """The MoE layers that are measured, and how tokens are routed to their experts."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from ... import Gate
+
+DECODE_TOKENS = 16
+ROTATED_BYTES = 400 << 20  # several times any cache
 
 
 @dataclass(frozen=True)
@@ -13,6 +19,9 @@ class Layer:
     experts: int
     top_k: int
     output_major: bool = True  # weights are stored [E, out, in], as transformers has most
+    biased: bool = False
+    swish_alpha: float = 1.0
+    gate: Gate = Gate()  # noqa: RUF009 (it is frozen)
 
     def projection(self, name: str) -> tuple[int, int]:
         """K and N."""
@@ -22,19 +31,51 @@ class Layer:
             else (self.intermediate, self.hidden)
         )
 
-    def route(self, tokens: int, routing: str) -> Tensor:
-        """Rows for each expert. Skewed routing draws experts by Zipf's law."""
+    def random_weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """[E,K,N], stored as the model stores it."""
+        k, n = self.projection(name)
+        shape = (self.experts, n, k) if self.output_major else (self.experts, k, n)
+        weight = torch.empty(shape, device=device, dtype=dtype).normal_(std=k**-0.5)
+        return weight.mT if self.output_major else weight
+
+    def choose(self, tokens: int, routing: str) -> Tensor:
+        """Each token's experts. Skewed routing draws them by Zipf's law."""
         popularity = torch.ones(self.experts)
         if routing == "skewed":
             popularity /= torch.randperm(self.experts) + 1
-        chosen = torch.multinomial(popularity.expand(tokens, -1), self.top_k)
-        return chosen.flatten().bincount(minlength=self.experts)
+        return torch.multinomial(popularity.expand(tokens, -1), self.top_k)
+
+    def route(self, tokens: int, routing: str) -> Tensor:
+        """Rows for each expert."""
+        return self.choose(tokens, routing).flatten().bincount(minlength=self.experts)
+
+    def rotation(
+        self, tokens: int, routing: str, expert_bytes: int, device: torch.device
+    ) -> list[Tensor]:
+        """Routings that between them read more weights than a cache holds."""
+        # Many tokens keep a CPU so long that two must do.
+        most = 2 if device.type == "cpu" and tokens > DECODE_TOKENS else math.inf
+        routings: list[Tensor] = []
+        read = 0
+        while len(routings) < most and read < ROTATED_BYTES:
+            routings.append(self.choose(tokens, routing))
+            read += len(routings[-1].unique()) * expert_bytes
+        return routings
 
 
 LAYERS = {
     "granite": Layer(1024, 512, 32, 8),
     "qwen3": Layer(2048, 768, 128, 8),
-    "gpt-oss": Layer(2880, 2880, 32, 4, output_major=False),
+    "gpt-oss": Layer(
+        2880,
+        2880,
+        32,
+        4,
+        output_major=False,
+        biased=True,
+        swish_alpha=1.702,
+        gate=Gate(interleaved=True, limit=7.0, linear_offset=1.0),
+    ),
     "mixtral": Layer(4096, 14336, 8, 2),
 }
 ROUTINGS = ("uniform", "skewed")

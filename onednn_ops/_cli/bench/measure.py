@@ -4,7 +4,7 @@ import ctypes
 import re
 import statistics
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,20 @@ OURS = "onednn_ops"
 Contender = Callable[[Any], Sequence[Tensor]]
 
 
+class WrongResultError(RuntimeError):
+    pass
+
+
+def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+    for mine, theirs in zip(got, want, strict=True):
+        # Either side may be a rounding away from the exact value.
+        step = max(torch.finfo(mine.dtype).eps, 1e-5)
+        for part, wanted in zip(mine.chunk(8), theirs.chunk(8), strict=True):
+            size = wanted.abs()
+            if not ((part - wanted).abs() <= step * size + step * size.max() / 8).all():
+                raise WrongResultError(f"{name} differs from the float32 result")
+
+
 @dataclass
 class Case:
     """One row. Each contender takes one of `inputs`, and must agree with the oracle."""
@@ -29,6 +43,9 @@ class Case:
     flops: float
     bytes: float
     captured: Collection[str] = ()  # the contenders that are replayed from a graph
+    verify: Callable[[str, Sequence[Tensor], Sequence[Tensor]], None] = _verify
+    # For each contender that has a way to measure it, what it saves for the backward pass.
+    saved_bytes: dict[str, Callable[[], int]] = field(default_factory=dict)
 
 
 @dataclass
@@ -41,16 +58,13 @@ class Result:
     tflops: float = 0.0
     share_of_limit: float = 0.0
     extra_mib: float = 0.0
+    saved_mib: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Limits:
     bytes_per_second: float
     flops_per_second: float
-
-
-class WrongResultError(RuntimeError):
-    pass
 
 
 def _seconds(run: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -123,18 +137,17 @@ def _extra_bytes(run: Callable[[], Sequence[Tensor]], device: torch.device) -> i
     return max(0, peak - before - sum(result.nbytes for result in results))
 
 
-def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
-    for mine, theirs in zip(got, want, strict=True):
-        # Either side may be a rounding away from the exact value.
-        step = max(torch.finfo(mine.dtype).eps, 1e-5)
-        for part, wanted in zip(mine.chunk(8), theirs.chunk(8), strict=True):
-            size = wanted.abs()
-            if not ((part - wanted).abs() <= step * size + step * size.max() / 8).all():
-                raise WrongResultError(f"{name} differs from the float32 result")
-
-
 def can_capture(device: torch.device) -> bool:
     return device.type == "cuda" or (device.type == "xpu" and hasattr(torch.xpu, "XPUGraph"))
+
+
+def capturable(device: torch.device, dtype: torch.dtype, names: Iterable[str]) -> set[str]:
+    """A loop reads the offsets on the host, and so does torch's operator outside this one case."""
+    if not can_capture(device):
+        return set()
+    native = device.type == "cuda" and dtype == torch.bfloat16
+    native = native and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return {name for name in names if name.startswith((OURS, "torch") if native else OURS)}
 
 
 def _as_graph(run: Callable[[], object], device: torch.device) -> Callable[[], object]:
@@ -162,7 +175,7 @@ def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float],
                 contender(inputs)
 
         try:
-            _verify(name, contender(case.inputs[0]), want)
+            case.verify(name, contender(case.inputs[0]), want)
             runs[name] = _as_graph(rotation, device) if name in case.captured else rotation
         except (RuntimeError, AttributeError) as error:
             if name.startswith(OURS):
@@ -175,6 +188,9 @@ def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float],
 def measure_case(case: Case, device: torch.device, limits: Limits) -> Result:
     result = Result(case.labels, *time_contenders(case, device))
     result.extra_mib = _extra_bytes(lambda: case.contenders[OURS](case.inputs[0]), device) / 2**20
+    result.saved_mib = {
+        name: saved() / 2**20 for name, saved in case.saved_bytes.items() if name in result.seconds
+    }
     ours = result.seconds[OURS]
     peers = {name: t for name, t in result.seconds.items() if not name.startswith(OURS)}
     if peers:

@@ -12,6 +12,14 @@ def _time(seconds: float | None) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
+def _saved(result: Result) -> str:
+    """Ours, and the least of any peer."""
+    if not result.saved_mib:
+        return "-"
+    peers = [mib for name, mib in result.saved_mib.items() if not name.startswith(OURS)]
+    return f"{result.saved_mib[OURS]:.0f}" + (f" ({min(peers):.0f})" if peers else "")
+
+
 def table(results: Sequence[Result]) -> str:
     """A Markdown table, and the peers that could not run."""
     contenders = list(dict.fromkeys(name for result in results for name in result.seconds))
@@ -27,6 +35,9 @@ def table(results: Sequence[Result]) -> str:
         ]
         for result in results
     ]
+    if any(result.saved_mib for result in results):
+        header.append("saved MiB (best peer)")
+        body = [[*row, _saved(result)] for row, result in zip(body, results, strict=True)]
     widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
     lines = [
         "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
