@@ -51,7 +51,7 @@ def require(found):
 
 
 def run_on(found, monkeypatch):
-    """Forces a target, poisons results and workspaces first, and fails the test unless it alone ran."""
+    """Forces a target, poisons its buffers first, and fails the test unless it alone ran."""
     require(found)
     if SANITIZED and found.backend == "sycl":
         monkeypatch.setattr(Program, "execute", executing_in_sycl_memory(Program.execute))

@@ -23,7 +23,7 @@ def test_any_tile_shape_serves_any_groups(sycl_target, shape, dtype, transposed)
     problem = operands([1, 0, 67, 259, 32], 72, 264, dtype, device, tail=9, transposed=transposed)
     with tuning.forced(shape):
         assert_matches_loop(*problem)
-    lacking = shape == "medium" and engine in ("portable", "hopper")
+    lacking = shape == "medium" and engine == "portable"
     assert sycl_target.ran[0] == f"{engine}:{'large' if lacking else shape}"
     assert all(name.startswith(f"{engine}:") for name in sycl_target.ran)
 

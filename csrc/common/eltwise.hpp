@@ -17,13 +17,18 @@ ONEDNN_OPS_INLINE float mish_numerator(float x) {
   return e * (e + 2);
 }
 
+inline constexpr int32_t kAny = -1;
+
 // Calls `use(function, derivative)`. The choice is made once, outside the caller's loop.
-template <class Use>
+// A caller that knows the algorithm names it, and is spared compiling the others.
+template <int32_t Known = kAny, class Use>
 ONEDNN_OPS_INLINE void select(const Eltwise& eltwise, Use use) {
   const float a = eltwise.alpha, b = eltwise.beta;
 #define OF_X(...) [=]([[maybe_unused]] float x) ONEDNN_OPS_INLINE_LAMBDA -> float { __VA_ARGS__; }
   // clang-format off
-  switch (eltwise.algorithm) {
+  switch (Known == kAny ? eltwise.algorithm : Known) {
+    case kIdentity:
+      return;
     case kRelu:  // a = 0 must take -Inf to 0
       return use(OF_X(return x <= 0 ? (a == 0 ? 0.f : a * x) : x),
                  OF_X(return x > 0 ? 1.f : a));
@@ -100,9 +105,9 @@ ONEDNN_OPS_INLINE void select(const Eltwise& eltwise, Use use) {
 
 }  // namespace eltwise
 
-template <int N>
+template <int32_t Known = eltwise::kAny, int N>
 ONEDNN_OPS_INLINE void activate(const Eltwise& activation, float (&values)[N]) {
-  eltwise::select(activation, [&](auto function, auto) ONEDNN_OPS_INLINE_LAMBDA {
+  eltwise::select<Known>(activation, [&](auto function, auto) ONEDNN_OPS_INLINE_LAMBDA {
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) values[i] = function(values[i]);
   });

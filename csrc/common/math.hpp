@@ -61,6 +61,32 @@ ONEDNN_OPS_INLINE float exp(float x) {
   return scale(1 + parts.excess, parts.exponent);
 }
 
+#ifdef __NVPTX__
+
+// An epilogue holds up the matrix units, so these two use the hardware's own approximations.
+// They are good to two units in the last place, but give zero for a subnormal.
+ONEDNN_OPS_INLINE float decay(float x) {
+  float near, power;
+  asm("min.NaN.f32 %0, %1, 110.0;" : "=f"(near) : "f"(x));
+  const float exponent = near * -kLog2E;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return __builtin_fmaf(-power, __builtin_fmaf(exponent, kLn2, near), power);
+}
+
+ONEDNN_OPS_INLINE float ratio(float a, float b) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
+  return a * reciprocal;
+}
+
+#else
+
+// exp(-x) for x >= 0, and a / b for b >= 1.
+ONEDNN_OPS_INLINE float decay(float x) { return exp(-x); }
+ONEDNN_OPS_INLINE float ratio(float a, float b) { return a / b; }
+
+#endif
+
 // For x <= 0.
 ONEDNN_OPS_INLINE float expm1(float x) {
   const ExpParts parts = exp_parts(clamp(x, -20.f, 0.f));
@@ -114,14 +140,14 @@ ONEDNN_OPS_INLINE float pow(float x, float y) {
 }
 
 ONEDNN_OPS_INLINE float logistic(float x) {
-  const float e = exp(-abs(x));
-  return (x > 0 ? 1.f : e) / (1 + e);
+  const float e = decay(abs(x));
+  return ratio(x > 0 ? 1.f : e, 1 + e);
 }
 
 // logistic(x) * (1 - logistic(x)), without the cancellation.
 ONEDNN_OPS_INLINE float logistic_slope(float x) {
-  const float e = exp(-abs(x));
-  return e / ((1 + e) * (1 + e));
+  const float e = decay(abs(x));
+  return ratio(e, (1 + e) * (1 + e));
 }
 
 ONEDNN_OPS_INLINE float tanh(float x) {
@@ -131,13 +157,13 @@ ONEDNN_OPS_INLINE float tanh(float x) {
 
 ONEDNN_OPS_INLINE float softplus(float x) { return greater(x, 0.f) + log1p(exp(-abs(x))); }
 
-ONEDNN_OPS_INLINE float normal_density(float x) { return 0.398942280f * exp(-0.5f * x * x); }
+ONEDNN_OPS_INLINE float normal_density(float x) { return 0.398942280f * decay(0.5f * x * x); }
 
 ONEDNN_OPS_INLINE float normal_cdf(float x) {
   // A minimax fit of the tail over exp(-x^2 / 2) on [0, 15], with a relative error of 1e-7.
-  const float t = 1 / (1 + 0.3125f * abs(x));
+  const float t = ratio(1, 1 + 0.3125f * abs(x));
   const float tail =
-      exp(-0.5f * x * x) * t *
+      decay(0.5f * x * x) * t *
       polynomial(t, 0.124635823f, 0.125405028f, 0.105748251f, 0.122017071f, -0.0463119037f,
                  0.204543471f, -0.194840297f, 0.0651784167f, -0.0063758078f);
   return x > 0 ? 1 - tail : tail;

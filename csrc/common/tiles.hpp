@@ -45,12 +45,13 @@ ONEDNN_OPS_INLINE int64_t tiled_cols(const Product& p) {
 // Calls `body(pass)`: for the tile, and then for its twin in b's second half, if there is one.
 // One work-item finishes the same place in both, so the first can leave its sums in `out`.
 template <class Index, class Body>
-ONEDNN_OPS_INLINE void for_each_pass(const Product& p, Tile<Index> tile, Body body) {
+ONEDNN_OPS_INLINE void for_each_pass(const Product& p, Tile<Index> tile, Body body,
+                                     bool both_at_once = false) {
 #pragma GCC unroll 1
   do {
     body(tile);
     tile.col += tiled_cols(p);
-  } while (tile.col < p.n);
+  } while (tile.col < p.n && !both_at_once);
 }
 
 ONEDNN_OPS_INLINE int64_t ragged_size(const Product& p) {

@@ -61,7 +61,7 @@ class EltwiseBackward(NamedTuple):
 
 
 class GroupSums(NamedTuple):
-    """out[g] = the sum of group g's rows. Without offsets, each has `step` rows, or what is left."""
+    """out[g] = the sum of group g's rows. Without offsets, each has up to `step` rows."""
 
     out: Tensor
     rows: Tensor

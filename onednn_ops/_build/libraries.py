@@ -53,11 +53,13 @@ def cuda_library(tree: Tree, cxx: list[str], icpx: Path) -> list[Step]:
         return []
     device = ["-fsycl-device-only", "-nocudalib", "-fsycl-targets=nvptx64-nvidia-cuda"]
     device += ["-Xsycl-target-backend", "--cuda-gpu-arch=sm_90a"]
-    command = [str(icpx), *sycl.SYCL, *device, *COMPILE]
+    # This vectoriser gains nothing on a GPU, and would take nine tenths of the build.
+    scalar = "-fno-slp-vectorize"
+    command = [str(icpx), *sycl.SYCL, *device, *COMPILE, scalar]
     bitcode = tree.compile("kernels.bc", command, "sycl/cuda/kernels.cpp")
 
     lower = [str(clang), "--target=nvptx64-nvidia-cuda", "-march=sm_90a", "--cuda-feature=+ptx85"]
-    lower += ["-O3", "-S", "-mllvm", "-enable-global-offset=false"]
+    lower += ["-O3", scalar, "-S", "-mllvm", "-enable-global-offset=false"]
     lower += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(builtins), str(bitcode.output)]
     text = Step(tree.objects / "kernels.ptx", lower, [bitcode])
     source = Step(tree.objects / "kernels_ptx.cpp", partial(ptx.embed, text.output), [text])

@@ -39,7 +39,7 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ga
 
 
 def _check_ids(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *_: object) -> None:
-    """-1 and E are the usual marks of an unused slot. Any other id out of range is a likely slip."""
+    """-1 and E are the usual marks of an unused slot. Another id out of range is a likely slip."""
     if is_set("ONEDNN_OPS_CHECK") and up.dim() == 3:
         wrong = ids[(ids < -1) | (ids > len(up))]
         if len(wrong):

@@ -85,6 +85,39 @@ ONEDNN_OPS_INLINE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
+// Copies `bytes` of 16 from a row to local memory, and zeroes the rest. It does not wait.
+// The address is made here, or the compiler would keep one for each row in registers.
+ONEDNN_OPS_INLINE void copy_16(uint32_t to, const void* row_0, uint32_t row, uint32_t pitch,
+                               uint32_t bytes) {
+  asm volatile(
+      "{ .reg .u64 from; mad.wide.u32 from, %2, %3, %1;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [from], 16, %4; }" ::"r"(to),
+      "l"(row_0), "r"(row), "r"(pitch), "r"(bytes)
+      : "memory");
+}
+
+ONEDNN_OPS_INLINE void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+ONEDNN_OPS_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A copy that stays in its branch. Otherwise the compiler merges the branches that pick among
+// registers into an indexed load, or hoists the work on every candidate out of their loop.
+ONEDNN_OPS_INLINE float copy(float value) {
+  float same;
+  asm volatile("mov.f32 %0, %1;" : "=f"(same) : "f"(value));
+  return same;
+}
+
+// For what a loop should work out anew in each turn, to have registers for other things.
+ONEDNN_OPS_INLINE int lane() {
+  int index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 32);
+  return index;
+}
+
 template <int32_t Type>
 ONEDNN_OPS_INLINE uint32_t narrow_pair(float low, float high) {
   uint32_t pair;
@@ -104,6 +137,23 @@ ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
 
 ONEDNN_OPS_INLINE void store_2(uint32_t address, const float* values) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(values[0]), "f"(values[1])
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_2_bytes(uint32_t address, uint16_t bits) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(bits) : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_global_4(const void* address, const float* values) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void load_2(uint32_t address, float* values) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(values[0]), "=f"(values[1])
+               : "r"(address)
                : "memory");
 }
 

@@ -1,0 +1,63 @@
+// The ring of stages in local memory, through which the producers feed the consumers.
+#pragma once
+#include <cstddef>
+
+#include "sycl/hopper/plan.hpp"
+#include "sycl/hopper/ptx.hpp"
+
+namespace onednn_ops::gpu::hopper {
+
+// A matrix that the groups share has one layer in its tensor map.
+ONEDNN_OPS_INLINE int layer_of(const Matrix& matrix, const Tile<int32_t>& tile) {
+  return matrix.group_stride ? tile.group : 0;
+}
+
+// A place in the ring of stages. A tile's description travels with its first stage, and a tile of
+// depth 0 takes one stage with no data. A tile with no rows ends the work.
+template <class S>
+struct Ring {
+  struct alignas(16) Control {
+    Tile<int32_t> tile;
+    uint64_t full, empty;
+  };
+  static_assert(sizeof(Control) * S::kStages <= 1024);
+  using LocalControl = __attribute__((opencl_local)) Control;
+
+  uint32_t base, stage = 0, lap = 0;
+
+  ONEDNN_OPS_INLINE uint32_t a() const { return base + stage * S::kStageBytes; }
+  ONEDNN_OPS_INLINE uint32_t b() const { return a() + S::kABytes; }
+  ONEDNN_OPS_INLINE uint32_t control() const {
+    return base + S::kControlAt + stage * sizeof(Control);
+  }
+  ONEDNN_OPS_INLINE uint32_t full() const { return control() + offsetof(Control, full); }
+  ONEDNN_OPS_INLINE uint32_t empty() const { return control() + offsetof(Control, empty); }
+  ONEDNN_OPS_INLINE Tile<int32_t>& tile() const {
+    return static_cast<Control*>(reinterpret_cast<LocalControl*>(uint64_t{control()}))->tile;
+  }
+
+  ONEDNN_OPS_INLINE void wait_full() const { ptx::wait(full(), lap); }
+  // Passes at once on the first lap.
+  ONEDNN_OPS_INLINE void wait_empty() const { ptx::wait(empty(), lap ^ 1); }
+  ONEDNN_OPS_INLINE void advance() {
+    if (++stage == S::kStages) stage = 0, lap ^= 1;
+  }
+};
+
+// A tile's columns come in pieces of kLine. Where they are `paired`, each piece of a gate's first
+// half is followed by its twin in the second.
+struct Piece {
+  int col, cols;  // `cols` is what is left of the tile, and may be more than kLine or below 0
+
+  ONEDNN_OPS_INLINE Piece(const Params& params, const Tile<int32_t>& tile, int index) {
+    const int first = (index >> params.paired) * kLine;
+    col = tile.col + first + (index & params.paired) * int(tiled_cols(params.p));
+    cols = tile.cols - first;
+  }
+};
+
+ONEDNN_OPS_INLINE int count_pieces(const Params& params, int tile_cols) {
+  return ceil_div(tile_cols, kLine) << params.paired;
+}
+
+}  // namespace onednn_ops::gpu::hopper

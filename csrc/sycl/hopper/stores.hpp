@@ -1,0 +1,196 @@
+// A consumer warp's three ways of storing its 16 rows of sums, each through its buffer.
+#pragma once
+#include "sycl/hopper/ring.hpp"
+
+namespace onednn_ops::gpu::hopper {
+
+template <class S, int32_t Type>
+struct Stores {
+  static constexpr int kPieces = S::kPieces, kPieceSums = kLine / 2;
+  static constexpr int kHalfBuffer = kWarpRows * kLineBytes;
+  using Sums = float[S::kCols / 2];
+
+  const Params& params;
+  const Tile<int32_t>& tile;
+  const int first_row, lane;
+  const uint32_t buffer;
+
+  // Rounds pieces into the two halves of the buffer in turn, for TMA to store.
+  ONEDNN_OPS_INLINE void plain(const Sums& sums) const {
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const uint32_t half = buffer + piece % 2 * kHalfBuffer;
+      if (lane == 0) ptx::tma_store_wait<(kPieces > 1)>();
+      round_to(half, sums + piece * kPieceSums);
+      ptx::fence_async();
+      ptx::sync_warp();
+      if (lane == 0)
+        ptx::tma_store(
+            ptx::parameters() + offsetof(Params, out_map),
+            {tile.col + piece * kLine, tile.row + first_row, layer_of(params.p.out, tile)}, half);
+    }
+  }
+
+  // The epilogues that `fuses` accepts, worked out where the sums are. They hold up the matrix
+  // units, and this way takes a third of the time of `finished`.
+  ONEDNN_OPS_INLINE void fused(Sums& sums) const {
+    const Product& p = params.p;
+    if (lane == 0) ptx::tma_store_wait<0>();
+    if (p.bias.data && !tile.padding) add_bias(sums);
+    if (p.pre_activation.data) {
+#pragma unroll
+      for (int index = 0; index < kPieces; ++index) {
+        const Piece piece(params, tile, index);
+        round_to(buffer, sums + index * kPieceSums);
+        write(p.pre_activation, piece.col, piece.cols);
+      }
+    }
+    const bool interleaved = kPieces > 1 && p.gate.layout == kGateInterleaved;
+    const bool gated = interleaved || (kPieces > 1 && params.paired);
+    const bool limited = p.gate.limit < math::kInfinity;
+    const int col = tile.col >> interleaved, cols = tile.cols >> interleaved;
+#pragma nounroll
+    for (int piece = 0; piece * kLine < cols; ++piece) {
+      float values[kPieceSums];
+      // Registers cannot be indexed, so each piece has a branch of its own.
+      const auto with_pairs = [&](auto use) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma unroll
+        for (int candidate = 0; candidate < kPieces / 2; ++candidate) {
+          const float* both = sums + 2 * candidate * kPieceSums;
+          if (candidate == piece && interleaved) {
+#pragma unroll
+            for (int i = 0; i < kPieceSums; ++i) use(values[i], both[2 * i], both[2 * i + 1]);
+          } else if (candidate == piece) {
+#pragma unroll
+            for (int i = 0; i < kPieceSums; ++i) use(values[i], both[i], both[kPieceSums + i]);
+          }
+        }
+      };
+      if (gated) {
+        with_pairs([](float& value, float g, float) ONEDNN_OPS_INLINE_LAMBDA { value = ptx::copy(g); });
+        if (limited) {
+#pragma unroll
+          for (float& value : values) value = gate_input(p.gate, value);
+        }
+      } else {
+#pragma unroll
+        for (int candidate = 0; candidate < kPieces; ++candidate) {
+          if (candidate != piece) continue;
+#pragma unroll
+          for (int i = 0; i < kPieceSums; ++i) values[i] = ptx::copy(sums[candidate * kPieceSums + i]);
+        }
+      }
+      FusedActivations::apply(p.activation, values);
+      const auto multiply = [&](Gate gate) ONEDNN_OPS_INLINE_LAMBDA {
+        with_pairs([&](float& value, float, float u)
+                       ONEDNN_OPS_INLINE_LAMBDA { value *= linear_factor(gate, ptx::copy(u)); });
+      };
+      if (gated && limited) multiply(p.gate);
+      if (gated && !limited) multiply({kGateHalves, math::kInfinity, p.gate.linear_offset});
+
+      if (interleaved)
+        round_singles(values);
+      else
+        round_to(buffer, values);
+      write(p.out, col + piece * kLine, cols - piece * kLine);
+    }
+  }
+
+  // Passes float32 pieces through the buffer, so that each lane gets runs of 8 columns and the
+  // shared epilogue is compiled once, outside the unrolled code.
+  ONEDNN_OPS_INLINE void finished(const Sums& sums) const {
+    // The address of 4 columns. The swizzle keeps both the writes and the reads off shared banks.
+    const auto quad = [&](int row, int index) ONEDNN_OPS_INLINE_LAMBDA {
+      return buffer + row * kLine * 4 + (index ^ row % 4 * 2 ^ index / 8) * 16;
+    };
+    if (lane == 0) ptx::tma_store_wait<0>();
+#pragma nounroll
+    for (int piece = 0; piece * kLine < tile.cols; ++piece) {
+      ptx::sync_warp();
+#pragma unroll
+      for (int candidate = 0; candidate < kPieces; ++candidate) {
+        if (candidate != piece) continue;
+#pragma unroll
+        for (int i = 0; i < kPieceSums / 2; ++i)
+          ptx::store_2(quad(lane / 4 + i % 2 * 8, i / 2 * 2 + lane % 4 / 2) + lane % 2 * 8,
+                       sums + candidate * kPieceSums + 2 * i);
+      }
+      ptx::sync_warp();
+#pragma nounroll
+      for (int row = lane / 8; row < lesser(kWarpRows, tile.rows - first_row); row += 4) {
+        const int lane = ptx::lane();
+        float run[8];
+        ptx::load_4(quad(row, lane % 8 * 2), run);
+        ptx::load_4(quad(row, lane % 8 * 2 + 1), run + 4);
+        finish_run(params.p, tile, first_row + row, piece * kLine + lane % 8 * 8, run);
+      }
+    }
+  }
+
+ private:
+  // The address of 8 rounded columns, in TMA's swizzle.
+  ONEDNN_OPS_INLINE static uint32_t eight(uint32_t start, int row, int index) {
+    return start + row * kLineBytes + (index ^ row % 8) * 16;
+  }
+
+  ONEDNN_OPS_INLINE void round_to(uint32_t start, const float* piece) const {
+    uint32_t pairs[kPieceSums / 2];
+#pragma unroll
+    for (int i = 0; i < kPieceSums / 2; ++i)
+      pairs[i] = ptx::narrow_pair<Type>(piece[2 * i], piece[2 * i + 1]);
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      ptx::store_16x16(eight(start, lane % kWarpRows, 2 * i + lane / 16), pairs + 4 * i);
+  }
+
+  // An interleaved gate leaves a lane one of every 4 columns, in two rows.
+  ONEDNN_OPS_INLINE void round_singles(const float* piece) const {
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < kPieceSums / 2; ++i) {
+      const uint32_t rows = ptx::narrow_pair<Type>(piece[2 * i], piece[2 * i + 1]);
+      const uint32_t upper = eight(buffer, lane / 4, i / 2) + i % 2 * 8 + lane % 4 * 2;
+      ptx::store_2_bytes(upper, rows);
+      ptx::store_2_bytes(upper + 8 * kLineBytes, rows >> 16);
+    }
+  }
+
+  // Unlike TMA, this stops at a group's last row.
+  ONEDNN_OPS_INLINE void write(const Matrix& matrix, int col, int cols) const {
+    const int row = lane / 8, first = lane % 8 * 8;
+    const uint16_t* to = static_cast<uint16_t*>(matrix.data) +
+                         offset_of(matrix, tile.group, tile.row + first_row + row, 0) + col + first;
+    ptx::sync_warp();
+    float bits[kWarpRows / 4][4];
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 4; ++i) ptx::load_4(eight(buffer, row + 4 * i, lane % 8), bits[i]);
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 4; ++i)
+      if (first < cols && first_row + row + 4 * i < tile.rows)
+        ptx::store_global_4(to + 4 * i * matrix.row_stride, bits[i]);
+  }
+
+  // Each lane reads 8 columns, and they all share them through the buffer's second half.
+  ONEDNN_OPS_INLINE void add_bias(Sums& sums) const {
+    const Matrix& bias = params.p.bias;
+    const Piece piece(params, tile, lane / 8);
+    const int first = lane % 8 * 8;
+    float run[8];
+    load_run(bias, offset_of(bias, tile.group, 0, piece.col + first), bias.col_stride,
+             piece.cols - first, run);
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) ptx::store_2(buffer + kHalfBuffer + (lane * 8 + i) * 4, run + i);
+    ptx::sync_warp();
+#pragma unroll
+    for (int j = 0; j < S::kCols / 8; ++j) {
+      float pair[2];
+      ptx::load_2(buffer + kHalfBuffer + (j * 8 + lane % 4 * 2) * 4, pair);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * j + i] += pair[i % 2];
+    }
+  }
+};
+
+}  // namespace onednn_ops::gpu::hopper
