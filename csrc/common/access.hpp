@@ -1,5 +1,7 @@
 // Moves a run of up to N elements between a matrix of any float type and float32 values.
 #pragma once
+#include <type_traits>
+
 #include "common/formats.hpp"
 
 namespace onednn_ops {
@@ -17,19 +19,49 @@ template <class T, int N>
 struct Run {
 #ifdef __SYCL_DEVICE_ONLY__
   static constexpr int kAlignment = lesser<int>(sizeof(T) * N, 16);
+  // A plain copy would be cut into narrower accesses.
+  using Word = std::conditional_t<kAlignment % 4 == 0, uint32_t, unsigned char>;
+  using Chunk __attribute__((ext_vector_type(kAlignment / sizeof(Word)), may_alias)) = Word;
 #else
   static constexpr int kAlignment = 1;
+  struct __attribute__((may_alias)) Chunk {
+    char bytes[sizeof(T) * N];
+  };
 #endif
+  static constexpr int kChunks = sizeof(T) * N / sizeof(Chunk);
   T elements[N];
 
   ONEDNN_OPS_INLINE static bool fits(const void* address) {
     return reinterpret_cast<std::uintptr_t>(address) % kAlignment == 0;
   }
   ONEDNN_OPS_INLINE void read(const void* from) {
-    __builtin_memcpy(elements, __builtin_assume_aligned(from, kAlignment), sizeof(elements));
+    Chunk chunks[kChunks];
+#pragma GCC unroll 16
+    for (int i = 0; i < kChunks; ++i) chunks[i] = static_cast<const Chunk*>(from)[i];
+    __builtin_memcpy(elements, chunks, sizeof(elements));
   }
   ONEDNN_OPS_INLINE void write(void* to) const {
-    __builtin_memcpy(__builtin_assume_aligned(to, kAlignment), elements, sizeof(elements));
+    Chunk chunks[kChunks];
+    __builtin_memcpy(chunks, elements, sizeof(elements));
+#pragma GCC unroll 16
+    for (int i = 0; i < kChunks; ++i) static_cast<Chunk*>(to)[i] = chunks[i];
+  }
+
+  ONEDNN_OPS_INLINE void widen_to(float (&values)[N]) const {
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) values[i] = widen(elements[i]);
+  }
+  ONEDNN_OPS_INLINE void narrow_from(const float (&values)[N]) {
+#ifdef __NVPTX__
+    if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+      uint32_t pairs[N / 2];
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair(values[2 * i], values[2 * i + 1], T{});
+      return void(__builtin_memcpy(elements, pairs, sizeof(pairs)));
+    }
+#endif
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) narrow(values[i], elements[i]);
   }
 };
 
@@ -43,8 +75,7 @@ ONEDNN_OPS_INLINE void load_run(const Matrix& matrix, int64_t offset, int64_t st
     if (count >= N && stride == 1 && Run<T, N>::fits(from)) {
       Run<T, N> run;
       run.read(from);
-      ONEDNN_OPS_EACH_LANE
-      for (int i = 0; i < N; ++i) values[i] = widen(run.elements[i]);
+      run.widen_to(values);
     } else {
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N; ++i) values[i] = i < count ? widen(from[i * stride]) : 0.f;
@@ -65,13 +96,45 @@ ONEDNN_OPS_INLINE void store_run(const Matrix& matrix, int64_t offset, int count
     using T = decltype(type);
     T* to = static_cast<T*>(matrix.data) + offset;
     Run<T, N> run;
-    ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) narrow(values[i], run.elements[i]);
+    run.narrow_from(values);
     if (count >= N && stride == 1 && Run<T, N>::fits(to)) return run.write(to);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i)
       if (i < count) to[i * stride] = run.elements[i];
   });
 }
+
+// Two ways for element-wise code to reach its matrices. This one takes any.
+struct AnyRuns {
+  template <int N>
+  ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t row, int64_t col, int count,
+                                     float (&values)[N]) {
+    load_run(matrix, offset_of(matrix, 0, row, col), matrix.col_stride, count, values);
+  }
+  template <int N>
+  ONEDNN_OPS_INLINE static void store(const Matrix& matrix, int64_t row, int64_t col, int count,
+                                      const float (&values)[N]) {
+    store_run(matrix, offset_of(matrix, 0, row, col), count, values);
+  }
+};
+
+// For aligned rows of whole runs of T. With no branch between its loads, a GPU waits for them once.
+template <class T>
+struct WholeRuns {
+  template <int N>
+  ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t row, int64_t col, int,
+                                     float (&values)[N]) {
+    Run<T, N> run;
+    run.read(static_cast<const T*>(matrix.data) + row * matrix.row_stride + col);
+    run.widen_to(values);
+  }
+  template <int N>
+  ONEDNN_OPS_INLINE static void store(const Matrix& matrix, int64_t row, int64_t col, int,
+                                      const float (&values)[N]) {
+    Run<T, N> run;
+    run.narrow_from(values);
+    run.write(static_cast<T*>(matrix.data) + row * matrix.row_stride + col);
+  }
+};
 
 }  // namespace onednn_ops

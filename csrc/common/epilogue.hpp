@@ -81,28 +81,31 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
   store_run(p.out, offset_in(p.out), count / 2, results);
 }
 
-template <int N>
+template <int N, class Runs = AnyRuns>
 ONEDNN_OPS_INLINE void eltwise_backward_run(const EltwiseBackward& p, int64_t row, int64_t col) {
   const int count = lesser<int64_t>(N, p.cols - col);
   float grads[N], inputs[N];
-  load_run(p.grad, offset_of(p.grad, 0, row, col), p.grad.col_stride, count, grads);
-  load_run(p.pre_activation, offset_of(p.pre_activation, 0, row, col), p.pre_activation.col_stride,
-           count, inputs);
+  Runs::load(p.grad, row, col, count, grads);
+  Runs::load(p.pre_activation, row, col, count, inputs);
   multiply_by_derivative(p.activation, inputs, grads);
-  store_run(p.out, offset_of(p.out, 0, row, col), count, grads);
+  Runs::store(p.out, row, col, count, grads);
 }
 
 // Adds every `step`-th row of a span to `sums`. Partial sums keep the error of long groups small.
-template <int N>
+template <class Runs = AnyRuns, int N>
 ONEDNN_OPS_INLINE void add_rows(const GroupSums& p, Span<int64_t> span, int step, int64_t col,
                                 float (&sums)[N]) {
   constexpr int64_t kPartialRows = 1024;
   const int count = lesser<int64_t>(N, p.cols - col);
   for (int64_t row = span.begin; row < span.end;) {
     float partial[N] = {};
-    for (const int64_t end = lesser(span.end, row + kPartialRows * step); row < end; row += step) {
+    const int64_t end = lesser(span.end, row + kPartialRows * step);
+#ifdef __SYCL_DEVICE_ONLY__
+#pragma unroll 4
+#endif
+    for (; row < end; row += step) {
       float values[N];
-      load_run(p.in, offset_of(p.in, 0, row, col), p.in.col_stride, count, values);
+      Runs::load(p.in, row, col, count, values);
       const float weight = p.row_weights ? p.row_weights[row] : 1.f;
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N; ++i) partial[i] += weight * values[i];

@@ -1,6 +1,8 @@
 // The float types, and conversion to and from float32: to nearest, ties to even, with subnormals.
 // Nothing here branches, so loops over these functions vectorise.
 #pragma once
+#include <type_traits>
+
 #include "common/base.hpp"
 
 namespace onednn_ops {
@@ -11,6 +13,9 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+
+template <int32_t Type>
+using Element = std::conditional_t<Type == kBFloat16, BFloat16, Float16>;
 
 ONEDNN_OPS_INLINE float widen(float value) { return value; }
 ONEDNN_OPS_INLINE float widen(BFloat16 value) {
@@ -24,6 +29,20 @@ ONEDNN_OPS_INLINE void narrow(float value, BFloat16& to) {
   to.bits = (value != value ? 0x7fc00000 : rounded) >> 16;
 }
 
+#ifdef __NVPTX__
+
+ONEDNN_OPS_INLINE uint32_t narrow_pair(float low, float high, BFloat16) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+ONEDNN_OPS_INLINE uint32_t narrow_pair(float low, float high, Float16) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+#endif
 #ifdef __SYCL_DEVICE_ONLY__
 
 ONEDNN_OPS_INLINE float widen(Float16 value) { return bit_cast<_Float16>(value.bits); }

@@ -14,62 +14,49 @@ ONEDNN_OPS_INLINE int32_t expert_of(const Route& p, int32_t token, int32_t choic
   return id >= 0 && id < p.experts ? id : kSkipped;
 }
 
-template <int N>
+template <int N, class Runs = AnyRuns>
 ONEDNN_OPS_INLINE void gather_run(const Gather& p, int64_t row, int64_t col) {
   const int count = lesser<int64_t>(N, p.cols - col);
   float values[N];
-  load_run(p.in, offset_of(p.in, 0, p.in_rows[row], col), p.in.col_stride, count, values);
-  store_run(p.out, offset_of(p.out, 0, row, col), count, values);
+  Runs::load(p.in, p.in_rows[row], col, count, values);
+  Runs::store(p.out, row, col, count, values);
 }
 
-// The loads of `Batch` slots are issued together, so that a GPU waits for memory once.
-template <int N, int Batch>
+// Adds `Slots` of a token's rows. A skipped slot reads row 0, so that no load waits on a branch.
+template <int Slots, class Runs, int N>
+ONEDNN_OPS_INLINE void add_slots(const Combine& p, int64_t token, int64_t first, int64_t col,
+                                 int count, float (&sums)[N]) {
+  int32_t rows[Slots];
+  float weights[Slots], values[Slots][N];
+#pragma GCC unroll 8
+  for (int j = 0; j < Slots; ++j) rows[j] = p.row_of_slot[token * p.top_k + first + j], weights[j] = 1;
+  if (p.weights.data) AnyRuns::load(p.weights, token, first, Slots, weights);
+#pragma GCC unroll 8
+  for (int j = 0; j < Slots; ++j) Runs::load(p.in, greater(rows[j], 0), col, count, values[j]);
+#pragma GCC unroll 8
+  for (int j = 0; j < Slots; ++j) {
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i)
+      sums[i] = rows[j] == kSkipped ? sums[i] : sums[i] + weights[j] * values[j][i];
+  }
+}
+
+template <int N, class Runs = AnyRuns>
 ONEDNN_OPS_INLINE void combine_run(const Combine& p, int64_t token, int64_t col) {
   const int count = lesser<int64_t>(N, p.cols - col);
   float sums[N] = {};
-  for (int64_t first = 0; first < p.top_k; first += Batch) {
-    const int slots = lesser<int64_t>(Batch, p.top_k - first);
-    int32_t rows[Batch];
-    float weights[Batch];
-#pragma GCC unroll 8
-    for (int j = 0; j < Batch; ++j) {
-      rows[j] = j < slots ? p.row_of_slot[token * p.top_k + first + j] : kSkipped;
-      weights[j] = 1;
-    }
-    if (p.weights.data)
-      load_run(p.weights, offset_of(p.weights, 0, token, first), p.weights.col_stride, slots,
-               weights);
-
-    with_float_type(p.in.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-      using T = decltype(type);
-      const T* top = static_cast<const T*>(p.in.data) + col;
-      Run<T, N> runs[Batch] = {};
-      if (count == N && Run<T, N>::fits(top) && Run<T, N>::fits(top + p.in.row_stride)) {
-#pragma GCC unroll 8
-        for (int j = 0; j < Batch; ++j)
-          if (rows[j] != kSkipped) runs[j].read(top + rows[j] * p.in.row_stride);
-      } else {
-#pragma GCC unroll 8
-        for (int j = 0; j < Batch; ++j) {
-          ONEDNN_OPS_EACH_LANE
-          for (int i = 0; i < N; ++i)
-            if (rows[j] != kSkipped && i < count)
-              runs[j].elements[i] = top[rows[j] * p.in.row_stride + i];
-        }
-      }
-#pragma GCC unroll 8
-      for (int j = 0; j < Batch; ++j) {
-        const float weight = rows[j] == kSkipped ? 0.f : weights[j];
-        ONEDNN_OPS_EACH_LANE
-        for (int i = 0; i < N; ++i) sums[i] += weight * widen(runs[j].elements[i]);
-      }
-    });
+  int64_t first = 0;
+  if constexpr (!std::is_same_v<Runs, AnyRuns>) {
+    for (; first + 8 <= p.top_k; first += 8) add_slots<8, Runs>(p, token, first, col, count, sums);
+    for (; first + 2 <= p.top_k; first += 2) add_slots<2, Runs>(p, token, first, col, count, sums);
   }
-  store_run(p.out, offset_of(p.out, 0, token, col), count, sums);
+  for (; first < p.top_k; ++first) add_slots<1, Runs>(p, token, first, col, count, sums);
+  Runs::store(p.out, token, col, count, sums);
 }
 
 // One slot of a GateBackward. The gradient of its routing weight is <grad_out, expert's result>,
 // which equals <grad, second product's input> + <grad_out, down_bias>. So that result is not kept.
+template <class Runs = AnyRuns>
 class SlotBackward {
  public:
   ONEDNN_OPS_INLINE SlotBackward(const GateBackward& p, int64_t slot)
@@ -84,9 +71,10 @@ class SlotBackward {
   ONEDNN_OPS_INLINE void run(int64_t col, float (&terms)[N]) const {
     const int count = lesser<int64_t>(N, p_.cols - col);
     const bool gated = p_.gate.layout != kGateNone;
-    float g[N], u[N] = {}, grad[N] = {}, inputs[N], values[N], slopes[N];
+    float g[N], u[N], grad[N], inputs[N], values[N], slopes[N];
+    // Without `grad`, only `weighted` is wanted, and any values will do.
+    Runs::load(p_.grad.data ? Matrix(p_.grad) : Matrix(p_.pre_activation), row_, col, count, grad);
     load_pre_activation(col, count, g, u);
-    if (p_.grad.data) load_run(p_.grad, offset_of(p_.grad, 0, row_, col), 1, count, grad);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) inputs[i] = gate_input(p_.gate, g[i]);
     activate_with_slopes(p_.activation, inputs, values, slopes);
@@ -102,7 +90,7 @@ class SlotBackward {
     }
     if (p_.grad_pre_activation.data) store_grad_pre_activation(col, count, g, u);
     if (p_.weighted.data)
-      store_run(p_.weighted, offset_of(p_.weighted, 0, row_, col), count, values);
+      Runs::store(p_.weighted, row_, col, count, values);
   }
 
   ONEDNN_OPS_INLINE bool has_bias_terms() const {
@@ -123,13 +111,9 @@ class SlotBackward {
   template <int N>
   ONEDNN_OPS_INLINE void add_bias_terms(int64_t expert, int64_t col, float (&terms)[N]) const {
     const int count = lesser<int64_t>(N, p_.out_cols - col);
-    const auto load = [&](const Matrix& from, int64_t row,
-                          float (&to)[N]) ONEDNN_OPS_INLINE_LAMBDA {
-      load_run(from, offset_of(from, 0, row, col), from.col_stride, count, to);
-    };
     float grad[N], bias[N];
-    load(p_.grad_out, place_.quotient, grad);
-    load(p_.down_bias, expert, bias);
+    AnyRuns::load(p_.grad_out, place_.quotient, col, count, grad);
+    AnyRuns::load(p_.down_bias, expert, col, count, bias);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) terms[i] += grad[i] * bias[i];
   }
@@ -151,14 +135,13 @@ class SlotBackward {
     const Matrix& from = p_.pre_activation;
     if (p_.gate.layout == kGateInterleaved) {
       float pairs[2 * N];
-      load_run(from, offset_of(from, 0, row_, 2 * col), 1, 2 * count, pairs);
+      Runs::load(from, row_, 2 * col, 2 * count, pairs);
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N; ++i) g[i] = pairs[2 * i], u[i] = pairs[2 * i + 1];
       return;
     }
-    const int64_t offset = offset_of(from, 0, row_, col);
-    load_run(from, offset, 1, count, g);
-    if (p_.gate.layout == kGateHalves) load_run(from, offset + p_.cols, 1, count, u);
+    Runs::load(from, row_, col, count, g);
+    Runs::load(from, row_, p_.gate.layout == kGateHalves ? col + p_.cols : col, count, u);
   }
 
   template <int N>
@@ -169,11 +152,10 @@ class SlotBackward {
       float pairs[2 * N];
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N; ++i) pairs[2 * i] = g[i], pairs[2 * i + 1] = u[i];
-      return store_run(to, offset_of(to, 0, row_, 2 * col), 2 * count, pairs);
+      return Runs::store(to, row_, 2 * col, 2 * count, pairs);
     }
-    const int64_t offset = offset_of(to, 0, row_, col);
-    store_run(to, offset, count, g);
-    if (p_.gate.layout == kGateHalves) store_run(to, offset + p_.cols, count, u);
+    Runs::store(to, row_, col, count, g);
+    if (p_.gate.layout == kGateHalves) Runs::store(to, row_, col + p_.cols, count, u);
   }
 
   const GateBackward& p_;

@@ -41,7 +41,7 @@ void run(const Gather& p, int threads) {
 void run(const Combine& p, int threads) {
   prefer_huge_pages(p.out, p.tokens * p.cols);
   share_runs(threads, p.tokens, p.cols, p.top_k, [&](int64_t token, int64_t col, auto length) {
-    combine_run<length, 1>(p, token, col);
+    combine_run<length>(p, token, col);
   });
 }
 
@@ -51,7 +51,7 @@ void run(const GateBackward& p, int threads) {
   prefer_huge_pages(p.grad_pre_activation, slots * p.grad_pre_activation.row_stride);
   run_tasks(threads, ceil_div(slots, slots_per_task), [&](int64_t task) {
     for (int64_t i = task * slots_per_task; i < lesser(slots, (task + 1) * slots_per_task); ++i) {
-      const SlotBackward slot(p, i);
+      const SlotBackward<> slot(p, i);
       float terms[kRun] = {};
       const auto first_terms = [&](auto length) -> auto& {
         return *reinterpret_cast<float (*)[length]>(terms);

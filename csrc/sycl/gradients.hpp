@@ -7,22 +7,24 @@
 
 namespace onednn_ops::gpu {
 
+template <class Runs>
 struct EltwiseBackwardKernel {
   using S = RunShape;
   EltwiseBackward p;
 
-  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_RUN_KERNEL(5) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-      eltwise_backward_run<S::kRun>(p, row, col);
+      eltwise_backward_run<S::kRun, Runs>(p, row, col);
     });
   }
 };
 
+template <class Runs>
 struct GroupSumsKernel {
   using S = GroupSumsShape;
   GroupSums p;
 
-  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
     auto& partial = local_memory<float[S::kSlices][S::kCols]>(item);
     const int id = item.get_local_id(0);
     const int slice = id / (S::kCols / S::kRun), first = id % (S::kCols / S::kRun) * S::kRun;
@@ -41,7 +43,7 @@ struct GroupSumsKernel {
 
       float sums[S::kRun] = {};
       if (col + first < p.cols)
-        add_rows(p, {begin + slice, stored_end(p.groups, group, p.rows)}, S::kSlices, col + first,
+        add_rows<Runs>(p, {begin + slice, stored_end(p.groups, group, p.rows)}, S::kSlices, col + first,
                  sums);
 #pragma unroll
       for (int i = 0; i < S::kRun; ++i) partial[slice][first + i] = sums[i];

@@ -4,7 +4,9 @@
 
 namespace onednn_ops::gpu {
 
+template <class Runs>
 struct EltwiseBackwardKernel;
+template <class Runs>
 struct GroupSumsKernel;
 
 struct GroupSumsShape : RunShape {
@@ -14,15 +16,14 @@ struct GroupSumsShape : RunShape {
 
 template <class Launcher>
 void plan(Launcher& launcher, const EltwiseBackward& p) {
-  launcher.template launch<EltwiseBackwardKernel>(p, grid_for_runs(launcher, p.rows, p.cols));
+  launch_on_runs<EltwiseBackwardKernel>(launcher, p, grid_for_runs(launcher, p.rows, p.cols), {p.grad, p.pre_activation, p.out});
 }
 
 template <class Launcher>
 void plan(Launcher& launcher, const GroupSums& p) {
   using S = GroupSumsShape;
   const int64_t wanted = p.groups.count * ceil_div(p.cols, S::kCols);
-  launcher.template launch<GroupSumsKernel>(p,
-                                            {resident_groups(launcher, wanted, 16), S::kWorkItems});
+  launch_on_runs<GroupSumsKernel>(launcher, p, {resident_groups(launcher, wanted, 16), S::kWorkItems}, {p.in});
 }
 
 }  // namespace onednn_ops::gpu

@@ -6,33 +6,36 @@
 
 namespace onednn_ops::gpu {
 
+template <class Runs>
 struct GatherKernel {
   using S = RunShape;
   Gather p;
 
-  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_RUN_KERNEL(8) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-      gather_run<S::kRun>(p, row, col);
+      gather_run<S::kRun, Runs>(p, row, col);
     });
   }
 };
 
+template <class Runs>
 struct CombineKernel {
   using S = RunShape;
   Combine p;
 
-  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.tokens, p.cols, [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-      combine_run<S::kRun, 4>(p, token, col);
+      combine_run<S::kRun, Runs>(p, token, col);
     });
   }
 };
 
+template <class Runs>
 struct GateBackwardKernel {
   using S = RunShape;
   GateBackward p;
 
-  [[sycl::reqd_work_group_size(S::kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
     const sycl::sub_group lanes = item.get_sub_group();
     const int first = lanes.get_local_linear_id() * S::kRun;
     const int step = lanes.get_local_linear_range() * S::kRun;
@@ -40,7 +43,7 @@ struct GateBackwardKernel {
 
     for (int64_t index = item.get_group(0) * sub_groups + lanes.get_group_linear_id();
          index < p.tokens * p.top_k; index += item.get_group_range(0) * sub_groups) {
-      const SlotBackward slot(p, index);
+      const SlotBackward<Runs> slot(p, index);
       float terms[S::kRun] = {}, sum = 0;
       if (!slot.skipped()) {
         for (int64_t col = first; col < p.cols; col += step) slot.run(col, terms);

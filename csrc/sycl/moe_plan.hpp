@@ -6,8 +6,11 @@ namespace onednn_ops::gpu {
 
 struct CountKernel;
 struct PlaceKernel;
+template <class Runs>
 struct GatherKernel;
+template <class Runs>
 struct CombineKernel;
+template <class Runs>
 struct GateBackwardKernel;
 
 struct RouteShape {
@@ -24,20 +27,21 @@ void plan(Launcher& launcher, const Route& p) {
 
 template <class Launcher>
 void plan(Launcher& launcher, const Gather& p) {
-  launcher.template launch<GatherKernel>(p, grid_for_runs(launcher, p.rows, p.cols));
+  launch_on_runs<GatherKernel>(launcher, p, grid_for_runs(launcher, p.rows, p.cols), {p.in, p.out});
 }
 
 template <class Launcher>
 void plan(Launcher& launcher, const Combine& p) {
-  launcher.template launch<CombineKernel>(p, grid_for_runs(launcher, p.tokens, p.cols));
+  launch_on_runs<CombineKernel>(launcher, p, grid_for_runs(launcher, p.tokens, p.cols), {p.in, p.out});
 }
 
 // A sub-group takes a slot.
 template <class Launcher>
 void plan(Launcher& launcher, const GateBackward& p) {
   constexpr int kWidestSubGroup = 32;
-  launcher.template launch<GateBackwardKernel>(
-      p, grid_for_runs(launcher, p.tokens * p.top_k, kWidestSubGroup * RunShape::kRun));
+  const Grid grid = grid_for_runs(launcher, p.tokens * p.top_k, kWidestSubGroup * RunShape::kRun);
+  launch_on_runs<GateBackwardKernel>(launcher, p, grid,
+                                     {p.pre_activation, p.grad, p.grad_pre_activation, p.weighted});
 }
 
 }  // namespace onednn_ops::gpu

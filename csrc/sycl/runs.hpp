@@ -3,16 +3,27 @@
 
 #include "sycl/runs_plan.hpp"
 
+// Asks NVIDIA's compiler to leave registers for this many work-groups on a compute unit.
+#ifdef __NVPTX__
+#define ONEDNN_OPS_RUN_KERNEL(groups)                                                      \
+  [[intel::max_work_group_size(1, 1, RunShape::kWorkItems), intel::min_work_groups_per_cu(groups)]]
+#else
+#define ONEDNN_OPS_RUN_KERNEL(groups) [[sycl::reqd_work_group_size(RunShape::kWorkItems)]]
+#endif
+
 namespace onednn_ops::gpu {
 
 // Calls `body(row, first column)` for this work-item's runs, in a grid_for_runs.
 template <class Body>
 ONEDNN_OPS_INLINE void for_each_run(sycl::nd_item<1> item, int64_t rows, int64_t cols, Body body) {
   const int64_t runs_per_row = ceil_div(cols, RunShape::kRun);
-  for (int64_t run = item.get_global_id(0); run < rows * runs_per_row;
-       run += item.get_global_range(0)) {
-    const Division<int64_t> place = divide(run, runs_per_row);
+  const Division<int64_t> step = divide<int64_t>(item.get_global_range(0), runs_per_row);
+  Division<int64_t> place = divide<int64_t>(item.get_global_id(0), runs_per_row);
+  while (place.quotient < rows) {
     body(place.quotient, place.remainder * RunShape::kRun);
+    const bool wraps = place.remainder + step.remainder >= runs_per_row;
+    place.quotient += step.quotient + wraps;
+    place.remainder += step.remainder - (wraps ? runs_per_row : 0);
   }
 }
 

@@ -1,5 +1,8 @@
 // The grid of a kernel whose work-items each take short runs of a matrix's rows.
 #pragma once
+#include <initializer_list>
+
+#include "common/access.hpp"
 #include "sycl/launch.hpp"
 
 namespace onednn_ops::gpu {
@@ -11,7 +14,21 @@ struct RunShape {
 template <class Launcher>
 Grid grid_for_runs(const Launcher& launcher, int64_t rows, int64_t cols) {
   const int64_t wanted = ceil_div(rows * ceil_div(cols, RunShape::kRun), RunShape::kWorkItems);
-  return {resident_groups(launcher, wanted, 64), RunShape::kWorkItems};
+  return {resident_groups(launcher, wanted, 32), RunShape::kWorkItems};
+}
+
+// Launches Kernel<WholeRuns> if those present of `matrices` allow it, and else Kernel<AnyRuns>.
+template <template <class> class Kernel, class Launcher, class Problem>
+void launch_on_runs(Launcher& launcher, const Problem& p, Grid grid,
+                    std::initializer_list<Matrix> matrices) {
+  const int32_t type = matrices.begin()->type;
+  bool whole = p.cols % RunShape::kRun == 0;
+  for (const Matrix& m : matrices)
+    whole &= !m.data || (m.type == type && m.col_stride == 1 && m.row_stride % RunShape::kRun == 0 &&
+                         reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0);
+  if (whole && type == kBFloat16) return launcher.template launch<Kernel<WholeRuns<BFloat16>>>(p, grid);
+  if (whole && type == kFloat16) return launcher.template launch<Kernel<WholeRuns<Float16>>>(p, grid);
+  launcher.template launch<Kernel<AnyRuns>>(p, grid);
 }
 
 }  // namespace onednn_ops::gpu

@@ -8,6 +8,8 @@ from .steps import BuildError
 _ENTRY = re.compile(r"^(?:\.\w+ )?\.entry (\w+)\(.*?^}$", re.MULTILINE | re.DOTALL)
 # The name by which csrc/sycl/hopper/ptx.hpp finds the kernel's parameters.
 _PARAMETERS = "onednn_ops_parameters"
+# Lets launches overlap. csrc/sycl/cuda/library.cpp takes it out again for GPUs before Hopper.
+_FOLLOW = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
 
 
 def split_kernels(ptx: str) -> dict[str, str]:
@@ -19,8 +21,10 @@ def split_kernels(ptx: str) -> dict[str, str]:
         name, body = entry[1], entry[0]
         if name.endswith("_with_offset"):
             continue
-        # Without Hopper's own instructions, a kernel also runs on earlier and later GPUs.
-        target = "sm_90a" if "wgmma" in body else "sm_80"
+        # Without Hopper's own instructions, a kernel also runs on other GPUs.
+        target = "sm_90a" if "wgmma" in body else "sm_90"
+        if "griddepcontrol" not in body:
+            body = body.replace("\n{\n", f"\n{{\n{_FOLLOW}\n", 1)
         module = shared.replace("sm_90a", target) + body.replace(f"{name}_param_0", _PARAMETERS)
         modules[name] = re.sub(r"\s*//.*", "", module) + "\n"
     return modules

@@ -16,6 +16,20 @@ inline constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabili
 inline constexpr int kMaxDynamicSharedBytes = 8;
 inline constexpr int kTensorMapUint16 = 1, kSwizzle128Bytes = 3, kL2Promotion256Bytes = 3;
 
+inline constexpr int kOverlapEarlierKernel = 6;  // "programmatic stream serialization"
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], scratch_bytes;
+  Handle stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 inline void* find_symbol(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
   void* symbol = library ? dlsym(library, name) : nullptr;
@@ -55,9 +69,7 @@ struct Driver {
   Function<Handle*, Handle, const char*> module_function{"cuModuleGetFunction"};
   Function<Handle, int, int> set_function_attribute{"cuFuncSetAttribute"};
   Function<void*, unsigned, size_t, Handle> fill_words{"cuMemsetD32Async"};
-  Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
-           void**, void**>
-      launch{"cuLaunchKernel"};
+  Function<const LaunchConfig*, Handle, void**, void**> launch{"cuLaunchKernelEx"};
   Function<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
            const uint32_t*, int, int, int, int>
       encode_tensor_map{"cuTensorMapEncodeTiled"};

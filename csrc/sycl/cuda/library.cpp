@@ -13,6 +13,11 @@ extern const char* const onednn_ops_ptx[];
 namespace onednn_ops::gpu::cuda {
 namespace {
 
+std::string for_sm_80(std::string ptx) {
+  ptx.replace(ptx.find("sm_90"), 5, "sm_80");
+  return ptx.insert(ptx.find("griddepcontrol"), "// ");
+}
+
 class Device {
  public:
   Handle context;
@@ -34,6 +39,8 @@ class Device {
     driver().device_attribute(&minor, kCapabilityMinor, device);
   }
 
+  bool overlaps_launches() const { return major >= 9; }
+
   // Each kernel is a module of its own, so the driver compiles only those that are used.
   Handle kernel(const std::type_info& pointer_type, int scratch_bytes) {
     const std::lock_guard lock(mutex_);
@@ -46,7 +53,7 @@ class Device {
     if (!*entry) throw std::logic_error("the build holds no PTX for " + name);
 
     Handle module, function;
-    driver().load_module(&module, entry[1]);
+    driver().load_module(&module, overlaps_launches() ? entry[1] : for_sm_80(entry[1]).c_str());
     driver().module_function(&function, module, name.c_str());
     driver().set_function_attribute(function, kMaxDynamicSharedBytes, scratch_bytes);
     return cached = function;
@@ -77,8 +84,10 @@ class DriverLauncher {
   template <class Kernel, class Params>
   void launch(const Params& params, Grid grid) {
     void* arguments[] = {const_cast<Params*>(&params)};
-    driver().launch(device_.kernel(typeid(Kernel*), grid.scratch_bytes), grid.work_groups, 1, 1,
-                    grid.work_items, 1, 1, grid.scratch_bytes, stream_, arguments, nullptr);
+    const LaunchAttribute overlap{kOverlapEarlierKernel, {1}};
+    const LaunchConfig config{{unsigned(grid.work_groups), 1, 1}, {unsigned(grid.work_items), 1, 1},
+                              unsigned(grid.scratch_bytes), stream_, &overlap, device_.overlaps_launches()};
+    driver().launch(&config, device_.kernel(typeid(Kernel*), grid.scratch_bytes), arguments, nullptr);
   }
 
  private:

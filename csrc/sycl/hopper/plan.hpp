@@ -12,10 +12,12 @@ inline constexpr int kWarpGroup = 128, kWarpGroupRows = 64, kWarpRows = 16;
 
 // One consumer warp group multiplies each 64 rows of a tile, and one more warp group feeds them.
 // A tile of fewer rows is still multiplied as 64: the rest are whatever follows in local memory.
-template <int Rows, int Cols, int Stages, int PerComputeUnit>
+// A stage holds `Layers` of kLine of k each. Handing one over takes some 400 cycles, which small
+// tiles must spread over more work.
+template <int Rows, int Cols, int Layers, int Stages, int PerComputeUnit>
 struct Shape {
   static constexpr int kRows = Rows, kCols = Cols, kStages = Stages, kPieces = Cols / kLine;
-  static constexpr int kPerComputeUnit = PerComputeUnit;
+  static constexpr int kLayers = Layers, kStep = Layers * kLine, kPerComputeUnit = PerComputeUnit;
   static constexpr int kConsumers = ceil_div(Rows, kWarpGroupRows),
                        kConsumerRows = Rows / kConsumers;
   static constexpr int kWorkItems = (kConsumers + 1) * kWarpGroup;
@@ -23,17 +25,18 @@ struct Shape {
 
   // Local memory: the ring of stages, a buffer for each consumer warp's results, and then the
   // barriers and tile descriptions. The last KiB is slack for aligning it all to the swizzle.
-  static constexpr int kABytes = kRows * kLineBytes, kStageBytes = kABytes + kCols * kLineBytes;
+  static constexpr int kABytes = kRows * kLineBytes, kLayerBytes = kABytes + kCols * kLineBytes;
+  static constexpr int kStageBytes = kLayers * kLayerBytes;
   static constexpr int kWarpBufferBytes = kWarpRows * kLine * sizeof(float);
   static constexpr int kBuffersAt = kStages * kStageBytes;
   static constexpr int kControlAt = kBuffersAt + kRows / kWarpRows * kWarpBufferBytes;
   static constexpr int kScratchBytes = kControlAt + 2048;
   static_assert((kScratchBytes + 1024) * kPerComputeUnit <= 228 * 1024);
 };
-using Large = Shape<128, 256, 4, 1>;
-using Medium = Shape<128, 128, 6, 1>;
-using Small = Shape<64, 64, 5, 2>;
-using Decode = Shape<16, 64, 10, 2>;
+using Large = Shape<128, 256, 1, 4, 1>;
+using Medium = Shape<128, 128, 1, 6, 1>;
+using Small = Shape<64, 64, 2, 6, 1>;
+using Decode = Shape<16, 64, 2, 5, 2>;
 
 struct alignas(64) TensorMap {
   uint64_t opaque[16];
@@ -134,10 +137,10 @@ void launch(Launcher& launcher, const Product& p) {
 }
 
 // Smaller tiles need more loads for each sum, but may keep more compute units busy. This is the
-// time of the busiest one, from the cycles that a stage takes it.
+// time of the busiest one, from the cycles that a layer takes it.
 template <class S>
-int64_t cycles(const Product& p, int compute_units, int for_each_stage) {
-  return ceil_div(S::kTiling.most(p), compute_units) * for_each_stage;
+int64_t cycles(const Product& p, int compute_units, int for_each_layer) {
+  return ceil_div(S::kTiling.most(p), compute_units) * for_each_layer;
 }
 
 template <int32_t Type, bool ADenseK, bool BDenseK, class Launcher>

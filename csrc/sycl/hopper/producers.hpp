@@ -27,9 +27,8 @@ struct Producers {
   }
 
   ONEDNN_OPS_INLINE void load(Ring<S> ring) const {
-    const bool leader = item.get_local_id(0) == 0;
     walk_tiles([&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      if (leader) {
+      if (ptx::elect()) {
         ring.wait_empty();
         ring.tile() = tile;
         if (tile.depth == 0) {
@@ -37,7 +36,7 @@ struct Producers {
           ring.advance();
         }
 #pragma nounroll
-        for (int done = 0; done < tile.depth; done += kLine, ring.advance()) {
+        for (int done = 0; done < tile.depth; done += S::kStep, ring.advance()) {
           ring.wait_empty();
           load_stage(ring, tile, done);
         }
@@ -49,30 +48,34 @@ struct Producers {
   // Boxes run on into the next group. Its rows only give sums that are never stored.
   ONEDNN_OPS_INLINE void load_stage(const Ring<S>& ring, const Tile<int32_t>& tile,
                                     int done) const {
-    const auto load = [&](uint32_t to, size_t map, const Matrix& matrix, bool dense_k,
+    const auto load = [&](uint32_t to, size_t map, const Matrix& matrix, bool dense_k, int layer,
                           int side) ONEDNN_OPS_INLINE_LAMBDA {
-      const int k = tile.k + done;
+      const int k = tile.k + done + layer * kLine;
       ptx::tma_load(to, ptx::parameters() + map,
-                    {dense_k ? k : side, dense_k ? side : k, layer_of(matrix, tile)}, ring.full());
+                    {dense_k ? k : side, dense_k ? side : k, plane_of(matrix, tile)}, ring.full());
     };
     constexpr int kABoxBytes = S::kConsumerRows * kLineBytes;
     // Boxes wholly outside the tile are left out: TMA is slow to fill what is out of bounds.
     const int a_boxes = gathers(params) ? 0 : ceil_div(tile.rows, S::kConsumerRows);
     const int b_boxes = count_pieces(params, tile.cols);
-    ptx::arrive_expecting(ring.full(), a_boxes * kABoxBytes + b_boxes * kBlockBytes);
+    ptx::arrive_expecting(ring.full(), S::kLayers * (a_boxes * kABoxBytes + b_boxes * kBlockBytes));
 #pragma unroll
-    for (int box = 0; box < S::kPieces; ++box)
-      if (box < b_boxes)
-        load(ring.b() + box * kBlockBytes, offsetof(Params, b_map), params.p.b, BDenseK,
-             Piece(params, tile, box).col);
+    for (int layer = 0; layer < S::kLayers; ++layer) {
 #pragma unroll
-    for (int box = 0; box < S::kConsumers; ++box)
-      if (box < a_boxes)
-        load(ring.a() + box * kABoxBytes, offsetof(Params, a_map), params.p.a, ADenseK,
-             tile.row + box * S::kConsumerRows);
+      for (int box = 0; box < S::kPieces; ++box)
+        if (box == 0 || box < b_boxes)
+          load(ring.b(layer) + box * kBlockBytes, offsetof(Params, b_map), params.p.b, BDenseK,
+               layer, Piece(params, tile, box).col);
+#pragma unroll
+      for (int box = 0; box < S::kConsumers; ++box)
+        if (box < a_boxes)
+          load(ring.a(layer) + box * kABoxBytes, offsetof(Params, a_map), params.p.a, ADenseK,
+               layer, tile.row + box * S::kConsumerRows);
+    }
   }
 
   // Eight work-items copy a line, 16 bytes each, to where TMA's swizzle would put them.
+  // As in CUTLASS, the barrier alone orders these copies before wgmma's reads.
   ONEDNN_OPS_INLINE void gather(Ring<S> ring, int warp) const {
     constexpr int kAtOnce = kGatherers / 8, kEach = S::kRows / kAtOnce;
     constexpr int kBatchRows = S::kRows / 2;
@@ -90,15 +93,18 @@ struct Producers {
 #pragma nounroll
       do {
         ring.wait_empty();
-        const int bytes = 2 * clamp(tile.depth - done - first, 0, 8);
-        const char* from = static_cast<const char*>(p.a.data) + (bytes ? 2 * (done + first) : 0);
 #pragma unroll
-        for (int i = 0; i < kEach; ++i)
-          if (i * kAtOnce / kBatchRows * kBatchRows < tile.rows)
-            ptx::copy_16(ring.a() + place + i * kAtOnce * kLineBytes, from, rows[i], pitch, bytes);
+        for (int layer = 0; layer < S::kLayers; ++layer) {
+          const int k = done + layer * kLine + first, bytes = 2 * clamp(tile.depth - k, 0, 8);
+          const char* from = static_cast<const char*>(p.a.data) + (bytes ? 2 * k : 0);
+#pragma unroll
+          for (int i = 0; i < kEach; ++i)
+            if (i * kAtOnce / kBatchRows * kBatchRows < tile.rows)
+              ptx::copy_16(ring.a(layer) + place + i * kAtOnce * kLineBytes, from, rows[i], pitch, bytes);
+        }
         ptx::arrive_after_copies(ring.full());
         ring.advance();
-      } while ((done += kLine) < tile.depth);
+      } while ((done += S::kStep) < tile.depth);
     });
     ptx::wait_for_copies();
   }

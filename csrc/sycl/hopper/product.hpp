@@ -1,5 +1,5 @@
 // The Hopper product, for bf16 and fp16 operands whose lines are aligned to 16 bytes.
-// A persistent work-group's producer warps find tiles and fill a ring of stages, 64 of k each.
+// A persistent work-group's producer warps find tiles and fill a ring of stages.
 // Each consumer warp group multiplies 64 rows by wgmma, and each of its warps stores its own 16.
 #pragma once
 #include <sycl/sycl.hpp>
@@ -23,7 +23,7 @@ struct ProductKernel {
     const auto scratch = syclex::static_address_cast<sycl::access::address_space::local_space>(
         static_cast<char*>(syclex::get_work_group_scratch_memory()));
     const uint32_t start = reinterpret_cast<std::uintptr_t>(scratch.get_decorated());
-    const Ring<S> ring{(start + 1023) & ~1023u};
+    const Ring<S> ring{sycl::select_from_group(item.get_sub_group(), (start + 1023) & ~1023u, 0)};
     const int id = item.get_local_id(0);
     // The shuffle tells the compiler that the value is the same in every lane.
     const int warp = sycl::select_from_group(item.get_sub_group(), id / 32, 0);
@@ -38,6 +38,7 @@ struct ProductKernel {
       ptx::prefetch_map(ptx::parameters() + offsetof(Params, b_map));
     }
     sycl::group_barrier(item.get_group());
+    ptx::follow_earlier_kernel();
 
     if (warp < 4) {
       if constexpr (S::kConsumers > 1) ptx::give_up_registers<56>();
@@ -61,7 +62,7 @@ struct ProductKernel {
       if (rows == 0) break;
 
       if (depth == 0 || rows <= consumer * kWarpGroupRows) {
-        skip(ring, greater(ceil_div(depth, kLine), 1), lane);
+        skip(ring, greater(ceil_div(depth, S::kStep), 1), lane);
 #pragma unroll
         for (float& sum : sums) sum = 0;
       } else if (S::kCols > 128 && count_pieces(params, uniform(tile.cols)) <= S::kPieces / 2) {
@@ -107,22 +108,24 @@ struct ProductKernel {
   }
 
   template <int Cols>
-  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, int depth, int warp, int lane, Sums& sums) const {
+  ONEDNN_OPS_INLINE static void multiply(Ring<S>& ring, int depth, int warp, int lane, Sums& sums) {
     uint32_t previous_empty = 0;
     wgmma::pin(sums);
     // A path around the loop would copy the sums, and ptxas would then serialise every wgmma.
     __builtin_assume(depth > 0);
 #pragma nounroll
-    for (int done = 0; done < depth; done += kLine, ring.advance()) {
-      const wgmma::Operand<ADenseK> a{ring.a() + warp / 4 * kBlockBytes};
-      const wgmma::Operand<BDenseK> b{ring.b()};
+    for (int done = 0; done < depth; done += S::kStep, ring.advance()) {
       ring.wait_full();
       if (!ADenseK && !BDenseK && depth - done < kLine) zero_lines(ring, depth - done, warp, lane);
-      if (Feed::gathers(params)) ptx::fence_async();
       wgmma::begin();
 #pragma unroll
-      for (int slice = 0; slice < kLine / 16; ++slice)
-        wgmma::multiply<Cols, Type>(sums, a, b, slice, done > 0 || slice > 0);
+      for (int layer = 0; layer < S::kLayers; ++layer) {
+        const wgmma::Operand<ADenseK> a{ring.a(layer) + warp / 4 * kBlockBytes};
+        const wgmma::Operand<BDenseK> b{ring.b(layer)};
+#pragma unroll
+        for (int slice = 0; slice < kLine / 16; ++slice)
+          wgmma::multiply<Cols, Type>(sums, a, b, slice, done > 0 || layer > 0 || slice > 0);
+      }
       wgmma::commit();
       wgmma::wait<1>();  // the step before is done, so its stage is free
       if (done > 0 && lane == 0) ptx::arrive(previous_empty);

@@ -22,6 +22,19 @@ ONEDNN_OPS_INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
+// Every kernel is launched before the one ahead of it has ended, and must wait for it before it
+// touches global memory. The build starts all other kernels with these two instructions.
+ONEDNN_OPS_INLINE void follow_earlier_kernel() {
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+
+// True in one lane of the warp, and always the same one.
+ONEDNN_OPS_INLINE bool elect() {
+  int chosen;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(chosen));
+  return chosen;
+}
+
 ONEDNN_OPS_INLINE void sync_warp() { asm volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
 
 ONEDNN_OPS_INLINE void sync_warp_group(uint32_t index) {
@@ -116,16 +129,6 @@ ONEDNN_OPS_INLINE int lane() {
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
   __builtin_assume(index >= 0 && index < 32);
   return index;
-}
-
-template <int32_t Type>
-ONEDNN_OPS_INLINE uint32_t narrow_pair(float low, float high) {
-  uint32_t pair;
-  if constexpr (Type == kBFloat16)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
 }
 
 // Writes a warp's 16x16 piece. Lane l names where row l % 16 has columns l / 16 * 8 and up.

@@ -7,8 +7,8 @@
 
 namespace onednn_ops::gpu::hopper {
 
-// A matrix that the groups share has one layer in its tensor map.
-ONEDNN_OPS_INLINE int layer_of(const Matrix& matrix, const Tile<int32_t>& tile) {
+// A matrix that the groups share has one plane in its tensor map.
+ONEDNN_OPS_INLINE int plane_of(const Matrix& matrix, const Tile<int32_t>& tile) {
   return matrix.group_stride ? tile.group : 0;
 }
 
@@ -25,8 +25,8 @@ struct Ring {
 
   uint32_t base, stage = 0, lap = 0;
 
-  ONEDNN_OPS_INLINE uint32_t a() const { return base + stage * S::kStageBytes; }
-  ONEDNN_OPS_INLINE uint32_t b() const { return a() + S::kABytes; }
+  ONEDNN_OPS_INLINE uint32_t a(int layer = 0) const { return base + stage * S::kStageBytes + layer * S::kLayerBytes; }
+  ONEDNN_OPS_INLINE uint32_t b(int layer = 0) const { return a(layer) + S::kABytes; }
   ONEDNN_OPS_INLINE uint32_t control() const {
     return base + S::kControlAt + stage * sizeof(Control);
   }

@@ -27,7 +27,7 @@ struct Stores {
       if (lane == 0)
         ptx::tma_store(
             ptx::parameters() + offsetof(Params, out_map),
-            {tile.col + piece * kLine, tile.row + first_row, layer_of(params.p.out, tile)}, half);
+            {tile.col + piece * kLine, tile.row + first_row, plane_of(params.p.out, tile)}, half);
     }
   }
 
@@ -137,7 +137,7 @@ struct Stores {
     uint32_t pairs[kPieceSums / 2];
 #pragma unroll
     for (int i = 0; i < kPieceSums / 2; ++i)
-      pairs[i] = ptx::narrow_pair<Type>(piece[2 * i], piece[2 * i + 1]);
+      pairs[i] = narrow_pair(piece[2 * i], piece[2 * i + 1], Element<Type>{});
     ptx::sync_warp();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -149,7 +149,7 @@ struct Stores {
     ptx::sync_warp();
 #pragma unroll
     for (int i = 0; i < kPieceSums / 2; ++i) {
-      const uint32_t rows = ptx::narrow_pair<Type>(piece[2 * i], piece[2 * i + 1]);
+      const uint32_t rows = narrow_pair(piece[2 * i], piece[2 * i + 1], Element<Type>{});
       const uint32_t upper = eight(buffer, lane / 4, i / 2) + i % 2 * 8 + lane % 4 * 2;
       ptx::store_2_bytes(upper, rows);
       ptx::store_2_bytes(upper + 8 * kLineBytes, rows >> 16);

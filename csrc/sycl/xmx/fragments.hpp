@@ -27,9 +27,6 @@ using Halves = short __attribute__((ext_vector_type(8)));
 using Pairs = int __attribute__((ext_vector_type(8)));
 using Sums = float __attribute__((ext_vector_type(8)));
 
-template <int32_t Type>
-using Element = std::conditional_t<Type == kBFloat16, BFloat16, Float16>;
-
 // A work-group is GridRows x GridCols sub-groups, and each of those makes SubRows x SubCols sums.
 // It takes `Step` of k at a time.
 template <int Lanes, int SubRows, int SubCols, int GridRows, int GridCols, int Step, int Registers>
