@@ -1,5 +1,6 @@
 """Sends each token to its experts and sums their results, around the caller's grouped products.
 
+It serves the experts that `moe` cannot fuse, and the demo's stock ones.
 No shape depends on a value and nothing is read on the host, so a call compiles to one graph.
 """
 
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._ops.checks import check_shape
 from ._ops.registry import needs_autograd
 
 
@@ -65,17 +67,10 @@ def routed_experts(
     Returns:
         `[T,N]` in x's type, summed in at least float32.
     """
-    if expert_ids.dim() != 2 or x.dim() != 2 or expert_ids.shape[0] != x.shape[0]:
-        raise ValueError(
-            "x must have shape [T, H] and expert_ids [T, top_k]; "
-            f"got {list(x.shape)} and {list(expert_ids.shape)}"
-        )
-    if expert_weights.shape != expert_ids.shape:
-        raise ValueError(
-            f"expert_weights must have expert_ids' shape, {list(expert_ids.shape)}; "
-            f"got {list(expert_weights.shape)}"
-        )
+    check_shape("x", x, T=None, H=None)
+    check_shape("expert_ids", expert_ids, T=x.shape[0], top_k=None)
     tokens, top_k = expert_ids.shape
+    check_shape("expert_weights", expert_weights, T=tokens, top_k=top_k)
 
     # Ids on either side of the range become num_experts, which sorts last.
     ids = expert_ids.clamp(-1, num_experts).remainder(num_experts + 1)

@@ -57,6 +57,15 @@ def test_each_way_decodes_what_one_pass_predicts(way):
     torch.testing.assert_close(decoded, model(text, demo_model.Run(demo_model.with_loop)))
 
 
+@pytest.mark.parametrize(("way", "calls"), [("with_onednn_ops", 2), ("with_loop", 0)])
+def test_our_way_alone_runs_the_fused_layer(way, calls, monkeypatch, capsys):
+    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
+    run = demo_model.Run(getattr(demo_model, way))
+    demo_model.LanguageModel()(torch.randint(256, (1, 7)), run).sum().backward()
+    ran = [line.split(",")[1] for line in capsys.readouterr().err.splitlines()]
+    assert ran == ["moe"] * calls + ["moe_backward"] * calls
+
+
 @pytest.mark.parametrize("count", [0, 3, 10, 15, 997])
 def test_progress_logs_at_most_ten_lines(count, capsys):
     assert list(progress(range(count), "item {}".format)) == list(range(count))

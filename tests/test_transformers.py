@@ -1,6 +1,7 @@
 """The transformers integration, against each family's own eager experts."""
 
 import copy
+import functools
 import importlib
 import re
 import sys
@@ -91,6 +92,13 @@ EXPERTS_CONFIG = {
 
 # Plain; transposed, biased and interleaved; ungated; normed for each expert; normed alike.
 LAYOUTS = ["mixtral", "gpt_oss", "nemotron_h", "ergo", "muse_spark"]
+FUSED, ON_GROUPED_GEMM = ["moe"], ["grouped_gemm"] * 2
+UNFUSED = {
+    *("ergo", "muse_spark"),  # a norm after the experts
+    "nemotron_h",  # a squared ReLU
+    *("bailing_hybrid", "step3p7"),  # a limit after the activation
+    *("inkling2", "inkling2_loop"),  # an activation of both halves
+}
 
 
 def find_experts_classes():
@@ -179,10 +187,14 @@ def assert_agree(actual, expected, tolerance=FLOAT32_TOLERANCE):
 
 
 @pytest.fixture
-def products(monkeypatch, capfd):
-    """Counts the forward products that our CPU kernels have run since it was last called."""
+def calls(monkeypatch, capfd):
+    """The operators whose forward pass our CPU kernels have run since it was last called."""
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    return lambda: capfd.readouterr().err.count("onednn_ops,grouped_gemm,cpu,")
+    return lambda: re.findall(r"onednn_ops,(moe|grouped_gemm),cpu,", capfd.readouterr().err)
+
+
+def path_of(family):
+    return ON_GROUPED_GEMM if family in UNFUSED else FUSED
 
 
 def check_model(family, device):
@@ -194,9 +206,9 @@ def check_model(family, device):
 
 
 @families(*MODELS)
-def test_model_matches_eager(family, products):
+def test_model_matches_eager(family, calls):
     check_model(family, "cpu")
-    assert products() >= 2
+    assert set(calls()) == set(path_of(family))
 
 
 @families("granitemoe", "gpt_oss")
@@ -212,14 +224,14 @@ def test_generate_matches_eager(main_target):
     assert torch.equal(model.generate(prompts, max_new_tokens=6, do_sample=False), expected)
 
 
-def test_chosen_at_load(tmp_path, products):
+def test_chosen_at_load(tmp_path, calls):
     model = tiny_model("mixtral")
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, experts_implementation=OURS)
     tokens = torch.randint(1, VOCABULARY, (1, 7))
     with torch.inference_mode():
         assert_agree({"logits": loaded(tokens).logits}, {"logits": model(tokens).logits})
-    assert products() == 2 * model.config.num_hidden_layers
+    assert calls() == FUSED * model.config.num_hidden_layers
 
 
 def test_discovery_finds_the_families():
@@ -228,11 +240,74 @@ def test_discovery_finds_the_families():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "name"), EXPERTS_CLASSES)
-def test_every_experts_class_matches_eager(family, name, products):
+def test_every_experts_class_matches_eager(family, name, calls):
     experts, inputs = tiny_experts(family, name), routed_tokens()
     expected = run_experts(experts, "eager", *inputs)
     assert_agree(run_experts(experts, OURS, *inputs), expected)
-    assert products() == 2
+    assert calls() == path_of(family)
+
+
+def assert_takes(path, experts, calls):
+    inputs = routed_tokens()
+    assert_agree(run_experts(experts, OURS, *inputs), run_experts(experts, "eager", *inputs))
+    assert calls() == path
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        *((name, FUSED) for name in ("swish", "gelu", "gelu_new", "gelu_pytorch_tanh")),
+        *((name, FUSED) for name in ("quick_gelu", "relu")),
+        *((name, ON_GROUPED_GEMM) for name in ("gelu_10", "relu2", "leaky_relu")),
+    ],
+    ids=str,
+)
+@families("mixtral", "nemotron_h")
+def test_the_activation_decides_the_path(family, name, path, calls):
+    experts = tiny_experts(family)
+    experts.act_fn = transformers.activations.ACT2FN[name]
+    assert_takes(path, experts, calls)
+
+
+@families("bailing_hybrid", "step3p7")
+def test_a_layer_without_its_familys_late_limit_is_fused(family, calls):
+    experts = tiny_experts(family)
+    experts.limit = None
+    assert_takes(FUSED, experts, calls)
+
+
+@pytest.mark.parametrize("where", ["subclass", "wrapper", "instance"])
+@families("gpt_oss")
+def test_a_users_own_gate_is_applied(family, where, calls, monkeypatch):
+    experts, inputs = tiny_experts(family), routed_tokens()
+    kind, stock = type(experts), type(experts)._apply_gate
+    doubled = copy.deepcopy(experts)
+    doubled.down_proj.data *= 2
+
+    def gate(self, rows):
+        return 2 * stock(self, rows)
+
+    expected = run_experts(doubled, "eager", *inputs)["out"]
+    if where == "subclass":
+        experts.__class__ = type(kind.__name__, (kind,), {"_apply_gate": gate})
+    elif where == "wrapper":
+        monkeypatch.setattr(kind, "_apply_gate", functools.wraps(stock)(gate))
+    else:
+        experts._apply_gate = functools.partial(gate, experts)
+    assert_agree({"out": run_experts(experts, OURS, *inputs)["out"]}, {"out": expected})
+    assert calls() == ON_GROUPED_GEMM
+
+
+def test_a_hook_on_the_activation_still_runs(calls):
+    experts = tiny_experts("mixtral")
+    experts.act_fn.register_forward_hook(lambda module, inputs, out: -out)
+    assert_takes(ON_GROUPED_GEMM, experts, calls)
+
+
+def test_float64_experts_take_float32_routing_weights():
+    experts, (x, ids, weights) = tiny_experts("mixtral").double(), routed_tokens()
+    inputs = x.double(), ids, weights
+    assert_agree(run_experts(experts, OURS, *inputs), run_experts(experts, "eager", *inputs))
 
 
 @families(*LAYOUTS)
@@ -274,8 +349,9 @@ def test_idle_experts_give_zeros(family, tokens):
         ("float32", "bfloat16", "bfloat16", True),
     ],
 )
-def test_mixed_types(parameters, states, routing, autocast, main_target):
-    experts = tiny_experts("mixtral").to(getattr(torch, parameters))
+@families("mixtral", "nemotron_h")
+def test_mixed_types(family, parameters, states, routing, autocast, main_target):
+    experts = tiny_experts(family).to(getattr(torch, parameters))
     x, ids, weights = routed_tokens()
     x, weights = x.to(getattr(torch, states)), weights.to(getattr(torch, routing))
     device = torch.device(main_target.device)
@@ -288,8 +364,11 @@ def test_mixed_types(parameters, states, routing, autocast, main_target):
     assert_agree(actual, expected, ROUNDINGS_IN_EPS * torch.finfo(coarsest).eps)
 
 
-def test_sums_over_experts_are_float32():
+@pytest.mark.parametrize("fused", [True, False])
+def test_sums_over_experts_are_float32(fused):
     experts = tiny_experts("gpt_oss").bfloat16().requires_grad_(False)
+    if not fused:
+        experts._apply_gate = experts._apply_gate
     experts.config._experts_implementation = OURS
     experts.down_proj.zero_()
     experts.down_proj_bias.fill_(1)
@@ -298,14 +377,15 @@ def test_sums_over_experts_are_float32():
     assert out.tolist() == [[2.0] * HIDDEN]  # bfloat16 would lose both ones
 
 
-def test_same_call_gives_same_bits(main_target):
-    experts, inputs = tiny_experts("gpt_oss"), routed_tokens(300)
+@families("gpt_oss", "nemotron_h")
+def test_same_call_gives_same_bits(family, main_target):
+    experts, inputs = tiny_experts(family), routed_tokens(300)
     first, second = (run_experts(experts, OURS, *inputs, device=main_target.device) for _ in "12")
     assert_agree(first, second, tolerance=0)
 
 
-@families("gpt_oss", "ergo")
-def test_one_compiled_graph_serves_any_routing(family, products):
+@families("mixtral", "gpt_oss", "ergo")
+def test_one_compiled_graph_serves_any_routing(family, calls):
     def compiled(experts):
         return torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")
 
@@ -316,12 +396,13 @@ def test_one_compiled_graph_serves_any_routing(family, products):
         with torch.compiler.set_stance(stance):
             actual = run_experts(experts, OURS, *inputs, wrap=compiled)
         assert_agree(actual, run_experts(experts, "eager", *inputs))
-        assert products() == 2
+        assert calls() == path_of(family)
 
 
-def test_mismatched_routing_is_refused():
-    experts, (x, ids, weights) = tiny_experts("mixtral"), routed_tokens()
-    with pytest.raises(ValueError, match=r"expert_ids \[T, top_k\]"):
+@families("mixtral", "nemotron_h")
+def test_mismatched_routing_is_refused(family):
+    experts, (x, ids, weights) = tiny_experts(family), routed_tokens()
+    with pytest.raises(ValueError, match="expert_ids must have"):
         run_experts(experts, OURS, x, ids[1:], weights[1:])
     with pytest.raises(ValueError, match="expert_weights must have"):
         run_experts(experts, OURS, x, ids, weights[:, :1])

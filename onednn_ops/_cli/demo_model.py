@@ -1,6 +1,6 @@
 """The demo's byte-level mixture-of-experts language model, and the ways to run its experts.
 
-The ways share all else, routing included, so a difference in time is the experts' alone.
+The ways share all else, the router included, so a difference in time is the experts' alone.
 """
 
 import functools
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._experts import Groups, routed_experts
-from ..nn import GroupedLinear
+from ..nn import Experts, MoE, Routing
 
 BYTES = 256
 # The MoE layer is Granite 3.1 1B-A400M's, at a quarter of its width.
@@ -25,16 +25,19 @@ TOP_K = 8
 LONGEST_TEXT = 256
 
 
-class Experts(torch.nn.Module):
-    """Gated MLPs, each for one group of rows."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.up = GroupedLinear(EXPERTS, WIDTH, 2 * EXPERT_WIDTH, bias=False)
-        self.down = GroupedLinear(EXPERTS, EXPERT_WIDTH, WIDTH, bias=False)
+# Takes the experts, the tokens, their experts' ids and the weights of those.
+Way = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
 
 
-Way = Callable[[Experts, Tensor, Groups], Tensor]
+def with_onednn_ops(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return experts(x, ids, weights)
+
+
+def _stock(on_sorted_rows: Callable[[Experts, Tensor, Groups], Tensor]) -> Way:
+    def way(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return routed_experts(x, ids, weights, EXPERTS, functools.partial(on_sorted_rows, experts))
+
+    return way
 
 
 def _gate(projected: Tensor) -> Tensor:
@@ -42,10 +45,7 @@ def _gate(projected: Tensor) -> Tensor:
     return functional.silu(gate) * linear
 
 
-def with_onednn_ops(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
-    return experts.down(_gate(experts.up(rows, groups.offsets)), groups.offsets)
-
-
+@_stock
 def with_loop(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
     ends = groups.offsets.tolist()
     sizes = {
@@ -57,7 +57,7 @@ def with_loop(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
     # With no gradients, indexing is the faster, since it passes over the idle experts.
     up, down = (
         weight.unbind() if torch.is_grad_enabled() else weight
-        for weight in (experts.up.weight, experts.down.weight)
+        for weight in (experts.up, experts.down)
     )
     results = [
         functional.linear(_gate(functional.linear(group, up[expert])), down[expert])
@@ -66,15 +66,17 @@ def with_loop(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
     return torch.cat(results)
 
 
+@_stock
 def with_grouped_mm(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
-    hidden = _gate(torch._grouped_mm(rows, experts.up.weight.mT, groups.offsets))
-    return torch._grouped_mm(hidden, experts.down.weight.mT, groups.offsets)
+    hidden = _gate(torch._grouped_mm(rows, experts.up.mT, groups.offsets))
+    return torch._grouped_mm(hidden, experts.down.mT, groups.offsets)
 
 
+@_stock
 def with_bmm(experts: Experts, rows: Tensor, groups: Groups) -> Tensor:
     """Copies an expert's weights for every row, which pays only when rows are few."""
-    up = experts.up.weight.index_select(0, groups.expert_ids)
-    down = experts.down.weight.index_select(0, groups.expert_ids)
+    up = experts.up.index_select(0, groups.expert_ids)
+    down = experts.down.index_select(0, groups.expert_ids)
     return _gate(rows.unsqueeze(1).bmm(up.mT)).bmm(down.mT).squeeze(1)
 
 
@@ -98,8 +100,7 @@ class Layer(torch.nn.Module):
         self.attention_in = torch.nn.Linear(WIDTH, 3 * WIDTH, bias=False)
         self.attention_out = torch.nn.Linear(WIDTH, WIDTH, bias=False)
         self.experts_norm = torch.nn.LayerNorm(WIDTH)
-        self.router = torch.nn.Linear(WIDTH, EXPERTS, bias=False)
-        self.experts = Experts()
+        self.moe = MoE(WIDTH, EXPERT_WIDTH, EXPERTS, TOP_K)
 
     def forward(self, x: Tensor, attention_bias: Tensor, run: Run) -> Tensor:
         x = x + self._attend(self.attention_norm(x), attention_bias, run)
@@ -118,16 +119,13 @@ class Layer(torch.nn.Module):
         return self.attention_out(heads.transpose(1, 2).flatten(2))
 
     def _mix_experts(self, x: Tensor, run: Run) -> Tensor:
-        scores = self.router(x).softmax(-1, dtype=torch.float32)
-        ids = scores.topk(TOP_K).indices
+        routing = self.moe.route(x)
         if run.choices is not None:
-            ids = run.choices.setdefault(self.index, ids)
+            ids = run.choices.setdefault(self.index, routing.expert_ids)
+            routing = Routing(ids, routing.logits.gather(1, ids).softmax(1), routing.logits)
         if torch.is_grad_enabled():
-            shares = torch.zeros_like(scores).scatter_(1, ids, 1 / TOP_K).mean(0)
-            run.imbalances.append(EXPERTS * shares.dot(scores.mean(0)))
-        weights = scores.gather(1, ids)
-        weights = weights / weights.sum(1, keepdim=True)
-        return routed_experts(x, ids, weights, EXPERTS, functools.partial(run.way, self.experts))
+            run.imbalances.append(self.moe.balancing_loss(routing))
+        return run.way(self.moe.experts, x, routing.expert_ids, routing.expert_weights)
 
 
 def _causal_distance_bias() -> Tensor:

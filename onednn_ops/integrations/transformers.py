@@ -10,6 +10,8 @@ import torch as _torch
 
 from .. import _experts
 from .._ops.grouped_gemm import grouped_gemm as _grouped_gemm
+from .._ops.moe import moe as _moe
+from ._transformers_gates import fusion_of as _fusion_of
 
 __all__: list[str] = []
 
@@ -17,24 +19,34 @@ __all__: list[str] = []
 _OLDEST = (5, 7)
 
 
-def _project(
-    module: _Any, name: str, rows: _torch.Tensor, groups: _experts.Groups
-) -> _torch.Tensor:
+def _projection(module: _Any, name: str) -> tuple[_torch.Tensor, _torch.Tensor | None]:
+    """The weight, as `[E,out,in]`, and the bias."""
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    if rows.dtype != weight.dtype and not _torch.is_autocast_enabled(rows.device.type):
-        rows = rows.to(weight.dtype)
-    return _grouped_gemm(rows, weight if module.is_transposed else weight.mT, groups.offsets, bias)
+    return weight.mT if module.is_transposed else weight, bias
 
 
-def _apply_experts(module: _Any, rows: _torch.Tensor, groups: _experts.Groups) -> _torch.Tensor:
-    if module.has_gate:
-        # No flag announces a family's own gate, so the module applies it, interleaved or not.
-        rows = module._apply_gate(_project(module, "gate_up_proj", rows, groups))
-    else:
-        rows = module.act_fn(_project(module, "up_proj", rows, groups))
-    rows = _project(module, "down_proj", rows, groups)
-    if getattr(module, "has_post_expert_norm", False):  # older releases lack the flag
+def _up_name(module: _Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def _has_norm(module: _Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)  # older releases lack the flag
+
+
+def _as_operand(x: _torch.Tensor, weight: _torch.Tensor) -> _torch.Tensor:
+    fits = x.dtype == weight.dtype or _torch.is_autocast_enabled(x.device.type)
+    return x if fits else x.to(weight.dtype)
+
+
+def _unfused(module: _Any, rows: _torch.Tensor, groups: _experts.Groups) -> _torch.Tensor:
+    def project(name: str, rows: _torch.Tensor) -> _torch.Tensor:
+        weight, bias = _projection(module, name)
+        return _grouped_gemm(_as_operand(rows, weight), weight.mT, groups.offsets, bias)
+
+    activate = module._apply_gate if module.has_gate else module.act_fn
+    rows = project("down_proj", activate(project(_up_name(module), rows)))
+    if _has_norm(module):
         # A norm may look its weights up by expert, for the skipped rows too.
         last_expert = module.down_proj.shape[0] - 1
         rows = module._apply_post_expert_norm(rows, groups.expert_ids.clamp(max=last_expert))
@@ -48,11 +60,28 @@ def _forward(
     top_k_weights: _torch.Tensor,
 ) -> _torch.Tensor:
     # Under expert parallelism the weights hold this rank's experts, and higher ids are sentinels.
-    local_experts = module.down_proj.shape[0]
-    experts = _functools.partial(_apply_experts, module)
-    return _experts.routed_experts(
-        hidden_states, top_k_index, top_k_weights, local_experts, experts
-    )
+    down, down_bias = _projection(module, "down_proj")
+    activation, gate = _fusion_of(module)
+    if activation is None or _has_norm(module):
+        experts = _functools.partial(_unfused, module)
+        return _experts.routed_experts(
+            hidden_states, top_k_index, top_k_weights, down.shape[0], experts
+        )
+
+    up, up_bias = _projection(module, _up_name(module))
+    if _torch.float64 in (up.dtype, top_k_weights.dtype):  # which moe mixes with nothing
+        top_k_weights = top_k_weights.to(_torch.promote_types(up.dtype, _torch.float32))
+    return _moe(
+        _as_operand(hidden_states, up),
+        top_k_index,
+        top_k_weights,
+        up,
+        down,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        activation=activation,
+        gate=gate,
+    ).to(hidden_states.dtype)
 
 
 def _register() -> None:

@@ -1,0 +1,114 @@
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _eltwise, _gate
+from .._eltwise import Eltwise
+from .._gate import Gate
+from .._ops.checks import FLOATS, check_dtype, check_python_types
+from .._ops.moe import moe
+
+PLAIN_GATE = Gate()
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__"):
+            raise TypeError(f"{name} must be an integer; got {size!r}")
+        if size < 0:
+            raise ValueError(f"{name} must not be negative; got {size}")
+
+
+def check_tokens(x: Tensor, hidden: int) -> None:
+    check_python_types({"x": x}, {}, None)
+    check_dtype("x", x.dtype, FLOATS)
+    if x.dim() == 0 or x.shape[-1] != hidden:
+        raise ValueError(f"x must have shape [..., hidden={hidden}]; got {list(x.shape)}")
+
+
+def initialise_as_linear(weight: Tensor, bias: Tensor | None = None) -> None:
+    bound = 1 / math.sqrt(weight.shape[-1]) if weight.shape[-1] else 0.0
+    torch.nn.init.uniform_(weight, -bound, bound)
+    if bias is not None:
+        torch.nn.init.uniform_(bias, -bound, bound)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
+
+
+class Experts(torch.nn.Module):
+    """The parameters of `onednn_ops.moe`, under its names, for use with a router of your own.
+
+    `up` is `[experts, 2 * intermediate, hidden]`, without the 2 if `gate` is None, and `down` is
+    `[experts, hidden, intermediate]`. With `bias`, each has an `up_bias` or `down_bias` of its
+    first two sizes. Each expert is initialised as two `torch.nn.Linear` are.
+    """
+
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        experts: int,
+        *,
+        bias: bool = False,
+        activation: Eltwise | str | None = "silu",
+        gate: Gate | None = PLAIN_GATE,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden=hidden, intermediate=intermediate, experts=experts)
+        _gate.as_arguments(gate)
+        name, alpha, beta = _eltwise.as_arguments(activation)
+        if name is not None:
+            _eltwise.resolve(name, alpha, beta)
+        self.hidden, self.intermediate, self.num_experts = hidden, intermediate, experts
+        self.activation, self.gate = activation, gate
+
+        def parameter(*shape: int) -> torch.nn.Parameter:
+            return torch.nn.Parameter(torch.empty(experts, *shape, device=device, dtype=dtype))
+
+        width = intermediate if gate is None else 2 * intermediate
+        self.up, self.down = parameter(width, hidden), parameter(hidden, intermediate)
+        self.register_parameter("up_bias", parameter(width) if bias else None)
+        self.register_parameter("down_bias", parameter(hidden) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initialise_as_linear(self.up, self.up_bias)
+        initialise_as_linear(self.down, self.down_bias)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """x is `[..., hidden]`, as the result is. The ids and their weights are `[..., top_k]`."""
+        check_tokens(x, self.hidden)
+        routing = {"expert_ids": expert_ids, "expert_weights": expert_weights}
+        check_python_types({**routing}, {}, None)
+        for name, tensor in routing.items():
+            if tensor.dim() != x.dim() or tensor.shape[:-1] != x.shape[:-1]:
+                raise ValueError(
+                    f"{name} must have shape [..., top_k] with x's leading sizes, "
+                    f"{list(x.shape[:-1])}; got {list(tensor.shape)}"
+                )
+        out = moe(
+            _as_rows(x),
+            _as_rows(expert_ids),
+            _as_rows(expert_weights),
+            self.up,
+            self.down,
+            up_bias=self.up_bias,
+            down_bias=self.down_bias,
+            activation=self.activation,
+            gate=self.gate,
+        )
+        return out if x.dim() == 2 else out.view(x.shape)
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden={self.hidden}, intermediate={self.intermediate}, experts={self.num_experts}, "
+            f"bias={self.up_bias is not None}, activation={self.activation!r}, gate={self.gate}"
+        )
