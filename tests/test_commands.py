@@ -67,7 +67,7 @@ def tiny_bench(monkeypatch, *options):
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
     fixed = ["--device", "cpu", "--routing", "skewed", "--tokens", "20", "--no-compile"]
-    return bench.main(parser.parse_args([*fixed, *options]))
+    return bench.main(parser.parse_args(["grouped_gemm", *fixed, *options]))
 
 
 def test_bench_reports_every_contender(monkeypatch, tmp_path, capsys):

@@ -13,11 +13,11 @@ from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
 from ..progress import progress
-from . import grouped_gemm, report, tune
+from . import grouped_gemm, moe, report, tune
 from .layers import LAYERS, ROUTINGS
 from .measure import measure_case, measure_limits
 
-_OPERATORS = {"grouped_gemm": grouped_gemm.rows}
+_OPERATORS = {"grouped_gemm": grouped_gemm.rows, "moe": moe.rows}
 
 
 def _plot_file(text: str) -> Path:
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", nargs="+", type=positive, help="default: 1 16 512, and 8192 on a GPU")
     add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
+    add("--liger", action="store_true", help="add Liger-Kernel's moe, which tunes for minutes")
     add("--tune", action="store_true", help="instead, find and store this GPU's best tile shapes")
     add("--json", type=output_file, metavar="FILE", help="also write every figure here")
     add("--plot", type=_plot_file, metavar="FILE", help="also draw the speed-ups here")
@@ -65,6 +66,8 @@ def main(arguments: argparse.Namespace) -> int:
     everything = []
     for name in [arguments.op] if arguments.op else _OPERATORS:
         rows = _OPERATORS[name](device, layers, tokens, arguments.routing)
+        if name == "moe" and arguments.liger:
+            rows = moe.rows(device, layers, tokens, arguments.routing, liger=True)
         results = []
         for row in progress(rows, lambda row: " ".join(row.labels().values())):
             try:
