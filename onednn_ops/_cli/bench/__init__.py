@@ -4,8 +4,10 @@ import argparse
 import importlib.util
 import json
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,11 +15,22 @@ from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
 from ..progress import progress
-from . import grouped_gemm, report, tune
+from . import dense, grouped_gemm, report, tune
 from .layers import LAYERS, ROUTINGS
 from .measure import measure_case, measure_limits
 
-_OPERATORS = {"grouped_gemm": grouped_gemm.rows}
+# Each lists its rows for a device, the layers, the tokens and the routings.
+_OPERATORS: dict[str, Callable[..., Sequence[Any]]] = {
+    "grouped_gemm": grouped_gemm.rows,
+    "gemm": dense.gemm_rows,
+    "linear": dense.linear_rows,
+}
+
+
+def _default_tokens(operator: str, device: torch.device) -> list[int]:
+    if device.type == "cpu":
+        return [1, 16, 512]
+    return [1, 16, 128, 512, 1024, 4096] if operator == "linear" else [1, 16, 512, 8192]
 
 
 def _plot_file(text: str) -> Path:
@@ -34,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", type=parse_device, help="default: the GPU, if there is one")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
-    add("--tokens", nargs="+", type=positive, help="default: 1 16 512, and 8192 on a GPU")
+    add("--tokens", nargs="+", type=positive, help="the rows; default: 1 16 512, and more on a GPU")
     add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
     add("--tune", action="store_true", help="instead, find and store this GPU's best tile shapes")
@@ -48,7 +61,6 @@ def main(arguments: argparse.Namespace) -> int:
     if not on_cpu and device.index is not None:
         torch.get_device_module(device).set_device(device)
     layers = arguments.layers or (["granite"] if on_cpu else list(LAYERS))
-    tokens = arguments.tokens or ([1, 16, 512] if on_cpu else [1, 16, 512, 8192])
 
     if arguments.tune:
         return tune.main(device, dtype, arguments.layers or ["granite", "qwen3"])
@@ -64,6 +76,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     everything = []
     for name in [arguments.op] if arguments.op else _OPERATORS:
+        tokens = arguments.tokens or _default_tokens(name, device)
         rows = _OPERATORS[name](device, layers, tokens, arguments.routing)
         results = []
         for row in progress(rows, lambda row: " ".join(row.labels().values())):
