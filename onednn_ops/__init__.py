@@ -3,9 +3,23 @@
 from . import nn
 from ._eltwise import Eltwise
 from ._gate import Gate
+from ._ops.dense import gemm, inner_product, linear
 from ._ops.grouped_gemm import grouped_gemm
 from ._ops.grouped_mm import grouped_mm
+from ._ops.inner_product_backward import inner_product_backward_data, inner_product_backward_weights
 from ._ops.moe import moe
 
-__all__ = ["Eltwise", "Gate", "grouped_gemm", "grouped_mm", "moe", "nn"]
+__all__ = [
+    "Eltwise",
+    "Gate",
+    "gemm",
+    "grouped_gemm",
+    "grouped_mm",
+    "inner_product",
+    "inner_product_backward_data",
+    "inner_product_backward_weights",
+    "linear",
+    "moe",
+    "nn",
+]
 __version__ = "0.1.0"

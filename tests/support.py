@@ -1,16 +1,22 @@
 """The float64 loop that the tests trust, and error bounds that follow from the types."""
 
 import json
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from onednn_ops import grouped_gemm
+from onednn_ops._backends.buffers import Buffers
+from onednn_ops._backends.problems import Copy
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+GOLDEN_RTOL = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=["f32", "bf16", "f16"])
 each_layout = pytest.mark.parametrize("transposed", [False, True], ids=["GKN", "GNK"])
 
@@ -29,6 +35,36 @@ def golden(name):
             )
             for case, meta in json.loads(str(file["meta"])).items()
         ]
+
+
+def assert_equals_golden(got, want):
+    atol = 1e-5 * max([1, *want.abs().flatten().tolist()])
+    torch.testing.assert_close(got.cpu(), want, rtol=GOLDEN_RTOL[want.dtype], atol=atol)
+
+
+@st.composite
+def strided(draw, shape, dtype, device):
+    """A tensor with any order of dimensions, gaps, broadcasts and storage offset."""
+    order = draw(st.permutations(range(len(shape))))
+    strides, step = [0] * len(shape), draw(st.sampled_from([1, 1, 1, 2]))
+    for dim in order:
+        strides[dim] = 0 if draw(st.integers(0, 11)) == 7 else step
+        step *= max(shape[dim], 1) + draw(st.sampled_from([0, 0, 3, 8]))
+    offset = draw(st.sampled_from([0, 0, 1, 8]))
+    return torch.randn(offset + step, device=device).to(dtype).as_strided(shape, strides, offset)
+
+
+@contextmanager
+def planned_copies():
+    """The elements of each copy in the calls that are planned inside."""
+    sizes, in_torch = [], Buffers.in_torch
+
+    def watched(buffers, problems, solve):
+        sizes.extend(p.out.numel() for p in problems if isinstance(p, Copy))
+        return in_torch(buffers, problems, solve)
+
+    with mock.patch.object(Buffers, "in_torch", watched):
+        yield sizes
 
 
 def ends(sizes, device="cpu", dtype=torch.int32):

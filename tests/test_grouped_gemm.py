@@ -6,28 +6,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     FLOATS,
+    assert_equals_golden,
     assert_matches_loop,
     each_float,
     each_layout,
     ends,
     golden,
     operands,
+    strided,
     with_gradients,
 )
 
 from onednn_ops import grouped_gemm
 
-GOLDEN_RTOL = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 UNSCALED = [case for case in golden("grouped") if not any("scale" in n for n in case.values[1])]
 
 
 @pytest.mark.parametrize(("meta", "arrays"), UNSCALED)
 def test_equals_onednn(target, meta, arrays):
     inputs = [arrays[n].to(target.device) for n in ("src", "wei", "offsets", "bias") if n in arrays]
-    want = arrays["dst"]
-    atol = 1e-5 * max(1, want.abs().max().item())
-    got = grouped_gemm(*inputs).cpu()
-    torch.testing.assert_close(got, want, rtol=GOLDEN_RTOL[want.dtype], atol=atol)
+    assert_equals_golden(grouped_gemm(*inputs), arrays["dst"])
 
 
 SHAPES = {
@@ -62,18 +60,6 @@ def test_bias_and_out_dtype(target, shape, dtype, out_dtype):
     x, weight, offsets = operands(sizes, k, n, dtype, target.device, tail=20)
     bias = torch.randn(len(sizes), n, device=target.device).to(out_dtype)
     assert_matches_loop(x, weight, offsets, bias, out_dtype=out_dtype)
-
-
-@st.composite
-def strided(draw, shape, dtype, device):
-    """A tensor with any order of dimensions, gaps, broadcasts and storage offset."""
-    order = draw(st.permutations(range(len(shape))))
-    strides, step = [0] * len(shape), draw(st.sampled_from([1, 1, 1, 2]))
-    for dim in order:
-        strides[dim] = 0 if draw(st.integers(0, 11)) == 7 else step
-        step *= max(shape[dim], 1) + draw(st.sampled_from([0, 0, 3, 8]))
-    offset = draw(st.sampled_from([0, 0, 1, 8]))
-    return torch.randn(offset + step, device=device).to(dtype).as_strided(shape, strides, offset)
 
 
 @given(data=st.data())

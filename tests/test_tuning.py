@@ -9,7 +9,8 @@ from support import operands
 
 from onednn_ops import grouped_gemm
 from onednn_ops._backends import tuning
-from onednn_ops._cli.bench import layers, tune
+from onednn_ops._backends.problems import Product
+from onednn_ops._cli.bench import dense, layers, tune
 
 
 def shape_at(target, rows):
@@ -29,8 +30,14 @@ def test_stored_shapes_are_used(sycl_target):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "[]", '{"format": 2, "shapes": {}}', '{"format": 1, "shapes": {"4": "huge"}}'],
-    ids=["empty", "not_a_table", "newer", "unknown_shape"],
+    [
+        "",
+        "[]",
+        '{"format": 2, "shapes": {}}',
+        '{"format": 1, "shapes": {"4": "huge"}}',
+        '{"format": 1, "shapes": {}, "dense": {"torch.float32": {"4": "nobody"}}}',
+    ],
+    ids=["empty", "not_a_table", "newer", "unknown_shape", "unknown_winner"],
 )
 def test_a_bad_file_is_named_and_ignored(sycl_target, text):
     path = tuning.store(device_of(sycl_target), sycl_target.engine, {})
@@ -45,13 +52,24 @@ def test_a_file_that_an_editor_saved_is_read(sycl_target):
     assert shape_at(sycl_target, 1) == "large"
 
 
-def test_tune_stores_the_fastest_shape_for_each_size(sycl_cpu, monkeypatch):
+def test_a_file_of_release_0_1_is_read(sycl_target):
+    path = tuning.store(device_of(sycl_target), sycl_target.engine, {})
+    path.write_text('{"format": 1, "shapes": {"2": "large"}}')
+    assert shape_at(sycl_target, 1) == "large"
+
+
+def test_tune_stores_the_fastest_for_each_size(sycl_cpu, monkeypatch):
     rows = importlib.import_module("onednn_ops._cli.bench.grouped_gemm")
     measure = importlib.import_module("onednn_ops._cli.bench.measure")
     monkeypatch.setitem(layers.LAYERS, "tiny", layers.Layer(32, 32, 2, 1))
     monkeypatch.setattr(rows, "_ROTATED_BYTES", 1)
     monkeypatch.setattr(tune, "MEAN_ROWS", (1, 8))
-    winners = iter(["large", "decode"] * 2)
+    monkeypatch.setattr(tune, "DENSE_ROWS", (1, 20, 24))
+    monkeypatch.setattr(tune, "_hands_over_until_tuned", lambda device: True)
+    monkeypatch.setattr(dense, "_ROTATED_BYTES", 1)
+    monkeypatch.setattr(dense, "_FEATURES", 32)
+    ours = measure.OURS  # with 20 rows it wins the forward pass, but loses the training step
+    winners = iter(["large", "decode"] * 2 + [ours] + [ours, "torch"] + [ours, ours])
 
     def time_in_turns(runs, device):
         winner = next(winners)
@@ -60,4 +78,11 @@ def test_tune_stores_the_fastest_shape_for_each_size(sycl_cpu, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", time_in_turns)
     assert tune.main(torch.device("cpu"), torch.bfloat16, ["tiny"]) == 0
     stored = json.loads((tuning.FOLDER / "cpu.portable.json").read_text())
-    assert stored == {"format": 1, "shapes": {"1": "large", "8": "decode"}}
+    assert (stored["format"], stored["shapes"]) == (1, {"1": "large", "8": "decode"})
+
+    def is_ahead(rows, dtype=torch.bfloat16):
+        a = torch.empty(rows, 32, dtype=dtype)
+        return tuning.is_ahead_of_torch(Product(a, a, a), torch.device("cpu"), "portable")
+
+    assert [is_ahead(rows) for rows in (1, 2, 20, 21, 999)] == [True, False, False, True, True]
+    assert not is_ahead(1, torch.float16)

@@ -1,11 +1,12 @@
-"""The rule that hands large bf16 groups to torch on a CPU with matrix hardware."""
+"""The rule by which `auto` hands a product to torch."""
 
 import pytest
 import torch
-from support import assert_matches_loop, operands
+from support import assert_matches, assert_matches_loop, operands
 
-from onednn_ops import grouped_gemm
-from onednn_ops._backends import vendor
+from onednn_ops import gemm, grouped_gemm, linear
+from onednn_ops._backends import sycl, tuning, vendor
+from onednn_ops._backends.problems import Product
 
 
 @pytest.fixture
@@ -34,3 +35,84 @@ def test_all_else_stays(backends, monkeypatch):
     monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
     grouped_gemm(x, weight, offsets)
     assert backends() == ["cpu"] * 6
+
+
+DENSE = {
+    "no_bias": [(40, 256), (256, 264)],
+    "bias": [(2, 20, 256), (256, 264), (264,)],
+    "bias_for_each_row": [(40, 256), (256, 264), (40, 1)],
+    "batched": [(2, 40, 256), (2, 256, 264)],
+    "batched_bias": [(2, 40, 256), (2, 256, 264), (2, 1, 264)],
+}
+
+
+def plain(a, b, bias=0):
+    return a @ b + bias
+
+
+@pytest.mark.parametrize("case", DENSE)
+def test_large_dense_products_are_handed_over_and_round_once(backends, case):
+    inputs = [torch.randn(2, *shape).bfloat16()[1] for shape in DENSE[case]]  # at an offset
+    assert_matches(gemm, plain, inputs)
+    assert backends() == ["vendor"] * 3
+
+
+def test_other_dense_products_stay(backends, monkeypatch):
+    x, weight = torch.randn(40, 256).bfloat16(), torch.randn(256, 256).bfloat16()
+    linear(x, weight, activation="relu")
+    linear(x, weight, residual=x)
+    linear(x, weight, x[0].float())
+    linear(x, weight, out_dtype=torch.float32)
+    linear(x.float(), weight.float())
+    linear(x[:4], weight)
+    monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
+    linear(x, weight)
+    assert backends() == ["cpu"] * 7
+
+
+def test_a_handed_over_call_ignores_autocast_and_autograd(backends, monkeypatch):
+    monkeypatch.setattr(vendor, "_is_faster_on_cpu", lambda problem: True)
+    x, weight = torch.randn(4, 8, requires_grad=True), torch.randn(8, 8)
+    out = linear(x, weight)
+    with torch.autocast("cpu"):
+        (grad,) = torch.autograd.grad(out, x, out)
+    torch.testing.assert_close(grad, x @ weight.T @ weight)
+    assert backends() == ["vendor"] * 2
+
+
+def hands_over(device, dtype=torch.bfloat16, rows=64, depth=64, **more):
+    shapes = (rows, 64), (rows, depth), (depth, 64)
+    tensors = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
+    return vendor.is_faster(Product(*tensors, **more), torch.device(device))
+
+
+def test_cuda_hands_over_what_only_the_portable_engine_could_run(monkeypatch):
+    monkeypatch.setattr(sycl, "engines", lambda device: ("hopper", "portable"))
+    assert not hands_over("cuda")
+    assert hands_over("cuda", torch.float32)
+    assert hands_over("cuda", depth=67)
+    monkeypatch.setattr(sycl, "engines", lambda device: ("portable",))
+    assert hands_over("cuda")
+    assert not hands_over("cuda", activation=("relu", 0.0, 0.0))
+    assert not hands_over("cuda", offsets=torch.empty(1))
+
+
+def test_xpu_hands_over_until_ours_is_measured_to_be_ahead(monkeypatch):
+    monkeypatch.setattr(sycl, "engines", lambda device: ("xe", "portable"))
+    monkeypatch.setattr(torch.xpu, "get_device_name", lambda device: "A card")
+    assert hands_over("xpu", rows=1)
+    tuning.store(torch.device("xpu"), "xe", {}, {torch.bfloat16: {16: "onednn_ops", 512: "torch"}})
+    assert [hands_over("xpu", rows=rows) for rows in (1, 16, 17, 999)] == [False, False, True, True]
+    assert hands_over("xpu", torch.float16, rows=1)
+
+
+@pytest.mark.parametrize("case", DENSE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gpu_hands_over_and_rounds_once(backends, monkeypatch, case, dtype):
+    gpus = [name for name in ("xpu", "cuda") if getattr(torch, name).is_available()]
+    if not gpus:
+        pytest.skip("no GPU")
+    monkeypatch.setattr(sycl, "engines", lambda device: ("portable",))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+    assert_matches(gemm, plain, [torch.randn(s, device=gpus[0]).to(dtype) for s in DENSE[case]])
+    assert backends() == ["vendor"] * 3

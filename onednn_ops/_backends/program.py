@@ -71,9 +71,10 @@ class Program:
                 run = cpu.runner(together, buffers.locate, engine)
             elif backend == "sycl":
                 run = sycl.runner(together, buffers.locate, device, engine)
+            elif backend == "vendor":
+                run = vendor.runner(together, buffers)
             else:
-                solve = vendor.solve if backend == "vendor" else reference.solve
-                run = buffers.in_torch(together, solve)
+                run = buffers.in_torch(together, reference.solve)
             parts.append(_Part(backend, run))
         return parts
 

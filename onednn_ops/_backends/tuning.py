@@ -1,4 +1,4 @@
-"""The tile shapes that `bench --tune` found best on a device, by the mean rows of a group."""
+"""What `bench --tune` found on a device: the best tile shapes, and where our GEMM is ahead."""
 
 import functools
 import json
@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -16,9 +17,17 @@ from .problems import Product, Ragged
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onednn_ops", "tuning")
 _FORMAT = 1
+_IS_OURS = {"onednn_ops": True, "torch": False}
 _forced: list[int] = []
-# Replaced whenever shape_for's answers change, so that what was planned before is not used again.
+# Replaced whenever this module's answers change, so that what was planned before is not used again.
 state: tuple[int, ...] = (0,)
+
+
+class _Tables(NamedTuple):
+    """An entry serves products of up to its mean rows a group."""
+
+    shapes: list[tuple[int, int]]
+    dense: dict[str, list[tuple[int, bool]]]  # for each type, whether ours is ahead of torch's
 
 
 def _set_state(stores: int) -> None:
@@ -34,27 +43,42 @@ def _path(device: torch.device, engine: str) -> Path:
 
 
 @functools.cache
-def _load(device: torch.device, engine: str) -> list[tuple[int, int]]:
+def _load(device: torch.device, engine: str) -> _Tables:
     path = _path(device, engine)
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] != _FORMAT:
             raise ValueError(f"its format is {stored['format']}, and this release reads {_FORMAT}")
-        return sorted((int(rows), abi.SHAPES[shape]) for rows, shape in stored["shapes"].items())
+        shapes = sorted((int(rows), abi.SHAPES[shape]) for rows, shape in stored["shapes"].items())
+        dense = {
+            dtype: sorted((int(rows), _IS_OURS[winner]) for rows, winner in winners.items())
+            for dtype, winners in stored.get("dense", {}).items()  # 0.1.0 stored none
+        }
+        return _Tables(shapes, dense)
     except FileNotFoundError:
-        return []
+        return _Tables([], {})
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         advice = "delete it, or run `python -m onednn_ops bench --tune` again"
         warnings.warn(f"{path} is ignored ({error!r}): {advice}", stacklevel=2)
-        return []
+        return _Tables([], {})
 
 
-def store(device: torch.device, engine: str, shapes: Mapping[int, str]) -> Path:
-    """Each shape serves groups of up to its key's mean rows. Above all, the engine chooses."""
+def store(
+    device: torch.device,
+    engine: str,
+    shapes: Mapping[int, str],
+    dense: Mapping[torch.dtype, Mapping[int, str]] | None = None,
+) -> Path:
+    """Each shape serves groups of up to its key's mean rows. Above all, the engine chooses.
+
+    `dense` names the faster dense product likewise, and its last entry serves all above it.
+    """
+    winners = {str(dtype): table for dtype, table in (dense or {}).items()}
+    stored = {"format": _FORMAT, "shapes": shapes, "dense": winners}
     path = _path(device, engine)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}")
-    partial.write_text(json.dumps({"format": _FORMAT, "shapes": shapes}, indent=1) + "\n")
+    partial.write_text(json.dumps(stored, indent=1) + "\n")
     partial.replace(path)
     _load.cache_clear()
     _set_state(stores=state[0] + 1)
@@ -64,11 +88,17 @@ def store(device: torch.device, engine: str, shapes: Mapping[int, str]) -> Path:
 def shape_for(problem: Product, device: torch.device, engine: str) -> int:
     if _forced:
         return _forced[-1]
-    table = _load(device, engine)
+    table = _load(device, engine).shapes
     if not table or problem.ragged != Ragged.ROWS:
         return abi.SHAPES["auto"]
     rows, groups = len(problem.out), len(problem.b)
     return next((shape for most, shape in table if rows <= most * groups), abi.SHAPES["auto"])
+
+
+def is_ahead_of_torch(problem: Product, device: torch.device, engine: str) -> bool:
+    """Whether a dense product like this one was measured, and ours was the faster."""
+    table, rows = _load(device, engine).dense.get(str(problem.a.dtype)), problem.out.shape[-2]
+    return next((ours for most, ours in table if rows <= most), table[-1][1]) if table else False
 
 
 @contextmanager

@@ -54,6 +54,8 @@ def _cost(tensors: dict[str, Tensor], division: _Division) -> int:
         if not _is_direct(field, tensor, division):
             cost += _CALL_COST + 2 * elements
         elif field in ("a", "b"):
+            if 1 not in (tensor.stride(part[-1]) for part in parts[-2:] if part):
+                cost += _CALL_COST + 2 * elements  # an engine will copy it into dense lines
             sharing = [dim for dim in division.groups if not tensor.stride(dim)]
             if size_of(tensor, division.cols if field == "a" else division.rows) < _THIN:
                 cost += (size_of(tensor, sharing) - 1) * size_of(tensor, *parts[-2:])

@@ -25,8 +25,8 @@ class _Dense(torch.autograd.Function):
         options: tuple[str, _Epilogue, torch.dtype | None],
     ) -> Tensor:
         name, epilogue, out_dtype = ctx.options = options
-        out, *kept = dense_native.forward(
-            name, a, b, bias, residual, *epilogue, out_dtype, bool(epilogue[1])
+        out, *kept = dense_native.FORWARD[name](
+            a, b, bias, residual, *epilogue, out_dtype, bool(epilogue[1])
         )
         ctx.save_for_backward(a, b, bias, residual, *kept)
         return out
@@ -52,7 +52,7 @@ class _Dense(torch.autograd.Function):
 
 
 def _register(name: str) -> Callable[..., Tensor]:
-    first, second = FORMS[name].names
+    (first, second), forward = FORMS[name].names, dense_native.FORWARD[name]
 
     @composite(
         f"{name}(Tensor {first}, Tensor {second}, Tensor? bias=None, *, Tensor? residual=None, "
@@ -80,7 +80,7 @@ def _register(name: str) -> Callable[..., Tensor]:
         a, b, bias = autocast(a, b, bias)
         if needs_autograd(a, b, bias, residual):
             return _Dense.apply(a, b, bias, residual, (name, epilogue, out_dtype))
-        return dense_native.forward(name, a, b, bias, residual, *epilogue, out_dtype, False)[0]
+        return forward(a, b, bias, residual, *epilogue, out_dtype, False)[0]
 
     return operator
 

@@ -1,5 +1,6 @@
 """The private operators of gemm, linear and inner_product: one call forward, and one backward."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -29,7 +30,7 @@ def _lined_up(form: Form, a: Tensor, like_result: Tensor) -> Tensor:
 
 
 def _plan_forward(
-    operator: str,
+    form: Form,
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
@@ -42,7 +43,6 @@ def _plan_forward(
     keep: bool,
 ) -> Plan:
     """The result and, if `keep`, the pre-activation."""
-    form = FORMS[operator]
     shape = form.result_shape(a, b)
     checks.check_product_types(form.names, a, b, bias, out_dtype)
     if bias is not None:
@@ -68,10 +68,15 @@ def _plan_forward(
 
 _EPILOGUE = "float residual_scale, str algorithm, float alpha, float beta"
 
-forward = native(
-    f"_dense(str operator, Tensor a, Tensor b, Tensor? bias, Tensor? residual, {_EPILOGUE}, "
-    "ScalarType? out_dtype, bool keep) -> Tensor[]"
-)(_plan_forward)
+# One plan under three schemas, so that errors and profiles have each operator's own names.
+FORWARD = {
+    name: native(
+        f"_{name}(Tensor {form.names[0]}, Tensor {form.names[1]}, Tensor? bias, Tensor? residual, "
+        f"{_EPILOGUE}, ScalarType? out_dtype, bool keep) -> Tensor[]",
+        name,
+    )(functools.partial(_plan_forward, form))
+    for name, form in FORMS.items()
+}
 
 
 def _through_activation(

@@ -70,7 +70,8 @@ def merged_input(tensor: Tensor, *parts: Part) -> Steps:
     """`merged`, after a copy if it needs one."""
     if not merges(tensor, *parts):
         # A copy that does not also transpose is several times as fast.
-        matrix = sorted(parts[-2:], key=lambda part: -min(map(tensor.stride, part), default=0))
+        strides = tensor.stride()
+        matrix = sorted(parts[-2:], key=lambda part: -min((strides[d] for d in part), default=0))
         copy = workspace_for(tensor, *parts[:-2], *matrix)
         yield copy
         tensor = copy.out.expand(tensor.shape)

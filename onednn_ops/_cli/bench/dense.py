@@ -15,7 +15,7 @@ from ... import gemm, linear
 from .measure import OURS, Case, Contender, can_capture
 
 _FEATURES = 4096
-_DECODE_ROWS = 16
+DECODE_ROWS = 16
 _ROTATED_BYTES = 400 << 20  # several times any cache
 
 
@@ -118,20 +118,19 @@ class LinearRow:
         return {name: str(value) for name, value in vars(self).items()}
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
-        training, decoding = self.work != "forward", self.rows <= _DECODE_ROWS
+        training, decoding = self.work != "forward", self.rows <= DECODE_ROWS
         torch.manual_seed(0)
         x, grad, weight, bias = (
             torch.randn(*outer, _FEATURES, device=device, dtype=dtype)
             for outer in ([self.rows], [self.rows], [_FEATURES], [])
         )
         weight.mul_(_FEATURES**-0.5)
+        x.requires_grad_(training)
+        bias.requires_grad_(training)
         # Much work keeps a CPU so long that two sets of weights must do.
         slow = device.type == "cpu" and (training or not decoding)
         inputs = [
-            Inputs(
-                *(t.requires_grad_(training) for t in (x, weight.clone(), bias)),
-                grad if training else None,
-            )
+            Inputs(x, weight.clone().requires_grad_(training), bias, grad if training else None)
             for _ in range(2 if slow else math.ceil(_ROTATED_BYTES / weight.nbytes))
         ]
 

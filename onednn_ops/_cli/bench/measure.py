@@ -29,6 +29,7 @@ class Case:
     flops: float
     bytes: float
     captured: Collection[str] = ()  # the contenders that are replayed from a graph
+    roundings: int = 1  # how many lie between the inputs and a result, for every contender
 
 
 @dataclass
@@ -123,10 +124,10 @@ def _extra_bytes(run: Callable[[], Sequence[Tensor]], device: torch.device) -> i
     return max(0, peak - before - sum(result.nbytes for result in results))
 
 
-def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor], roundings: int = 1) -> None:
     for mine, theirs in zip(got, want, strict=True):
         # Either side may be a rounding away from the exact value.
-        step = max(torch.finfo(mine.dtype).eps, 1e-5)
+        step = roundings * max(torch.finfo(mine.dtype).eps, 1e-5)
         for part, wanted in zip(mine.chunk(8), theirs.chunk(8), strict=True):
             size = wanted.abs()
             if not ((part - wanted).abs() <= step * size + step * size.max() / 8).all():
@@ -162,7 +163,7 @@ def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float],
                 contender(inputs)
 
         try:
-            _verify(name, contender(case.inputs[0]), want)
+            _verify(name, contender(case.inputs[0]), want, case.roundings)
             runs[name] = _as_graph(rotation, device) if name in case.captured else rotation
         except (RuntimeError, AttributeError) as error:
             if name.startswith(OURS):

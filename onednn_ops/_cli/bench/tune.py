@@ -1,4 +1,4 @@
-"""Times each tile shape at each size of group, and stores the best for this device."""
+"""Times each tile shape at each size of group, and our dense product beside torch's."""
 
 import dataclasses
 import os
@@ -13,11 +13,13 @@ from ..._backends import abi, sycl, tuning
 from ..._backends.targets import Target
 from ..hardware import device_name
 from ..progress import progress
+from .dense import DECODE_ROWS, LinearRow
 from .grouped_gemm import Row
 from .layers import LAYERS
 from .measure import OURS, Contender, time_contenders
 
 MEAN_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+DENSE_ROWS = (1, 16, 128, 512, 4096)
 _SHAPES = [shape for shape in abi.SHAPES if shape != "auto"]
 
 
@@ -39,6 +41,20 @@ def _relative_times(row: Row, device: torch.device, dtype: torch.dtype) -> dict[
     return {shape: seconds[f"{OURS} {shape}"] / min(seconds.values()) for shape in _SHAPES}
 
 
+def _dense_speedup(rows: int, device: torch.device, dtype: torch.dtype) -> float:
+    """The lesser of the forward pass's, and beyond decoding, a training step's."""
+    speedups = []
+    for work in ("forward",) if rows <= DECODE_ROWS else ("forward", "forward+backward"):
+        case = LinearRow("bias", rows, work).prepare(device, dtype, compiled=False)
+        seconds, _ = time_contenders(case, device)
+        speedups.append(seconds.get("torch", 0) / seconds[OURS])
+    return min(speedups)
+
+
+def _hands_over_until_tuned(device: torch.device) -> bool:
+    return device.type == "xpu"
+
+
 def main(device: torch.device, dtype: torch.dtype, layers: Sequence[str]) -> int:
     device = torch.empty(0, device=device).device  # with its index
     engine = sycl.choose_engine(device, os.environ.get("ONEDNN_OPS_ENGINE") or "auto")
@@ -50,11 +66,19 @@ def main(device: torch.device, dtype: torch.dtype, layers: Sequence[str]) -> int
             totals[rows].update(
                 _relative_times(Row(name, side, tokens, "uniform", "forward"), device, dtype)
             )
+        sizes = DENSE_ROWS if _hands_over_until_tuned(device) else ()
+        speedups = {
+            rows: _dense_speedup(rows, device, dtype)
+            for rows in progress(sizes, lambda rows: f"dense, {rows} rows")
+        }
 
     best = {rows: min(times, key=times.__getitem__) for rows, times in totals.items()}
     print(f"{device_name(device)}, engine {engine}: time over the best shape's")
     for rows, times in totals.items():
         ratios = ", ".join(f"{shape} {t / times[best[rows]]:.2f}" for shape, t in times.items())
         print(f"  {rows:4} rows a group: {ratios}")
-    print(f"Stored in {tuning.store(device, engine, best)}")
+    winners = {rows: OURS if speedup > 1 else "torch" for rows, speedup in speedups.items()}
+    for rows, speedup in speedups.items():
+        print(f"  {rows:4} dense rows: {speedup:.2f}x torch's speed, so {winners[rows]} runs them")
+    print(f"Stored in {tuning.store(device, engine, best, {dtype: winners} if winners else None)}")
     return 0

@@ -1,0 +1,41 @@
+"""PyTorch's own samples for linear, matmul and addmm, from the installed torch."""
+
+import pytest
+import torch
+from support import assert_matches
+
+from onednn_ops import gemm, linear
+
+pytest.importorskip("expecttest", reason="torch's samples need expecttest")
+pytestmark = pytest.mark.slow
+
+
+def addmm(term, a, b, beta=1):
+    return gemm(a, b, residual=term, residual_scale=beta)
+
+
+@pytest.fixture(scope="module")
+def operator_infos():
+    # Importing them forbids setting torch.backends' flags, which other tests do.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    return {info.name: info for info in op_db if not info.variant_test_name}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "ours"), [("nn.functional.linear", linear), ("matmul", gemm), ("addmm", addmm)]
+)
+def test_samples(main_target, operator_infos, name, ours, dtype):
+    info = operator_infos[name]
+    samples = list(info.sample_inputs(main_target.device, dtype))
+    assert len(samples) >= 4
+    for sample in samples:
+        # gemm has no factor on its product, and the error bound needs terms of one sign.
+        options = {"beta": abs(sample.kwargs["beta"])} if "beta" in sample.kwargs else {}
+        for variant in sample, sample.noncontiguous():
+            assert_matches(
+                lambda *tensors, options=options: ours(*tensors, **options),
+                lambda *tensors, options=options: info.op(*tensors, **options),
+                [variant.input, *variant.args],
+            )
