@@ -22,10 +22,11 @@ class WrongResultError(RuntimeError):
     pass
 
 
-def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+def verify_close(name: str, got: Sequence[Tensor], want: Sequence[Tensor], roundings: int = 1) -> None:
+    """`roundings` lie between the inputs and a result, for every contender."""
     for mine, theirs in zip(got, want, strict=True):
         # Either side may be a rounding away from the exact value.
-        step = max(torch.finfo(mine.dtype).eps, 1e-5)
+        step = roundings * max(torch.finfo(mine.dtype).eps, 1e-5)
         for part, wanted in zip(mine.chunk(8), theirs.chunk(8), strict=True):
             size = wanted.abs()
             if not ((part - wanted).abs() <= step * size + step * size.max() / 8).all():
@@ -43,7 +44,7 @@ class Case:
     flops: float
     bytes: float
     captured: Collection[str] = ()  # the contenders that are replayed from a graph
-    verify: Callable[[str, Sequence[Tensor], Sequence[Tensor]], None] = _verify
+    verify: Callable[[str, Sequence[Tensor], Sequence[Tensor]], None] = verify_close
     # For each contender that has a way to measure it, what it saves for the backward pass.
     saved_bytes: dict[str, Callable[[], int]] = field(default_factory=dict)
 
