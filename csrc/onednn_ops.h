@@ -151,6 +151,29 @@ typedef struct {
   OnednnOpsGate gate;
 } OnednnOpsGateBackward;
 
+enum { kPreluInnerAxes = 2 };
+
+typedef struct {
+  int64_t x, weight, grad, out, sums;
+} OnednnOpsPreluOffsets;
+
+typedef struct {
+  int64_t size;
+  OnednnOpsPreluOffsets strides;
+} OnednnOpsPreluAxis;
+
+/* out = x > 0 ? grad : grad * weight, over [groups, rows, cols]; without `grad`, x stands for it.
+ * A group's rows share their weights, and with `cols_share` so do its columns. The groups and the
+ * rows may each span several axes: the matrices hold the outermost one's strides. Each group is cut
+ * into `chunks`, and row c of `sums` gets chunk c's part of the weight's gradient.
+ * `out` is dense, with dense rows. With `grad`, either result may be absent. */
+typedef struct {
+  OnednnOpsMatrix x, weight, grad, out, sums;
+  OnednnOpsPreluAxis inner_groups[kPreluInnerAxes], inner_rows[kPreluInnerAxes];
+  int64_t groups, rows, cols, chunks;
+  int32_t cols_share;
+} OnednnOpsPrelu;
+
 /* X(type, member) for each kind of problem. */
 #define ONEDNN_OPS_PROBLEMS(X)         \
   X(Product, product)                  \
@@ -159,7 +182,8 @@ typedef struct {
   X(Route, route)                      \
   X(Gather, gather)                    \
   X(Combine, combine)                  \
-  X(GateBackward, gate_backward)
+  X(GateBackward, gate_backward)       \
+  X(Prelu, prelu)
 
 #define ONEDNN_OPS_KIND(Type, member) kKind##Type,
 enum OnednnOpsKind { ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_KIND) };

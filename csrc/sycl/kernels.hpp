@@ -4,4 +4,5 @@
 #include "sycl/moe.hpp"
 #include "sycl/portable/decode.hpp"
 #include "sycl/portable/tiled.hpp"
+#include "sycl/prelu.hpp"
 #include "sycl/route.hpp"

@@ -100,6 +100,26 @@ class GateBackward(Structure):
     )
 
 
+class PreluOffsets(Structure):
+    _fields_ = _fields(c_int64, "x weight grad out sums")
+
+
+class PreluAxis(Structure):
+    _fields_ = (("size", c_int64), ("strides", PreluOffsets))
+
+
+PreluAxes = PreluAxis * 2
+
+
+class Prelu(Structure):
+    _fields_ = (
+        *_fields(Matrix, "x weight grad out sums"),
+        *_fields(PreluAxes, "inner_groups inner_rows"),
+        *_fields(c_int64, "groups rows cols chunks"),
+        ("cols_share", c_int32),
+    )
+
+
 # In the order of their kinds.
 PROBLEMS: dict[str, type[Structure]] = {
     "product": Product,
@@ -109,6 +129,7 @@ PROBLEMS: dict[str, type[Structure]] = {
     "gather": Gather,
     "combine": Combine,
     "gate_backward": GateBackward,
+    "prelu": Prelu,
 }
 
 

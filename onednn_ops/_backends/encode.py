@@ -102,6 +102,20 @@ def _gate_backward(p: problems.GateBackward) -> _Values:
     )
 
 
+@_values.register
+def _prelu(p: problems.Prelu) -> _Values:
+    tensors, shape = (p.x, p.weight, p.grad, p.scaled, p.sums), p.x.shape
+
+    def axis(dim: int) -> _Values:
+        return shape[dim], tuple(t.stride(dim) if t is not None else 0 for t in tensors)
+
+    return (
+        *(_broadcast(None if t is None else t[:, 0, 0, :, 0, 0]) for t in tensors),
+        *(abi.PreluAxes(axis(1), axis(2)), abi.PreluAxes(axis(4), axis(5))),
+        *(shape[:3].numel(), shape[3:6].numel(), shape[6], p.chunks, p.weight.shape[6] == 1),
+    )
+
+
 class Encoded:
     """Problems as a C program, which each call runs on buffers of its own."""
 

@@ -117,6 +117,26 @@ class GateBackward(NamedTuple):
     gate: Gating
 
 
+class Prelu(NamedTuple):
+    """scaled = where(x > 0, grad, grad * weight). Without `grad`, x stands for it.
+
+    All are 7-D: three axes of groups, three of rows, and the columns. The weight has size 1 in the
+    rows, and may in the columns. `sums` has its shape but for `chunks` in the first axis of rows,
+    along which it adds up to the weight's gradient.
+    """
+
+    x: Tensor
+    weight: Tensor
+    grad: Tensor | None
+    scaled: Tensor | None
+    sums: Tensor | None
+    chunks: int
+
+    @property
+    def out(self) -> Tensor:
+        return next(result for result in (self.scaled, self.sums) if result is not None)
+
+
 class Copy(NamedTuple):
     """torch's own copy, on every backend."""
 
@@ -125,7 +145,9 @@ class Copy(NamedTuple):
 
 
 # A problem whose `out` has no elements is never handed to a backend.
-Problem = Product | EltwiseBackward | GroupSums | Route | Gather | Combine | GateBackward | Copy
+Problem = (
+    Product | EltwiseBackward | GroupSums | Route | Gather | Combine | GateBackward | Prelu | Copy
+)
 Plan = Iterator[list[Tensor] | Problem]
 Steps = Generator[Problem, None, Tensor]  # for `tensor = yield from ...`
 

@@ -3,7 +3,6 @@
 #include <sycl/sycl.hpp>
 
 #include "common/exports.hpp"
-#include "sycl/hopper/product.hpp"
 #include "sycl/kernels.hpp"
 #include "sycl/plan.hpp"
 
@@ -27,7 +26,7 @@ struct NamingLauncher {
 void name_kernels(NamingLauncher& launcher) {
   run_steps(
       {}, "",
-      [&](const Product& p, int32_t shape) { return plan(launcher, p, kEngineAuto, shape); },
+      [&](const Product& p, int32_t shape) { return ""; },
       [&](const auto& problem) { plan(launcher, problem); });
 }
 

@@ -29,6 +29,8 @@ class Case:
     flops: float
     bytes: float
     captured: Collection[str] = ()  # the contenders that are replayed from a graph
+    # Timed beside the contenders. They compute something else, so they are not peers.
+    yardsticks: dict[str, Contender] = field(default_factory=dict)
 
 
 @dataclass
@@ -155,14 +157,15 @@ def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float],
     """Each contender's seconds for a call, and the reason for each peer that could not run."""
     runs, not_run = {}, {}
     want = case.oracle(case.inputs[0])
-    for name, contender in case.contenders.items():
+    for name, contender in (case.contenders | case.yardsticks).items():
 
         def rotation(contender: Contender = contender) -> None:
             for inputs in case.inputs:
                 contender(inputs)
 
         try:
-            _verify(name, contender(case.inputs[0]), want)
+            if name in case.contenders:
+                _verify(name, contender(case.inputs[0]), want)
             runs[name] = _as_graph(rotation, device) if name in case.captured else rotation
         except (RuntimeError, AttributeError) as error:
             if name.startswith(OURS):
@@ -176,7 +179,8 @@ def measure_case(case: Case, device: torch.device, limits: Limits) -> Result:
     result = Result(case.labels, *time_contenders(case, device))
     result.extra_mib = _extra_bytes(lambda: case.contenders[OURS](case.inputs[0]), device) / 2**20
     ours = result.seconds[OURS]
-    peers = {name: t for name, t in result.seconds.items() if not name.startswith(OURS)}
+    timed = {name: t for name, t in result.seconds.items() if name in case.contenders}
+    peers = {name: t for name, t in timed.items() if not name.startswith(OURS)}
     if peers:
         result.fastest_peer = min(peers, key=lambda name: peers[name])
         result.speedup = peers[result.fastest_peer] / ours

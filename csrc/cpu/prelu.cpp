@@ -1,0 +1,129 @@
+// PReLU, in tiles of one chunk by some groups by a strip of columns.
+#include "common/prelu.hpp"
+
+#include <algorithm>
+
+#include "cpu/operators.hpp"
+#include "cpu/runs.hpp"
+
+namespace onednn_ops::cpu {
+namespace {
+
+// A tile takes about this many neighbouring elements at a time, which keeps prefetchers going.
+constexpr int kStrip = 1024;
+constexpr int64_t kTaskElements = 1 << 14;
+
+struct Tiling {
+  int pitch;       // a group's slopes, and its sums: one for each column, or else for each lane
+  int groups;      // in a tile
+  int64_t strips;  // in a row
+  int64_t blocks;  // of groups
+  int64_t extent;  // a chunk's rows, or its elements if the columns share a slope
+
+  explicit Tiling(const Prelu& p) {
+    const int width = lesser<int64_t>(ceil_div(p.cols, kShortRun) * kShortRun, kStrip);
+    pitch = !p.cols_share ? width : p.cols < kRun ? kShortRun : kRun;
+    groups = kStrip / width;
+    strips = p.cols_share ? 1 : ceil_div(p.cols, kStrip);
+    blocks = ceil_div(p.groups, groups);
+    extent = p.cols_share ? ceil_div(p.rows * p.cols, p.chunks * kRun) * kRun
+                          : ceil_div(p.rows, p.chunks);
+  }
+};
+
+template <int N>
+ONEDNN_OPS_INLINE auto& run_at(float* values) {
+  return *reinterpret_cast<float (*)[N]>(values);
+}
+
+template <bool Backward>
+class PreluTile {
+ public:
+  PreluTile(const Prelu& problem, const Tiling& tiling, int64_t index)
+      : p(problem), pitch_(tiling.pitch), extent_(tiling.extent) {
+    const auto [rest, strip] = divide(index, tiling.strips);
+    const auto [chunk, block] = divide(rest, tiling.blocks);
+    begin_ = chunk * extent_;
+    first_col_ = strip * kStrip;
+    width_ = p.cols_share ? pitch_ : lesser<int64_t>(kStrip, p.cols - first_col_);
+    groups_ = lesser<int64_t>(tiling.groups, p.groups - block * tiling.groups);
+    for (int g = 0; g < groups_; ++g) {
+      starts_[g] = start_of_group(p, block * tiling.groups + g, chunk);
+      for_each_run(width_, [&](int col, auto length) ONEDNN_OPS_INLINE_LAMBDA {
+        load_cols(p.weight, starts_[g].weight, first_col_ + col, width_ - col,
+                  run_at<length>(slopes_ + g * pitch_ + col));
+      });
+    }
+    if (Backward) std::fill_n(sums_, groups_ * pitch_, 0.f);
+  }
+
+  void solve() {
+    if (p.cols_share) {
+      int64_t left = lesser(extent_, p.rows * p.cols - begin_);
+      for (auto [row, col] = divide(begin_, p.cols); left > 0; ++row, col = 0) {
+        const int64_t count = lesser(left, p.cols - col);
+        take<true>(row, col, count);
+        left -= count;
+      }
+    } else {
+      for (int64_t row = begin_; row < lesser(begin_ + extent_, p.rows); ++row)
+        take<false>(row, first_col_, width_);
+    }
+    if (p.sums.data) store_sums();
+  }
+
+ private:
+  template <bool ColsShare>
+  ONEDNN_OPS_INLINE void take(int64_t row, int64_t first, int64_t count) {
+    for (int g = 0; g < groups_; ++g)
+      for_each_run(count, [&](int64_t col, auto length) ONEDNN_OPS_INLINE_LAMBDA {
+        const int slot = g * pitch_ + (ColsShare ? 0 : col);
+        prelu_run<Backward, length>(p, starts_[g], row, first + col,
+                                    lesser<int64_t>(length, count - col), slopes_ + slot,
+                                    sums_ + slot);
+      });
+  }
+
+  void store_sums() {
+    const int count = p.cols_share ? 1 : width_;
+    for (int g = 0; g < groups_; ++g) {
+      float* const sums = sums_ + g * pitch_;
+      if (p.cols_share)
+        for (int half = pitch_ / 2; half > 0; half /= 2)
+          for (int i = 0; i < half; ++i) sums[i] += sums[half + i];
+      for_each_run(count, [&](int col, auto length) ONEDNN_OPS_INLINE_LAMBDA {
+        store_run(p.sums, starts_[g].sums + (first_col_ + col) * p.sums.col_stride, count - col,
+                  run_at<length>(sums + col), p.sums.col_stride);
+      });
+    }
+  }
+
+  const Prelu p;  // a copy, which the compiler knows that no store changes
+  const int pitch_;
+  const int64_t extent_;
+  int64_t begin_, first_col_;
+  int width_, groups_;
+  PreluOffsets starts_[kStrip / kShortRun];
+  alignas(64) float slopes_[kStrip], sums_[kStrip];
+};
+
+}  // namespace
+
+void run(const Prelu& p, int threads) {
+  const int64_t elements = p.groups * p.rows * p.cols;
+  prefer_huge_pages(p.out, elements);
+  if (elements < kSerialWork) threads = 1;
+  const Tiling tiling(p);
+  const int64_t tiles = p.chunks * tiling.blocks * tiling.strips;
+  const int64_t per_task = ceil_div(kTaskElements, ceil_div(elements, tiles));
+  run_tasks(threads, ceil_div(tiles, per_task), [&](int64_t task) {
+    for (int64_t tile = task * per_task; tile < lesser(tiles, (task + 1) * per_task); ++tile) {
+      if (p.grad.data)
+        PreluTile<true>(p, tiling, tile).solve();
+      else
+        PreluTile<false>(p, tiling, tile).solve();
+    }
+  });
+}
+
+}  // namespace onednn_ops::cpu

@@ -1,0 +1,22 @@
+import torch
+from torch import Tensor
+
+from .._ops.prelu import prelu
+
+
+class PReLU(torch.nn.PReLU):
+    """`torch.nn.PReLU` on our kernels. Its weight may stay float32 beside 16-bit input."""
+
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if num_parameters < 0:
+            raise ValueError(f"num_parameters must not be negative; got {num_parameters}")
+        super().__init__(num_parameters, init, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return prelu(input, self.weight)
