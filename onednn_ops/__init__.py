@@ -8,10 +8,14 @@ from ._ops.grouped_gemm import grouped_gemm
 from ._ops.grouped_mm import grouped_mm
 from ._ops.inner_product_backward import inner_product_backward_data, inner_product_backward_weights
 from ._ops.moe import moe
+from ._ops.prelu import prelu, prelu_backward
+from ._ops.quantize import quantize
+from ._qtensor import QTensor
 
 __all__ = [
     "Eltwise",
     "Gate",
+    "QTensor",
     "gemm",
     "grouped_gemm",
     "grouped_mm",
@@ -21,5 +25,8 @@ __all__ = [
     "linear",
     "moe",
     "nn",
+    "prelu",
+    "prelu_backward",
+    "quantize",
 ]
 __version__ = "0.1.0"

@@ -149,7 +149,8 @@ class LinearRow:
             flops=products * 2 * self.rows * weight.numel(),
             bytes=products * (weight.nbytes + 2 * x.nbytes),
             captured=list(layers) if decoding and not training and can_capture(device) else (),
-            roundings=3 if training else 1,  # the pre-activation, its gradient, and the result
+            # Training rounds the pre-activation, its gradient, and the result.
+            verify=functools.partial(verify_close, roundings=3 if training else 1),
         )
 
 

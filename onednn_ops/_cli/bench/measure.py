@@ -47,6 +47,8 @@ class Case:
     verify: Callable[[str, Sequence[Tensor], Sequence[Tensor]], None] = verify_close
     # For each contender that has a way to measure it, what it saves for the backward pass.
     saved_bytes: dict[str, Callable[[], int]] = field(default_factory=dict)
+    # Timed beside the contenders. They compute something else, so they are not peers.
+    yardsticks: dict[str, Contender] = field(default_factory=dict)
 
 
 @dataclass
@@ -169,14 +171,15 @@ def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float],
     """Each contender's seconds for a call, and the reason for each peer that could not run."""
     runs, not_run = {}, {}
     want = case.oracle(case.inputs[0])
-    for name, contender in case.contenders.items():
+    for name, contender in (case.contenders | case.yardsticks).items():
 
         def rotation(contender: Contender = contender) -> None:
             for inputs in case.inputs:
                 contender(inputs)
 
         try:
-            case.verify(name, contender(case.inputs[0]), want)
+            if name in case.contenders:
+                case.verify(name, contender(case.inputs[0]), want)
             runs[name] = _as_graph(rotation, device) if name in case.captured else rotation
         except (RuntimeError, AttributeError) as error:
             if name.startswith(OURS):
@@ -193,7 +196,8 @@ def measure_case(case: Case, device: torch.device, limits: Limits) -> Result:
         name: saved() / 2**20 for name, saved in case.saved_bytes.items() if name in result.seconds
     }
     ours = result.seconds[OURS]
-    peers = {name: t for name, t in result.seconds.items() if not name.startswith(OURS)}
+    timed = {name: t for name, t in result.seconds.items() if name in case.contenders}
+    peers = {name: t for name, t in timed.items() if not name.startswith(OURS)}
     if peers:
         result.fastest_peer = min(peers, key=lambda name: peers[name])
         result.speedup = peers[result.fastest_peer] / ours
