@@ -1,0 +1,221 @@
+// How each format scales a block. Every recipe is used in the same way:
+//
+//   Range range;                              for each value: recipe.include(range, value)
+//   const auto scale = recipe.scale(range);   as it is stored
+//   const auto encode = recipe.encoder(scale);
+//   encode(value)                             its low 16 bits are the element's code
+//
+// A block that holds NaN or Inf gets a NaN scale, and all its codes are 0.
+#pragma once
+#include "common/math.hpp"
+#include "common/small_formats.hpp"
+
+namespace onednn_ops {
+
+// The bits of two magnitudes. As integers they keep their order, with NaN above Inf.
+struct Range {
+  int32_t above = 0;  // the largest magnitude; for int4, that of the positive values
+  int32_t below = 0;  // for int4 alone, that of the negative values
+
+  static constexpr int32_t kInfinity = 0x7f800000;
+
+  ONEDNN_OPS_INLINE void merge(Range other) {
+    above = greater(above, other.above);
+    below = greater(below, other.below);
+  }
+  ONEDNN_OPS_INLINE bool finite() const { return greater(above, below) < kInfinity; }
+  ONEDNN_OPS_INLINE float amax() const { return bit_cast<float>(above); }
+};
+
+struct SymmetricRecipe {
+  static constexpr bool kSymmetric = true;
+
+  ONEDNN_OPS_INLINE static void include(Range& range, float value) {
+    range.above = greater(range.above, bit_cast<int32_t>(value) & INT32_MAX);
+  }
+};
+
+inline constexpr float kLeastScale = 0x1p-126f;
+
+// The correctly rounded quotient of many values by one scale. On a device, a quotient too small for
+// any element type may be inexact, and one of zero may lose its sign.
+// `AnySize` is for scales so far from 1 that a remainder could underflow.
+template <bool AnySize>
+class Divisor {
+ public:
+#ifdef __SYCL_DEVICE_ONLY__
+  // A division costs a GPU about ten instructions. With the correctly rounded reciprocal, one
+  // correction by the remainder gives the same result.
+  ONEDNN_OPS_INLINE explicit Divisor(float scale)
+      : unit_(AnySize ? bit_cast<float>((254u << 23) - (bit_cast<uint32_t>(scale) & 0xffu << 23))
+                      : 1.f),
+        scale_(scale * unit_),
+        reciprocal_(1 / scale_) {}
+
+  ONEDNN_OPS_INLINE float operator()(float value) const {
+    const float scaled = value * unit_, guess = scaled * reciprocal_;
+    return __builtin_fmaf(__builtin_fmaf(-guess, scale_, scaled), reciprocal_, guess);
+  }
+
+ private:
+  float unit_, scale_, reciprocal_;
+#else
+  ONEDNN_OPS_INLINE explicit Divisor(float scale) : scale_(scale) {}
+  ONEDNN_OPS_INLINE float operator()(float value) const { return value / scale_; }
+
+ private:
+  float scale_;
+#endif
+};
+
+// Encodes `unscale(value)`. A block that is not finite costs its elements no further instruction.
+template <class Element, class Unscale>
+ONEDNN_OPS_INLINE auto float_encoder(bool finite, Unscale unscale) {
+  const float limit = finite ? Element::kLargest : 0.f;
+  const uint32_t sign = finite ? Element::kSign : 0;
+  return [=](float value) ONEDNN_OPS_INLINE_LAMBDA {
+    const uint32_t negative = bit_cast<int32_t>(value) >> 31;
+    return Element::round(at_most(math::abs(unscale(value)), limit)) | (negative & sign);
+  };
+}
+
+// mxfp8, mxfp8_e5m2 and mxfp4.
+template <class Element>
+struct MxRecipe : SymmetricRecipe {
+  using Scale = E8M0;
+  static constexpr int kBits = Element::kBits;
+  bool ceil = false;  // the least scale under which nothing saturates
+
+  ONEDNN_OPS_INLINE Scale scale(Range range) const {
+    const uint32_t largest = bit_cast<uint32_t>(Element::kLargest);
+    const uint32_t carry = ceil ? ~largest & 0x7fffff : 0;
+    const int32_t field = int32_t((range.above + carry) >> 23) - int32_t((largest >> 23) - 127);
+    return {uint8_t(range.finite() ? greater(field, 0) : kE8M0Nan)};
+  }
+
+  ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
+    const float reciprocal = math::power_of_two(127 - scale.bits);
+    return float_encoder<Element>(scale.bits != kE8M0Nan,
+                                  [=](float value)
+                                      ONEDNN_OPS_INLINE_LAMBDA { return value * reciprocal; });
+  }
+};
+
+// amax / largest, as the formats with a float32 scale have it.
+ONEDNN_OPS_INLINE float float_scale(Range range, float largest) {
+  const float scale = greater(range.amax() / largest, kLeastScale);
+  return range.above == 0 ? 1.f : range.finite() ? scale : math::kNan;
+}
+
+// nvfp4 with one level: the fp recipe.
+struct NvRecipe : SymmetricRecipe {
+  using Scale = Float8E4M3;
+  static constexpr int kBits = 4;
+
+  ONEDNN_OPS_INLINE Scale scale(Range range) const {
+    const float wanted = at_most(greater(range.amax() / E2M1::kLargest, 0x1p-6f), E4M3::kLargest);
+    const uint32_t code = E4M3::round(range.above == 0 ? 1.f : wanted);
+    return {uint8_t(range.finite() ? code : kFloat8Nan)};
+  }
+
+  ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
+    return float_encoder<E2M1>(scale.bits != kFloat8Nan, divisor(scale));
+  }
+
+  ONEDNN_OPS_INLINE static Divisor<false> divisor(Scale scale) {
+    return Divisor<false>(E4M3::magnitude(scale.bits));
+  }
+};
+
+// The second level of nvfp4. Its block is a whole matrix, of which only finite values count.
+struct TensorScaleRecipe : SymmetricRecipe {
+  ONEDNN_OPS_INLINE static void include(Range& range, float value) {
+    const int32_t magnitude = bit_cast<int32_t>(value) & INT32_MAX;
+    range.above = greater(range.above, magnitude < Range::kInfinity ? magnitude : 0);
+  }
+  ONEDNN_OPS_INLINE static float scale(Range range) {
+    return float_scale(range, E4M3::kLargest * E2M1::kLargest);
+  }
+};
+
+// nvfp4 with two levels: the fp recipe on value / tensor_scale.
+struct TwoLevelNvRecipe : SymmetricRecipe {
+  using Scale = Float8E4M3;
+  static constexpr int kBits = 4;
+  float tensor_scale;
+
+  ONEDNN_OPS_INLINE Scale scale(Range range) const {
+    return NvRecipe{}.scale({bit_cast<int32_t>(range.amax() / tensor_scale) & INT32_MAX});
+  }
+
+  ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
+    const Divisor<true> first(tensor_scale);
+    const Divisor<false> second = NvRecipe::divisor(scale);
+    return float_encoder<E2M1>(scale.bits != kFloat8Nan, [=](float value) ONEDNN_OPS_INLINE_LAMBDA {
+      return second(first(value));
+    });
+  }
+};
+
+// fp8 and fp8_e5m2.
+template <class Element>
+struct Float8Recipe : SymmetricRecipe {
+  using Scale = float;
+  static constexpr int kBits = 8;
+
+  ONEDNN_OPS_INLINE Scale scale(Range range) const { return float_scale(range, Element::kLargest); }
+  ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
+    return float_encoder<Element>(scale == scale, Divisor<true>(scale));
+  }
+};
+
+struct Int8Recipe : SymmetricRecipe {
+  using Scale = float;
+  static constexpr int kBits = 8;
+
+  ONEDNN_OPS_INLINE Scale scale(Range range) const { return float_scale(range, 127); }
+
+  // No value of the block rounds past 127.
+  ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
+    const Divisor<true> unscale(scale);
+    const uint32_t mask = scale == scale ? 0xff : 0;
+    return [=](float value)
+               ONEDNN_OPS_INLINE_LAMBDA { return math::nearest(unscale(value)).integer & mask; };
+  }
+};
+
+struct Int4Recipe {
+  struct Scale {
+    BFloat16 step;
+    uint8_t zero_point;
+  };
+  static constexpr int kBits = 4;
+  static constexpr bool kSymmetric = false;
+
+  ONEDNN_OPS_INLINE static void include(Range& range, float value) {
+    range.merge({bit_cast<int32_t>(value), bit_cast<int32_t>(value) ^ INT32_MIN});
+  }
+
+  ONEDNN_OPS_INLINE Scale scale(Range range) const {
+    const float above = bit_cast<float>(range.above), below = bit_cast<float>(range.below);
+    // Halving keeps the width of a huge block finite, and changes nothing else.
+    const float unit = above + below < math::kInfinity ? 1.f : 0.5f;
+    const float wanted = greater((above * unit + below * unit) / (15 * unit), kLeastScale);
+    const uint32_t rounded_up = (bit_cast<uint32_t>(wanted) + 0xffff) & 0xffff0000;
+    const float step = (range.above | range.below) == 0 ? 1.f : bit_cast<float>(rounded_up);
+    const int32_t zero_point = math::nearest(below / step).integer;
+    return {{uint16_t(bit_cast<uint32_t>(range.finite() ? step : math::kNan) >> 16)},
+            uint8_t(range.finite() ? zero_point : 0)};
+  }
+
+  ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
+    const float step = widen(scale.step);
+    const Divisor<true> unscale(step);
+    const int32_t zero_point = scale.zero_point, highest = step == step ? 15 : 0;
+    return [=](float value) ONEDNN_OPS_INLINE_LAMBDA {
+      return uint32_t(clamp(math::nearest(unscale(value)).integer + zero_point, 0, highest));
+    };
+  }
+};
+
+}  // namespace onednn_ops

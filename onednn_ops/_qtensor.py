@@ -1,0 +1,413 @@
+"""QTensor: quantized elements together with their scales.
+
+An operator's schema cannot name a QTensor. `take_apart` gives four tensors and a `Layout`, which
+is a tuple of integers, for the arguments that `schema` declares. In a plan, `put_together` makes a
+QTensor of them again, and `element_type`, `scale_type` and `.shape` say what they hold.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from . import _formats
+from ._formats import ALL, E2M1, E4M3, E5M2, E8M0, FORMATS, NAMES, Block, Format, count_blocks
+from ._ops.checks import FLOATS, check_dtype, check_placement, check_python_types
+
+_ELEMENTS = (*FLOATS, E4M3, E5M2, torch.int8, torch.uint8)
+_SCALES = (*FLOATS, E4M3, E8M0)
+_ZERO_POINTS = (torch.uint8, torch.int8, torch.int32, torch.int64)
+_TENSORS = ("data", "scale", "zero_point", "tensor_scale")
+
+
+class Layout(NamedTuple):
+    """What a QTensor's tensors do not say. It holds no size, so it suits dynamic shapes."""
+
+    format: int = 0  # an index into _formats.NAMES
+    packed_dim: int = 0  # -1 or -2 for 4-bit elements
+    padding: int = 0  # 1 where the last high nibble along packed_dim is unused
+    e8m0_scale: int = 0  # 1 where the uint8 scale holds e8m0 codes
+    # Block sizes along the last two dimensions. One may exceed its dimension, or be ALL.
+    scale_rows: int = ALL
+    scale_cols: int = ALL
+    zero_point_rows: int = ALL
+    zero_point_cols: int = ALL
+
+    @property
+    def scale_block(self) -> Block:
+        return self.scale_rows, self.scale_cols
+
+    @property
+    def zero_point_block(self) -> Block:
+        return self.zero_point_rows, self.zero_point_cols
+
+
+class QTensor:
+    """Stands for `(data - zero_point) * scale * tensor_scale`. It is immutable, and copies nothing.
+
+    Args:
+        data: float, fp8, int8 or uint8 elements. In a 4-bit format it is uint8, with two elements
+            a byte and the low nibble first.
+        scale: Broadcasts against the elements, or tiles their last two dimensions in blocks. In an
+            MX format or nvfp4 it may be given as bytes.
+        zero_point: Integers, which broadcast or tile likewise.
+        format: One of `quantize`'s. 4-bit data needs it.
+        block: `(rows, columns)`, where -1 means all. Without it, blocks are the format's, or else
+            divide their dimension evenly.
+        tensor_scale: float32: one value, or one for each matrix.
+        shape: The unpacked shape. 4-bit data is packed along whichever of its last two dimensions
+            differs from this; by default, the last.
+    """
+
+    __slots__ = ("_data", "_layout", "_scale", "_tensor_scale", "_zero_point")
+
+    def __init__(
+        self,
+        data: Tensor,
+        scale: Tensor | None = None,
+        zero_point: Tensor | None = None,
+        *,
+        format: str | None = None,
+        block: Sequence[int] | None = None,
+        tensor_scale: Tensor | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        others = {"scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
+        check_python_types({"data": data}, dict(others), None)
+        check_placement(data=data, **others)
+        known = None if format is None else _formats.find_format(format)
+        given = None if block is None else _formats.check_block(block)
+
+        data = _checked_data(data, format, known)
+        packed_dim, padding = _find_packing(data, shape, known is not None and known.packed)
+        unpacked = _unpacked_shape(data, packed_dim, padding)
+        scale, e8m0 = _checked_scale(scale, format, known)
+        scale_block = _find_block("scale", scale, unpacked, given, known, strict=True)
+        if zero_point is not None:
+            check_dtype("zero_point", zero_point.dtype, _ZERO_POINTS)
+        # The zero point may have blocks of its own.
+        likely = given if scale is None or given is not None else scale_block
+        zero_block = _find_block("zero_point", zero_point, unpacked, likely, None, scale is None)
+
+        self._data, self._scale, self._zero_point = data, scale, zero_point
+        self._tensor_scale = _checked_tensor_scale(tensor_scale, unpacked)
+        code = NAMES.index(format)
+        self._layout = (code, packed_dim, padding, int(e8m0), *scale_block, *zero_block)
+
+    @property
+    def data(self) -> Tensor:
+        return self._data
+
+    @property
+    def scale(self) -> Tensor | None:
+        if self._scale is not None and layout_of(self).e8m0_scale:
+            return self._scale.view(E8M0)
+        return self._scale
+
+    @property
+    def zero_point(self) -> Tensor | None:
+        return self._zero_point
+
+    @property
+    def tensor_scale(self) -> Tensor | None:
+        return self._tensor_scale
+
+    @property
+    def format(self) -> str | None:
+        return NAMES[layout_of(self).format]
+
+    @property
+    def block(self) -> Block:
+        """The scale's block, or without a scale the zero point's."""
+        layout = layout_of(self)
+        return layout.zero_point_block if self._scale is None else layout.scale_block
+
+    @property
+    def shape(self) -> torch.Size:
+        layout = layout_of(self)
+        return _unpacked_shape(self._data, layout.packed_dim, layout.padding)
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def mT(self) -> "QTensor":
+        """A view with the last two dimensions swapped."""
+        if self._data.dim() < 2:
+            raise ValueError(f"mT needs two or more dimensions; got shape {list(self.shape)}")
+        *tensors, old = take_apart(self)
+        layout = Layout(*old)
+        new = (
+            *(layout.format, -3 - layout.packed_dim if layout.packed_dim else 0),
+            *(layout.padding, layout.e8m0_scale),
+            *(layout.scale_cols, layout.scale_rows, layout.zero_point_cols, layout.zero_point_rows),
+        )
+        return put_together(*[_transposed(tensor) for tensor in tensors], new)
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QTensor":
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"QTensor.to takes a device; got {device!r}. dequantize takes a dtype")
+        *tensors, layout = take_apart(self)
+        moved = [None if t is None else t.to(device, non_blocking=non_blocking) for t in tensors]
+        return put_together(*moved, layout)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values, worked out in float32 (or float64, if asked for) and rounded to `dtype`."""
+        check_dtype("dtype", dtype, FLOATS)
+        wide = torch.promote_types(dtype, torch.float32)
+        layout, shape, values = layout_of(self), self.shape, self._data
+        if layout.packed_dim:
+            values = _formats.unpack_nibbles(values, layout.packed_dim, shape[layout.packed_dim])
+        if element_type(self) == E2M1:
+            values = _formats.widen_e2m1(values)
+        values = values.to(wide, copy=True)
+        if self._zero_point is not None:
+            zero_point = self._zero_point.to(wide)
+            values = values - _formats.spread(zero_point, layout.zero_point_block, shape)
+        if self._scale is not None:
+            scale = _formats.widen_e8m0(self._scale) if layout.e8m0_scale else self._scale
+            values = values * _formats.spread(scale.to(wide), layout.scale_block, shape)
+        if self._tensor_scale is not None:
+            values = values * self._tensor_scale
+        return values.to(dtype)
+
+    def __repr__(self) -> str:
+        kind = f"dtype={self._data.dtype}" if self.format is None else f"format={self.format!r}"
+        return (
+            f"QTensor(shape={list(self.shape)}, {kind}, block={self.block}, device='{self.device}')"
+        )
+
+    # The state is the constructor's arguments. pickle cannot load torch's fp8 tensors, so those
+    # are saved as bytes beside their type.
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"format": self.format, "block": self.block}
+        state["shape"] = tuple(self.shape)
+        for name in _TENSORS:
+            if (tensor := getattr(self, name)) is not None:
+                saved = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+                state[name] = saved, tensor.dtype
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = {name: _viewed(*state[name]) for name in _TENSORS if name in state}
+        QTensor.__init__(self, **{**state, **saved})
+
+
+def schema(name: str) -> str:
+    """Declares the arguments that `take_apart` gives for one operand."""
+    optional = ", ".join(f"Tensor? {name}_{part}" for part in _TENSORS[1:])
+    return f"Tensor {name}, {optional}, int[] {name}_layout"
+
+
+def take_apart(operand: QTensor | Tensor) -> tuple[Any, ...]:
+    """data, scale, zero_point, tensor_scale and the layout. An e8m0 scale comes as uint8."""
+    if isinstance(operand, Tensor):
+        return operand, None, None, None, _PLAIN
+    return (
+        operand._data,
+        operand._scale,
+        operand._zero_point,
+        operand._tensor_scale,
+        operand._layout,
+    )
+
+
+def put_together(*parts: Any) -> QTensor:
+    """Undoes `take_apart`, and checks nothing."""
+    new = object.__new__(QTensor)
+    new._data, new._scale, new._zero_point, new._tensor_scale, layout = parts
+    new._layout = tuple(layout)
+    return new
+
+
+def layout_of(quantized: QTensor) -> Layout:
+    return Layout(*quantized._layout)
+
+
+def element_type(quantized: QTensor) -> torch.dtype:
+    """data's type, or E2M1 or UINT4."""
+    name = quantized.format
+    return quantized.data.dtype if name is None else FORMATS[name].element
+
+
+def scale_type(quantized: QTensor) -> torch.dtype | None:
+    if quantized._scale is None:
+        return None
+    return E8M0 if layout_of(quantized).e8m0_scale else quantized._scale.dtype
+
+
+_PLAIN = tuple(Layout())
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _transposed(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or tensor.dim() == 0:
+        return tensor
+    return tensor.unsqueeze(1) if tensor.dim() == 1 else tensor.mT
+
+
+def _checked_data(data: Tensor, name: str | None, known: Format | None) -> Tensor:
+    if data.dim() == 0:
+        raise ValueError("data must have one or more dimensions; got a scalar")
+    if known is None:
+        if data.dtype == E2M1:
+            raise TypeError("4-bit data needs its format: mxfp4 or nvfp4")
+        check_dtype("data", data.dtype, _ELEMENTS)
+        return data
+    stored = _formats.stored_type(known.element)
+    if data.dtype == E2M1 and known.element == E2M1:
+        return data.view(stored)
+    check_dtype(f"{name}'s data", data.dtype, (stored,))
+    return data
+
+
+def _checked_scale(
+    scale: Tensor | None, name: str | None, known: Format | None
+) -> tuple[Tensor | None, bool]:
+    """The scale as it is held, and whether it is e8m0."""
+    if known is not None and known.microscaled:
+        if scale is None:
+            raise ValueError(f"{name} needs a scale")
+        check_dtype(f"{name}'s scale", scale.dtype, (known.scale, torch.uint8))
+        dtype = known.scale
+    elif scale is None:
+        return None, False
+    else:
+        check_dtype("scale", scale.dtype, _SCALES)
+        dtype = scale.dtype
+    return _viewed(scale, _formats.stored_type(dtype)), dtype == E8M0
+
+
+def _unpacked_shape(data: Tensor, packed_dim: int, padding: int) -> torch.Size:
+    if not packed_dim:
+        return data.shape
+    sizes = list(data.shape)
+    sizes[packed_dim] = 2 * sizes[packed_dim] - padding
+    return torch.Size(sizes)
+
+
+def _find_packing(data: Tensor, shape: Sequence[int] | None, packed: bool) -> tuple[int, int]:
+    """Layout's packed_dim and padding."""
+    if shape is None:
+        return -1 if packed else 0, 0
+    if not isinstance(shape, (tuple, list)) or not all(
+        isinstance(size, (int, torch.SymInt)) for size in shape
+    ):
+        raise TypeError(f"shape must be a sequence of integers; got {shape!r}")
+    dims = [-1, -2][: data.dim()] if packed else [0]
+    for dim in dims:
+        for padding in [0, 1] if packed and data.shape[dim] > 0 else [0]:
+            if list(shape) == list(_unpacked_shape(data, dim, padding)):
+                return dim, padding
+    expected = " or ".join(str(list(_unpacked_shape(data, dim, 0))) for dim in dims)
+    odd = ", or one less in the packed dimension" if packed else ""
+    raise ValueError(
+        f"shape must be {expected}{odd}, for data of shape {list(data.shape)}; got {list(shape)}"
+    )
+
+
+def _block_size(size: int, count: int, likely: Iterable[int], strict: bool) -> int | None:
+    """The size of each of `count` blocks that tile `size` elements."""
+    for block in likely:
+        if count_blocks(size, block) == count:
+            return block
+    if count == 1:
+        return ALL
+    if not strict and 0 < count <= size and size % count == 0:
+        return int(size // count)
+    return None
+
+
+def _find_block(
+    name: str,
+    tensor: Tensor | None,
+    shape: torch.Size,
+    given: Block | None,
+    known: Format | None,
+    strict: bool,
+) -> Block:
+    """With `strict`, a block that is given or that the format defines is the only one allowed."""
+    if tensor is None:
+        return ALL, ALL
+    if given is not None:
+        candidates = [given]
+    elif known is not None and known.block[1] != ALL:
+        candidates = [known.block, (known.block[1], known.block[0])]
+    else:
+        candidates = []
+    strict = strict and (given is not None or (known is not None and known.microscaled))
+
+    sizes, counts = [1, *shape], [1] * (1 + len(shape) - tensor.dim()) + list(tensor.shape)
+    if tensor.dim() <= len(shape) and all(
+        count == 1 or count == size for count, size in zip(counts[:-2], sizes[:-2], strict=True)
+    ):
+        for block in candidates:
+            if all(count_blocks(sizes[dim], block[dim]) == counts[dim] for dim in (-2, -1)):
+                return block
+        for block in candidates or [(1, 1)]:
+            rows = _block_size(sizes[-2], counts[-2], [block[0]], strict)
+            cols = _block_size(sizes[-1], counts[-1], [block[1]], strict)
+            if rows is not None and cols is not None:
+                return rows, cols
+
+    block = candidates[0] if candidates else (1, 1)
+    tiled = [*sizes[:-2], count_blocks(sizes[-2], block[0]), count_blocks(sizes[-1], block[1])][1:]
+    reason = f"for blocks of {block}" if candidates else "for one value an element"
+    others = "" if strict else ", or in the last two a size that divides the data's"
+    raise ValueError(
+        f"{name} of shape {list(tensor.shape)} does not tile data of shape {list(shape)}: expected "
+        f"{tiled} {reason}. Any dimension may be 1{others}; other blocks need block=(rows, columns)"
+    )
+
+
+def _checked_tensor_scale(tensor_scale: Tensor | None, shape: torch.Size) -> Tensor | None:
+    """It is held in a shape that broadcasts."""
+    if tensor_scale is None:
+        return None
+    check_dtype("tensor_scale", tensor_scale.dtype, (torch.float32,))
+    expected = [*shape[:-2], 1, 1][-len(shape) :]
+    pairs = zip(reversed(tensor_scale.shape), reversed(expected), strict=False)
+    if tensor_scale.dim() <= len(shape) and all(size == 1 or size == full for size, full in pairs):
+        return tensor_scale
+    if tensor_scale.shape == shape[:-2]:
+        return tensor_scale[..., None, None]
+    raise ValueError(
+        f"tensor_scale must be one value, or one for each matrix: expected {expected} or "
+        f"{list(shape[:-2])} for data of shape {list(shape)}; got {list(tensor_scale.shape)}"
+    )
+
+
+def _flatten_with_keys(quantized: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
+    *tensors, layout = take_apart(quantized)
+    present = {name: t for name, t in zip(_TENSORS, tensors, strict=True) if t is not None}
+    leaves = [(_pytree.GetAttrKey(f"_{name}"), tensor) for name, tensor in present.items()]
+    return leaves, (tuple(present), layout)
+
+
+def _flatten(quantized: QTensor) -> tuple[list[Any], Any]:
+    leaves, context = _flatten_with_keys(quantized)
+    return [tensor for _, tensor in leaves], context
+
+
+def _unflatten(leaves: Iterable[Any], context: Any) -> QTensor:
+    present = dict(zip(context[0], leaves, strict=True))
+    return put_together(*[present.get(name) for name in _TENSORS], context[1])
+
+
+_pytree.register_pytree_node(
+    QTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="onednn_ops.QTensor",
+    to_dumpable_context=list,
+    from_dumpable_context=lambda context: tuple(map(tuple, context)),
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+QTensor.__module__ = "onednn_ops"  # the name in saved files
+torch.serialization.add_safe_globals([QTensor])
