@@ -28,8 +28,6 @@ struct Range {
 };
 
 struct SymmetricRecipe {
-  static constexpr bool kSymmetric = true;
-
   ONEDNN_OPS_INLINE static void include(Range& range, float value) {
     range.above = greater(range.above, bit_cast<int32_t>(value) & INT32_MAX);
   }
@@ -74,8 +72,8 @@ ONEDNN_OPS_INLINE auto float_encoder(bool finite, Unscale unscale) {
   const float limit = finite ? Element::kLargest : 0.f;
   const uint32_t sign = finite ? Element::kSign : 0;
   return [=](float value) ONEDNN_OPS_INLINE_LAMBDA {
-    const uint32_t negative = bit_cast<int32_t>(value) >> 31;
-    return Element::round(at_most(math::abs(unscale(value)), limit)) | (negative & sign);
+    const uint32_t negative = bit_cast<uint32_t>(value) >> 31;
+    return Element::round(at_most(math::abs(unscale(value)), limit)) + negative * sign;
   };
 }
 
@@ -128,7 +126,9 @@ struct NvRecipe : SymmetricRecipe {
 };
 
 // The second level of nvfp4. Its block is a whole matrix, of which only finite values count.
-struct TensorScaleRecipe : SymmetricRecipe {
+struct TensorScaleRecipe {
+  using Scale = float;
+
   ONEDNN_OPS_INLINE static void include(Range& range, float value) {
     const int32_t magnitude = bit_cast<int32_t>(value) & INT32_MAX;
     range.above = greater(range.above, magnitude < Range::kInfinity ? magnitude : 0);
@@ -190,7 +190,6 @@ struct Int4Recipe {
     uint8_t zero_point;
   };
   static constexpr int kBits = 4;
-  static constexpr bool kSymmetric = false;
 
   ONEDNN_OPS_INLINE static void include(Range& range, float value) {
     range.merge({bit_cast<int32_t>(value), bit_cast<int32_t>(value) ^ INT32_MIN});

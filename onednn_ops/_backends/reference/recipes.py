@@ -20,7 +20,6 @@ class Quantized(NamedTuple):
     data: Tensor
     scale: Tensor
     zero_point: Tensor | None = None
-    tensor_scale: Tensor | None = None
 
 
 def largest(dtype: torch.dtype) -> float:
@@ -32,10 +31,11 @@ def largest(dtype: torch.dtype) -> float:
 def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds float32 to fp8, an integer type or unpacked e2m1 codes, and saturates."""
     if dtype == E2M1:
-        codes = 8 * (values.signbit() & ~values.isnan())
+        sizes = values.abs()
+        codes = 8 * (values.signbit() & (sizes == sizes)).to(torch.uint8)
         for below, tie in enumerate(_E2M1_TIES):
-            codes += values.abs() >= tie if below % 2 else values.abs() > tie
-        return codes.to(torch.uint8)
+            codes += sizes >= tie if below % 2 else sizes > tie
+        return codes
     if dtype.is_floating_point:
         return values.clamp(-largest(dtype), largest(dtype)).to(dtype)
     whole = values.nan_to_num(0.0).clamp(-(2.0**32), 2.0**32).round().long()
@@ -89,17 +89,17 @@ def int4_scale(above: Tensor, below: Tensor) -> Tensor:
     return _unless_special(((bits + 0xFFFF) & ~0xFFFF).view(torch.float32), above.maximum(below))
 
 
-def quantize(
-    x: Tensor, format: str, block: Block | None = None, ceil: bool = False, two_levels: bool = False
-) -> Quantized:
+def tensor_scale(x: Tensor) -> Tensor:
+    """The second level of nvfp4, by which each matrix is divided before `quantize`."""
+    finite_amax = block_maxima(x.abs().nan_to_num(0.0, 0.0), (ALL, ALL))
+    return float_scale(finite_amax, largest(E4M3) * largest(E2M1))
+
+
+def quantize(x: Tensor, format: str, block: Block | None = None, ceil: bool = False) -> Quantized:
     """x has two or more dimensions. Every code of a block whose scale is NaN is 0."""
     element, scale_type, default_block = known = FORMATS[format]
     block = block or default_block
-    zero_point = tensor_scale = None
-    if two_levels:
-        finite_amax = block_maxima(x.abs().nan_to_num(0.0, 0.0), (ALL, ALL))
-        tensor_scale = float_scale(finite_amax, largest(E4M3) * largest(E2M1))
-        x = x / tensor_scale
+    zero_point = None
     amax = block_maxima(x.abs(), block)
 
     def each(per_block: Tensor) -> Tensor:
@@ -123,4 +123,4 @@ def quantize(
     if known.packed:
         codes = pad(codes, (0, codes.shape[-1] % 2))
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    return Quantized(codes.view(data.dtype), scale, zero_point, tensor_scale)
+    return Quantized(codes.view(data.dtype), scale, zero_point)

@@ -1,0 +1,19 @@
+"""Quantizing a stack of matrices."""
+
+from ..problems import Quantize
+from . import recipes
+from .base import solve
+
+
+@solve.register
+def _quantize(p: Quantize) -> None:
+    x = p.x.float()
+    if p.format is None:
+        p.out.copy_(recipes.tensor_scale(x).view(p.out.shape))
+        return
+    if p.tensor_scale is not None:
+        x = x / p.tensor_scale.view(-1, 1, 1)
+    results = recipes.quantize(x, p.format, p.block, p.ceil)
+    for out, result in zip((p.data, p.out, p.zero_point), results, strict=True):
+        if out is not None and result is not None:
+            out.copy_(result.reshape(out.shape))
