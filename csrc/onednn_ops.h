@@ -16,7 +16,32 @@
 extern "C" {
 #endif
 
-enum OnednnOpsType { kFloat32, kBFloat16, kFloat16, kInt32, kInt64 };
+enum OnednnOpsType {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kInt32,
+  kInt64,
+  kInt8,
+  kUInt8,
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kE8M0,
+  kFloat4E2M1,
+  kUInt4
+};
+
+enum OnednnOpsFormat {
+  kFormatNone,
+  kFormatMxFp8,
+  kFormatMxFp8E5M2,
+  kFormatMxFp4,
+  kFormatNvFp4,
+  kFormatFp8,
+  kFormatFp8E5M2,
+  kFormatInt8,
+  kFormatInt4
+};
 
 enum OnednnOpsAlgorithm {
   kIdentity,
@@ -151,6 +176,20 @@ typedef struct {
   OnednnOpsGate gate;
 } OnednnOpsGateBackward;
 
+/* Cuts each matrix of `in` into blocks, and writes their scales and elements, all dense. Without a
+ * format, it writes to `scale` what nvfp4 takes as its `tensor_scale`. Block sizes are at least 1,
+ * and an empty dimension may have one block. */
+typedef struct {
+  OnednnOpsMatrix in;
+  uint8_t* data;
+  void* scale;
+  uint8_t* zero_point;
+  const float* tensor_scale; /* one for each matrix; may be null */
+  int32_t* ranges;           /* a GPU's workspace, [blocks, parts, 2], if parts is above 1 */
+  int64_t groups, rows, cols, block_rows, block_cols, row_blocks, col_blocks;
+  int32_t format, ceil, parts;
+} OnednnOpsQuantize;
+
 /* X(type, member) for each kind of problem. */
 #define ONEDNN_OPS_PROBLEMS(X)         \
   X(Product, product)                  \
@@ -159,7 +198,8 @@ typedef struct {
   X(Route, route)                      \
   X(Gather, gather)                    \
   X(Combine, combine)                  \
-  X(GateBackward, gate_backward)
+  X(GateBackward, gate_backward)       \
+  X(Quantize, quantize)
 
 #define ONEDNN_OPS_KIND(Type, member) kKind##Type,
 enum OnednnOpsKind { ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_KIND) };

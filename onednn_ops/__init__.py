@@ -6,6 +6,8 @@ from ._gate import Gate
 from ._ops.grouped_gemm import grouped_gemm
 from ._ops.grouped_mm import grouped_mm
 from ._ops.moe import moe
+from ._ops.quantize import quantize
+from ._qtensor import QTensor
 
-__all__ = ["Eltwise", "Gate", "grouped_gemm", "grouped_mm", "moe", "nn"]
+__all__ = ["Eltwise", "Gate", "QTensor", "grouped_gemm", "grouped_mm", "moe", "nn", "quantize"]
 __version__ = "0.1.0"

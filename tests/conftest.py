@@ -61,7 +61,7 @@ def run_on(found, monkeypatch):
 
     def poisoned(buffers, device):
         return [
-            t.fill_(torch.nan if t.is_floating_point() else 2**30)
+            t.fill_(torch.nan if t.is_floating_point() else torch.iinfo(t.dtype).max // 2 + 1)
             for t in allocate(buffers, device)
         ]
 

@@ -4,4 +4,5 @@
 #include "sycl/moe.hpp"
 #include "sycl/portable/decode.hpp"
 #include "sycl/portable/tiled.hpp"
+#include "sycl/quantize.hpp"
 #include "sycl/route.hpp"

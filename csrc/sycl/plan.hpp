@@ -4,6 +4,7 @@
 #include "sycl/hopper/plan.hpp"
 #include "sycl/moe_plan.hpp"
 #include "sycl/portable/plan.hpp"
+#include "sycl/quantize_plan.hpp"
 
 namespace onednn_ops::gpu {
 

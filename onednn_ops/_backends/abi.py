@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from .._eltwise import ALGORITHMS
+from .._formats import E2M1, E4M3, E5M2, E8M0, UINT4
 
 VERSION = 2
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
+TYPES |= {torch.int8: 5, torch.uint8: 6, E4M3: 7, E5M2: 8, E8M0: 9, E2M1: 10, UINT4: 11}
 ALGORITHM_CODES = {name: code for code, name in enumerate(["", *ALGORITHMS])}
 ENGINES = {"auto": 0, "portable": 1, "hopper": 2, "xe": 3, "xe_hpg": 4}
 SHAPES = {"auto": 0, "decode": 1, "medium": 2, "large": 3}
@@ -100,6 +102,15 @@ class GateBackward(Structure):
     )
 
 
+class Quantize(Structure):
+    _fields_ = (
+        ("in", Matrix),
+        *_fields(c_void_p, "data scale zero_point tensor_scale ranges"),
+        *_fields(c_int64, "groups rows cols block_rows block_cols row_blocks col_blocks"),
+        *_fields(c_int32, "format ceil parts"),
+    )
+
+
 # In the order of their kinds.
 PROBLEMS: dict[str, type[Structure]] = {
     "product": Product,
@@ -109,6 +120,7 @@ PROBLEMS: dict[str, type[Structure]] = {
     "gather": Gather,
     "combine": Combine,
     "gate_backward": GateBackward,
+    "quantize": Quantize,
 }
 
 

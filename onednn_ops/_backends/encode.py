@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._eltwise import Activation
+from .._formats import NAMES, count_blocks
 from .._gate import LAYOUTS, Gating
 from . import abi, problems
 
@@ -99,6 +100,15 @@ def _gate_backward(p: problems.GateBackward) -> _Values:
         *map(_matrix, (p.grad_pre_activation, p.weighted, p.grad_weights)),
         *(_groups(p.offsets, 0), p.row_of_slot, p.out),
         *(*p.weights.shape, cols, p.grad_out.shape[1], _eltwise(p.activation), _gate(p.gate)),
+    )
+
+
+@_values.register
+def _quantize(p: problems.Quantize) -> _Values:
+    return (
+        *(_matrix(p.x), p.data, p.out, p.zero_point, p.tensor_scale, p.ranges),
+        *(*p.x.shape, *p.block_sizes, *map(count_blocks, p.x.shape[1:], p.block)),
+        *(NAMES.index(p.format), p.ceil, 1 if p.ranges is None else p.ranges.shape[1]),
     )
 
 

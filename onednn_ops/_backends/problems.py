@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._eltwise import NO_ACTIVATION, Activation
+from .._formats import ALL, Block
 from .._gate import NO_GATE, Gating
 
 
@@ -117,6 +118,28 @@ class GateBackward(NamedTuple):
     gate: Gating
 
 
+class Quantize(NamedTuple):
+    """out = the scales of x [G,rows,cols]; without a format, its tensor scales for nvfp4.
+
+    All but x are contiguous, in any shape.
+    """
+
+    out: Tensor
+    x: Tensor
+    format: str | None
+    block: Block
+    ceil: bool = False
+    data: Tensor | None = None
+    zero_point: Tensor | None = None
+    tensor_scale: Tensor | None = None  # read
+    ranges: Tensor | None = None  # a workspace, for blocks that are cut into parts
+
+    @property
+    def block_sizes(self) -> list[int]:
+        pairs = zip(self.x.shape[1:], self.block, strict=True)
+        return [max(size if block == ALL else min(block, size), 1) for size, block in pairs]
+
+
 class Copy(NamedTuple):
     """torch's own copy, on every backend."""
 
@@ -125,7 +148,7 @@ class Copy(NamedTuple):
 
 
 # A problem whose `out` has no elements is never handed to a backend.
-Problem = Product | EltwiseBackward | GroupSums | Route | Gather | Combine | GateBackward | Copy
+Problem = Product | EltwiseBackward | GroupSums | Route | Gather | Combine | GateBackward | Quantize | Copy
 Plan = Iterator[list[Tensor] | Problem]
 Steps = Generator[Problem, None, Tensor]  # for `tensor = yield from ...`
 

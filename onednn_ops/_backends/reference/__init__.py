@@ -3,7 +3,7 @@
 It reads the offsets on the host, so on a GPU it syncs.
 """
 
-from . import moe, product
+from . import moe, product, quantize
 from .base import solve
 
-__all__ = ["moe", "product", "solve"]
+__all__ = ["moe", "product", "quantize", "solve"]

@@ -13,11 +13,11 @@ from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
 from ..progress import progress
-from . import grouped_gemm, report, tune
+from . import grouped_gemm, quantize, report, tune
 from .layers import LAYERS, ROUTINGS
 from .measure import measure_case, measure_limits
 
-_OPERATORS = {"grouped_gemm": grouped_gemm.rows}
+_OPERATORS = {"grouped_gemm": grouped_gemm.rows, "quantize": quantize.rows}
 
 
 def _plot_file(text: str) -> Path:

@@ -125,6 +125,12 @@ def _extra_bytes(run: Callable[[], Sequence[Tensor]], device: torch.device) -> i
 
 def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
     for mine, theirs in zip(got, want, strict=True):
+        if mine.dtype == torch.uint8:
+            # Quantized bytes. A peer that multiplies by a reciprocal moves a few ties.
+            allowed = 0 if name.startswith(OURS) else mine.numel() // 100
+            if (mine != theirs).count_nonzero() > allowed:
+                raise WrongResultError(f"{name} differs from the recipe")
+            continue
         # Either side may be a rounding away from the exact value.
         step = max(torch.finfo(mine.dtype).eps, 1e-5)
         for part, wanted in zip(mine.chunk(8), theirs.chunk(8), strict=True):
