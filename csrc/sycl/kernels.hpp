@@ -5,4 +5,5 @@
 #include "sycl/portable/decode.hpp"
 #include "sycl/portable/tiled.hpp"
 #include "sycl/prelu.hpp"
+#include "sycl/quantize.hpp"
 #include "sycl/route.hpp"

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._eltwise import Activation
+from .._formats import NAMES, count_blocks
 from .._gate import LAYOUTS, Gating
 from . import abi, problems
 
@@ -113,6 +114,15 @@ def _prelu(p: problems.Prelu) -> _Values:
         *(_broadcast(None if t is None else t[:, 0, 0, :, 0, 0]) for t in tensors),
         *(abi.PreluAxes(axis(1), axis(2)), abi.PreluAxes(axis(4), axis(5))),
         *(shape[:3].numel(), shape[3:6].numel(), shape[6], p.chunks, p.weight.shape[6] == 1),
+    )
+
+
+@_values.register
+def _quantize(p: problems.Quantize) -> _Values:
+    return (
+        *(_matrix(p.x), p.data, p.out, p.zero_point, p.tensor_scale, p.ranges),
+        *(*p.x.shape, *p.block_sizes, *map(count_blocks, p.x.shape[1:], p.block)),
+        *(NAMES.index(p.format), p.ceil, 1 if p.ranges is None else p.ranges.shape[1]),
     )
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import gemm, linear
-from .measure import OURS, Case, Contender, can_capture
+from .measure import OURS, Case, Contender, can_capture, verify_close
 
 _FEATURES = 4096
 DECODE_ROWS = 16
