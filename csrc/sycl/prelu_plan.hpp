@@ -29,7 +29,7 @@ struct PreluParams {
 };
 
 // Whether the data has one float type, and every run of it is whole and aligned.
-inline bool is_packed(const Prelu& p) {
+inline bool has_whole_runs(const Prelu& p) {
   const int run = PreluShape::kPackedBytes / float_bytes(p.x.type);
   int64_t counts = p.cols;
   for (const Matrix& matrix : {p.x, p.grad, p.out}) {
@@ -85,10 +85,10 @@ template <class Launcher>
 void plan(Launcher& launcher, const Prelu& p) {
   const char* e = getenv("PV"); const int v = e ? atoi(e) : 2; //TUNE
   if constexpr (Launcher::kCuda) { //TUNE
-  if (v == 1 && is_packed(p)) return launch_prelu<true, 1>(launcher, p); //TUNE
-  if (v == 4 && is_packed(p)) return launch_prelu<true, 4>(launcher, p); //TUNE
+  if (v == 1 && has_whole_runs(p)) return launch_prelu<true, 1>(launcher, p); //TUNE
+  if (v == 4 && has_whole_runs(p)) return launch_prelu<true, 4>(launcher, p); //TUNE
   } //TUNE
-  if (is_packed(p))
+  if (has_whole_runs(p))
     launch_prelu<true, 2>(launcher, p);
   else
     launch_prelu<false, 2>(launcher, p);
