@@ -79,12 +79,26 @@ enum OnednnOpsEngine { kEngineAuto, kEnginePortable, kEngineHopper, kEngineXe, k
 /* A SYCL engine's tile shapes. One that lacks a shape, or cannot use it, takes a larger one. */
 enum OnednnOpsShape { kShapeAuto, kShapeDecode, kShapeMedium, kShapeLarge };
 
-/* A stack of matrices. A null `data` stands for an absent one. */
+/* A stack of matrices. A null `data` stands for an absent one. 4-bit elements are two a byte, the
+ * low nibble first, along a dimension of stride 1; their other strides are even. */
 typedef struct {
   void* data;
   int64_t group_stride, row_stride, col_stride;
   int32_t type;
 } OnednnOpsMatrix;
+
+/* One value for each block of `rows` x `cols` elements of another matrix. */
+typedef struct {
+  OnednnOpsMatrix values;
+  int64_t rows, cols;
+} OnednnOpsBlocks;
+
+/* An element stands for (element - zero_point) * scale. Either may be absent. */
+typedef struct {
+  OnednnOpsBlocks zero_point, scale;
+} OnednnOpsScaling;
+
+enum { kSumScales = 4 };
 
 /* `ends` is dense and holds each group's end. If it is null, each group has `step`. Kernels raise
  * each end to the one before it, and cut it to the ragged dimension's size. */
@@ -108,7 +122,12 @@ typedef struct {
 /* out[g] = activation(a[g] @ b[g] + bias[g] + residual_scale * residual[g]), with a [m, k] and
  * b [k, n]. With a gate, `out` has n / 2 columns.
  * A matrix that has the ragged dimension is shared by the groups, so its group stride is 0.
- * `out` and `pre_activation` have dense rows. Their rows past the last group are set to zero. */
+ * `out` and `pre_activation` have dense rows. Their rows past the last group are set to zero.
+ *
+ * Only a `low_precision` product has types other than the three floats, or any field after that
+ * one. Its sums are multiplied by each of `sum_scales`, and its result is divided by `out_scale`
+ * before `out_zero_point` is added; all of these broadcast as the bias does. With an `out_format`,
+ * `out` gets the elements, and `out_scales` a byte for each block of a row. */
 typedef struct {
   OnednnOpsMatrix a, b, bias, residual, out, pre_activation;
   OnednnOpsGroups groups;
@@ -119,6 +138,14 @@ typedef struct {
   float residual_scale;
   OnednnOpsEltwise activation;
   OnednnOpsGate gate;
+  int32_t low_precision;
+  /* kInt32: both operands are integers without a scale, and the sums are exact. Otherwise the sums
+   * are float32, and this is the narrowest float type to which the operands may be rounded. */
+  int32_t arithmetic;
+  int32_t exact; /* the int32 sums are stored as they are */
+  int32_t out_format;
+  OnednnOpsScaling a_scaling, b_scaling;
+  OnednnOpsMatrix sum_scales[kSumScales], out_scale, out_zero_point, out_scales;
 } OnednnOpsProduct;
 
 /* out = grad * activation'(pre_activation). `out` has dense rows, and may be `pre_activation`. */
@@ -146,11 +173,13 @@ typedef struct {
   int32_t tokens, top_k, experts, chunks;
 } OnednnOpsRoute;
 
-/* out[i] = in[in_rows[i]]. `out` has dense rows. */
+/* out[i] = in[in_rows[i]]. `out` has dense rows. On a GPU this also expands a quantized `in`, for
+ * which `in_rows` is null. */
 typedef struct {
   OnednnOpsMatrix in, out;
   const int32_t* in_rows;
   int64_t rows, cols;
+  OnednnOpsScaling scaling;
 } OnednnOpsGather;
 
 /* out[token] = the sum over its slots, in their order, of weight * in[row]. Absent weights are 1.

@@ -2,12 +2,19 @@
 #pragma once
 #include <type_traits>
 
-#include "common/formats.hpp"
+#include "common/small_formats.hpp"
 
 namespace onednn_ops {
 
 ONEDNN_OPS_INLINE int64_t offset_of(const Matrix& matrix, int64_t group, int64_t row, int64_t col) {
   return group * matrix.group_stride + row * matrix.row_stride + col * matrix.col_stride;
+}
+
+// Which way a run of elements lies.
+enum class Along { kRow, kColumn };
+
+ONEDNN_OPS_INLINE int64_t stride_of(const Matrix& matrix, Along along) {
+  return along == Along::kRow ? matrix.col_stride : matrix.row_stride;
 }
 
 ONEDNN_OPS_INLINE char* address_of(const Matrix& matrix, int64_t offset) {
@@ -66,20 +73,23 @@ struct Run {
 };
 
 // Values from `count` on are zero, and their memory is not touched.
+template <class T, int N>
+ONEDNN_OPS_INLINE void load_run(const T* from, int64_t stride, int count, float (&values)[N]) {
+  if (count >= N && stride == 1 && Run<T, N>::fits(from)) {
+    Run<T, N> run;
+    run.read(from);
+    run.widen_to(values);
+  } else {
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) values[i] = i < count ? widen(from[i * stride]) : 0.f;
+  }
+}
+
 template <int N>
 ONEDNN_OPS_INLINE void load_run(const Matrix& matrix, int64_t offset, int64_t stride, int count,
                                 float (&values)[N]) {
   with_float_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-    using T = decltype(type);
-    const T* from = static_cast<const T*>(matrix.data) + offset;
-    if (count >= N && stride == 1 && Run<T, N>::fits(from)) {
-      Run<T, N> run;
-      run.read(from);
-      run.widen_to(values);
-    } else {
-      ONEDNN_OPS_EACH_LANE
-      for (int i = 0; i < N; ++i) values[i] = i < count ? widen(from[i * stride]) : 0.f;
-    }
+    load_run(static_cast<const decltype(type)*>(matrix.data) + offset, stride, count, values);
   });
 }
 
@@ -89,18 +99,21 @@ ONEDNN_OPS_INLINE float load_one(const Matrix& matrix, int64_t offset) {
   return value[0];
 }
 
+template <class T, int N>
+ONEDNN_OPS_INLINE void store_run(T* to, int count, const float (&values)[N], int64_t stride) {
+  Run<T, N> run;
+  run.narrow_from(values);
+  if (count >= N && stride == 1 && Run<T, N>::fits(to)) return run.write(to);
+  ONEDNN_OPS_EACH_LANE
+  for (int i = 0; i < N; ++i)
+    if (i < count) to[i * stride] = run.elements[i];
+}
+
 template <int N>
 ONEDNN_OPS_INLINE void store_run(const Matrix& matrix, int64_t offset, int count,
                                  const float (&values)[N], int64_t stride = 1) {
   with_float_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-    using T = decltype(type);
-    T* to = static_cast<T*>(matrix.data) + offset;
-    Run<T, N> run;
-    run.narrow_from(values);
-    if (count >= N && stride == 1 && Run<T, N>::fits(to)) return run.write(to);
-    ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i)
-      if (i < count) to[i * stride] = run.elements[i];
+    store_run(static_cast<decltype(type)*>(matrix.data) + offset, count, values, stride);
   });
 }
 

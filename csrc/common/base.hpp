@@ -22,11 +22,13 @@ using std::uint16_t;
 using std::uint32_t;
 using std::uint64_t;
 
+using Blocks = OnednnOpsBlocks;
 using Context = OnednnOpsContext;
 using Eltwise = OnednnOpsEltwise;
 using Gate = OnednnOpsGate;
 using Groups = OnednnOpsGroups;
 using Matrix = OnednnOpsMatrix;
+using Scaling = OnednnOpsScaling;
 using Step = OnednnOpsStep;
 #define ONEDNN_OPS_SHORT_NAME(Type, member) using Type = OnednnOps##Type;
 ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_SHORT_NAME)

@@ -12,14 +12,27 @@ ONEDNN_OPS_INLINE bool has_epilogue(const Product& p) {
          p.activation.algorithm != kIdentity || p.gate.layout != kGateNone;
 }
 
-// Which way a work-item's run of sums lies. XMX leaves each lane a piece of one column.
-enum class Along { kRow, kColumn };
+// How finish_run reaches its matrices. low_precision.hpp has the other way.
+struct FloatsOnly {
+  static constexpr bool kScales = false;
+
+  template <int N>
+  ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t offset, int64_t stride,
+                                     int count, float (&values)[N]) {
+    load_run(matrix, offset, stride, count, values);
+  }
+  template <int N>
+  ONEDNN_OPS_INLINE static void store(const Product& p, int64_t offset, int count,
+                                      const float (&values)[N], int64_t stride) {
+    store_run(p.out, offset, count, values, stride);
+  }
+};
 
 // Finishes and stores N sums that start at (row, col) within the tile. What lies outside the tile
-// is dropped, so the caller needs no mask.
+// is dropped, so the caller needs no mask. XMX leaves each lane a run along a column.
 // Unless a run along a row has them interleaved, a gate's sums wait in `out` for the linear term's.
 // The same work-item must bring those later.
-template <Along Direction = Along::kRow, int N, class Index>
+template <Along Direction = Along::kRow, class Types = FloatsOnly, int N, class Index>
 ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int row, int col,
                                   float (&sums)[N]) {
   constexpr bool kDown = Direction == Along::kColumn;
@@ -29,23 +42,25 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
   const auto offset_in = [&](const Matrix& matrix) ONEDNN_OPS_INLINE_LAMBDA {
     return offset_of(matrix, tile.group, tile.row + row, column);
   };
-  const auto load = [&](const Matrix& matrix, float (&values)[N]) ONEDNN_OPS_INLINE_LAMBDA {
-    load_run(matrix, offset_in(matrix), kDown ? matrix.row_stride : matrix.col_stride, count,
-             values);
-  };
-  const auto store = [&](const Matrix& matrix) ONEDNN_OPS_INLINE_LAMBDA {
-    store_run(matrix, offset_in(matrix), count, sums, kDown ? matrix.row_stride : 1);
-  };
-  const auto add = [&](const Matrix& matrix, float scale) ONEDNN_OPS_INLINE_LAMBDA {
+  const auto combine = [&](const Matrix& matrix, auto step) ONEDNN_OPS_INLINE_LAMBDA {
     if (!matrix.data || tile.padding) return;
     float terms[N];
-    load(matrix, terms);
+    Types::load(matrix, offset_in(matrix), stride_of(matrix, Direction), count, terms);
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) sums[i] += scale * terms[i];
+    for (int i = 0; i < N; ++i) sums[i] = step(sums[i], terms[i]);
   };
-  add(p.bias, 1);
-  add(p.residual, p.residual_scale);
-  if (p.pre_activation.data) store(p.pre_activation);
+  const auto add = [](float scale) ONEDNN_OPS_INLINE_LAMBDA {
+    return [=](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum + scale * term; };
+  };
+  if constexpr (Types::kScales) {
+#pragma GCC unroll 4
+    for (const Matrix& scale : p.sum_scales)
+      combine(scale, [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum * term; });
+  }
+  combine(p.bias, add(1));
+  combine(p.residual, add(p.residual_scale));
+  if (const Matrix& kept = p.pre_activation; kept.data)
+    store_run(kept, offset_in(kept), count, sums, kDown ? kept.row_stride : 1);
 
   const bool gated = p.gate.layout != kGateNone, interleaved = p.gate.layout == kGateInterleaved;
   const bool paired = interleaved && !kDown;
@@ -63,7 +78,7 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
       }
     } else if (gated) {
       __builtin_memcpy(linear, sums, sizeof(linear));
-      load(p.out, sums);
+      load_run(p.out, offset_in(p.out), kDown ? p.out.row_stride : 1, count, sums);
     }
     if (gated) {
       ONEDNN_OPS_EACH_LANE
@@ -75,7 +90,11 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
       for (int i = 0; i < N; ++i) sums[i] *= linear_factor(p.gate, linear[i]);
     }
   }
-  if (!paired) return store(p.out);
+  if constexpr (Types::kScales) {
+    combine(p.out_scale, [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum / term; });
+    combine(p.out_zero_point, add(1));
+  }
+  if (!paired) return Types::store(p, offset_in(p.out), count, sums, kDown ? p.out.row_stride : 1);
   float results[N / 2];
   __builtin_memcpy(results, sums, sizeof(results));
   store_run(p.out, offset_in(p.out), count / 2, results);

@@ -1,6 +1,7 @@
 // The kernels that move an MoE layer's rows: to the experts, back from them, and through the gate.
 #pragma once
 #include "common/moe.hpp"
+#include "common/scaling.hpp"
 #include "sycl/moe_plan.hpp"
 #include "sycl/runs.hpp"
 
@@ -14,6 +15,20 @@ struct GatherKernel {
   ONEDNN_OPS_RUN_KERNEL(8) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
       gather_run<S::kRun, Runs>(p, row, col);
+    });
+  }
+};
+
+struct ExpandKernel {
+  using S = RunShape;
+  Gather p;
+
+  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
+    for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+      const int count = lesser<int64_t>(S::kRun, p.cols - col);
+      float values[S::kRun];
+      expand_run(p.in, p.scaling, 0, row, col, Along::kRow, count, values);
+      AnyRuns::store(p.out, row, col, count, values);
     });
   }
 };

@@ -6,6 +6,7 @@ namespace onednn_ops::gpu {
 
 struct CountKernel;
 struct PlaceKernel;
+struct ExpandKernel;
 template <class Runs>
 struct GatherKernel;
 template <class Runs>
@@ -27,7 +28,9 @@ void plan(Launcher& launcher, const Route& p) {
 
 template <class Launcher>
 void plan(Launcher& launcher, const Gather& p) {
-  launch_on_runs<GatherKernel>(launcher, p, grid_for_runs(launcher, p.rows, p.cols), {p.in, p.out});
+  const Grid grid = grid_for_runs(launcher, p.rows, p.cols);
+  if (!p.in_rows) return launcher.template launch<ExpandKernel>(p, grid);
+  launch_on_runs<GatherKernel>(launcher, p, grid, {p.in, p.out});
 }
 
 template <class Launcher>

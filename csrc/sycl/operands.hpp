@@ -49,13 +49,17 @@ inline bool b_is_dense_k(const Product& p) { return p.b.col_stride != 1; }
 // The sums are only rounded to the operands' type, so an engine can store them its own fast way.
 inline bool is_only_rounded(const Product& p) { return !has_epilogue(p) && p.out.type == p.a.type; }
 
-// Operands of one 16-bit type, and sizes that 32-bit indices hold even with the smallest tiles.
-inline bool suits_matrix_hardware(const Product& p, Tiling<int32_t> smallest) {
+// Whether there is work, of sizes that 32-bit indices hold even with the smallest tiles.
+inline bool fits_32_bits(const Product& p, Tiling<int32_t> smallest) {
   // Half the range, so that stepping past an end cannot overflow.
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() / 2;
   const int64_t largest = greater(greater(p.m, p.n), greater(p.k, p.groups.count));
-  return p.a.type == p.b.type && p.a.type != kFloat32 && p.k > 0 && p.groups.count > 0 &&
-         largest < kLimit && smallest.most(p) < kLimit;
+  return p.k > 0 && p.groups.count > 0 && largest < kLimit && smallest.most(p) < kLimit;
+}
+
+inline bool suits_matrix_hardware(const Product& p, Tiling<int32_t> smallest) {
+  return !p.low_precision && p.a.type == p.b.type && p.a.type != kFloat32 &&
+         fits_32_bits(p, smallest);
 }
 
 // Calls `body(type, a is dense along k, b is dense along k)` with compile-time constants.

@@ -28,6 +28,14 @@ class Matrix(Structure):
     )
 
 
+class Blocks(Structure):
+    _fields_ = (("values", Matrix), *_fields(c_int64, "rows cols"))
+
+
+class Scaling(Structure):
+    _fields_ = _fields(Blocks, "zero_point scale")
+
+
 class Groups(Structure):
     _fields_ = (("ends", c_void_p), *_fields(c_int64, "count step"), ("type", c_int32))
 
@@ -50,6 +58,10 @@ class Product(Structure):
         ("residual_scale", c_float),
         ("activation", Eltwise),
         ("gate", Gate),
+        *_fields(c_int32, "low_precision arithmetic exact out_format"),
+        *_fields(Scaling, "a_scaling b_scaling"),
+        ("sum_scales", Matrix * 4),
+        *_fields(Matrix, "out_scale out_zero_point out_scales"),
     )
 
 
@@ -79,7 +91,7 @@ class Route(Structure):
 
 
 class Gather(Structure):
-    _fields_ = (*_fields(Matrix, "in out"), ("in_rows", c_void_p), *_fields(c_int64, "rows cols"))
+    _fields_ = (*_fields(Matrix, "in out"), ("in_rows", c_void_p), *_fields(c_int64, "rows cols"), ("scaling", Scaling))
 
 
 class Combine(Structure):
@@ -110,13 +122,10 @@ class PreluAxis(Structure):
     _fields_ = (("size", c_int64), ("strides", PreluOffsets))
 
 
-PreluAxes = PreluAxis * 2
-
-
 class Prelu(Structure):
     _fields_ = (
         *_fields(Matrix, "x weight grad out sums"),
-        *_fields(PreluAxes, "inner_groups inner_rows"),
+        *_fields(PreluAxis * 2, "inner_groups inner_rows"),
         *_fields(c_int64, "groups rows cols chunks"),
         ("cols_share", c_int32),
     )

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._qtensor import QTensor
 from .problems import Problem
 
 # Solves some of a plan's problems in one call's buffers, and names what ran.
@@ -16,7 +18,13 @@ def _storage(tensor: Tensor) -> int:
 
 
 def tensors_of(problem: Problem) -> dict[str, Tensor]:
-    return {name: value for name, value in problem._asdict().items() if isinstance(value, Tensor)}
+    """A QTensor's data goes by its name, and its other tensors by that and a number."""
+    return {
+        f"{name}{index or ''}": tensor
+        for name, value in problem._asdict().items()
+        if isinstance(value, (Tensor, QTensor))
+        for index, tensor in enumerate(tree_leaves(value))
+    }
 
 
 class Buffers:
@@ -57,8 +65,7 @@ class Buffers:
         def run(buffers: Sequence[Tensor]) -> str:
             with torch.no_grad(), torch._C._DisableAutocast():
                 for problem in problems:
-                    views = {name: real(t, buffers) for name, t in tensors_of(problem).items()}
-                    solve(problem._replace(**views))  # type: ignore[arg-type]
+                    solve(tree_map_only(Tensor, lambda tensor: real(tensor, buffers), problem))
             return "torch"
 
         return run

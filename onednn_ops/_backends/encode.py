@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._eltwise import Activation
-from .._formats import NAMES, count_blocks
+from .._formats import ALL, FORMATS, NAMES, count_blocks
 from .._gate import LAYOUTS, Gating
-from . import abi, problems
+from . import abi, problems, scaling
 
 # The buffer that holds a tensor, and the tensor's offset there in bytes.
 Locate = Callable[[Tensor], tuple[int, int]]
@@ -24,12 +25,34 @@ def _matrix(tensor: Tensor | None) -> _Values | None:
     return tensor, *(0, 0, 0, *tensor.stride())[-3:], abi.TYPES[tensor.dtype]
 
 
-def _broadcast(tensor: Tensor | None) -> _Values | None:
+def _broadcast(tensor: Tensor | None, dtype: torch.dtype | None = None) -> _Values | None:
     if tensor is None:
         return None
     sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
     strides = (stride * (size > 1) for size, stride in sizes_and_strides)
-    return tensor, *(0, 0, 0, *strides)[-3:], abi.TYPES[tensor.dtype]
+    return tensor, *(0, 0, 0, *strides)[-3:], abi.TYPES[dtype or tensor.dtype]
+
+
+def _elements(data: Tensor, dtype: torch.dtype, packed_dim: int = 0) -> _Values:
+    """For a tensor that holds `dtype` as bytes. It must be dense along `packed_dim`."""
+    strides = [0, 0, 0, *(stride * (2 if packed_dim else 1) for stride in data.stride())][-3:]
+    if packed_dim:
+        strides[packed_dim] = 1
+    return data, *strides, abi.TYPES[dtype]
+
+
+def _block_values(blocks: scaling.Blocks | None) -> _Values | None:
+    if blocks is None:
+        return None
+    return _broadcast(blocks.values, blocks.dtype)
+
+
+def _scaling(operand: scaling.Split) -> _Values:
+    whole = 1 << 62  # a power of two, which a kernel shifts by
+    return tuple(
+        blocks and (_block_values(blocks), *(whole if size == ALL else size for size in blocks.block))
+        for blocks in (operand.zero_point, operand.scale)
+    )
 
 
 def _groups(offsets: Tensor | None, count: int, step: int = 0) -> _Values:
@@ -53,14 +76,24 @@ def _values(problem: problems.Problem) -> _Values:
 
 @_values.register
 def _product(p: problems.Product) -> _Values:
+    a, b = scaling.split_operands(p)
+    out = _matrix(p.out)
+    if p.out_format:
+        known = FORMATS[p.out_format]
+        out = _elements(p.out, known.element, -1 if known.packed else 0)
+    sum_scales = a.sum_scale, a.tensor_scale, b.sum_scale, b.tensor_scale
     return (
-        *map(_matrix, (p.a, p.b)),
+        *(_elements(*a[:3]), _elements(*b[:3])),
         *map(_broadcast, (p.bias, p.residual)),
-        *map(_matrix, (p.out, p.pre_activation)),
+        *(out, _matrix(p.pre_activation)),
         _groups(p.offsets, p.out.shape[:-2].numel()),
         *(p.a_rows, p.tile_counter),
         *(p.out.shape[-2], p.b.shape[-1], p.a.shape[-1]),
         *(p.ragged, p.residual_scale, _eltwise(p.activation), _gate(p.gate)),
+        *(scaling.is_low_precision(p), abi.TYPES[scaling.arithmetic(p)], scaling.is_exact(p)),
+        *(NAMES.index(p.out_format), _scaling(a), _scaling(b)),
+        tuple(map(_block_values, sum_scales)),
+        *(_broadcast(p.out_scale), _broadcast(p.out_zero_point), _matrix(p.out_scales)),
     )
 
 
@@ -83,7 +116,8 @@ def _route(p: problems.Route) -> _Values:
 
 @_values.register
 def _gather(p: problems.Gather) -> _Values:
-    return _matrix(p.source), _matrix(p.out), p.source_rows, *p.out.shape
+    source = scaling.split(p.source, -1)
+    return _elements(*source[:3]), _matrix(p.out), p.source_rows, *p.out.shape, _scaling(source)
 
 
 @_values.register
@@ -112,7 +146,7 @@ def _prelu(p: problems.Prelu) -> _Values:
 
     return (
         *(_broadcast(None if t is None else t[:, 0, 0, :, 0, 0]) for t in tensors),
-        *(abi.PreluAxes(axis(1), axis(2)), abi.PreluAxes(axis(4), axis(5))),
+        *((axis(1), axis(2)), (axis(4), axis(5))),
         *(shape[:3].numel(), shape[3:6].numel(), shape[6], p.chunks, p.weight.shape[6] == 1),
     )
 
@@ -144,6 +178,11 @@ class Encoded:
         del self._locate  # it holds the plan's tensors
 
     def _fill(self, struct: Any, values: _Values) -> None:
+        if isinstance(struct, ctypes.Array):
+            for element, its_values in zip(struct, values, strict=True):
+                if its_values is not None:
+                    self._fill(element, its_values)
+            return
         for (name, _), value in zip(struct._fields_, values, strict=True):
             if isinstance(value, tuple):
                 self._fill(getattr(struct, name), value)

@@ -15,6 +15,9 @@ from torch import Tensor
 from .._eltwise import NO_ACTIVATION, Activation
 from .._formats import ALL, Block
 from .._gate import NO_GATE, Gating
+from .._qtensor import Layout, QTensor, put_together, take_apart
+
+Operand = Tensor | QTensor
 
 
 class Ragged(IntEnum):
@@ -30,11 +33,16 @@ class Product(NamedTuple):
 
     bias and residual broadcast against out. With offsets, bias is [G,1,N] and there is no
     residual. out and pre_activation have dense rows.
+
+    a and b may be quantized, or integer or fp8 tensors; so may out, bias and residual be, but for
+    4-bit types. out_scale and out_zero_point (not int64) broadcast as the bias does. With an
+    out_format, out and out_scales are a QTensor's data and scale, as bytes or in their own types.
+    With a gate or a_rows, a is a float tensor, and there is none of those four.
     """
 
     out: Tensor
-    a: Tensor
-    b: Tensor
+    a: Operand
+    b: Operand
     offsets: Tensor | None = None
     bias: Tensor | None = None
     pre_activation: Tensor | None = None
@@ -44,12 +52,16 @@ class Product(NamedTuple):
     a_rows: Tensor | None = None  # int32; a[a_rows] stands for a
     gate: Gating = NO_GATE  # halves out's columns
     tile_counter: Tensor | None = None  # an engine's workspace
+    out_scale: Tensor | None = None
+    out_zero_point: Tensor | None = None
+    out_format: str | None = None
+    out_scales: Tensor | None = None
 
     @property
     def ragged(self) -> Ragged:
         if self.offsets is None:
             return Ragged.NONE
-        return Ragged.ROWS if self.b.dim() == 3 else Ragged.DEPTH
+        return Ragged.ROWS if len(self.b.shape) == 3 else Ragged.DEPTH
 
 
 class EltwiseBackward(NamedTuple):
@@ -91,8 +103,8 @@ def split_routing(routing: Tensor, slots: int) -> tuple[Tensor, ...]:
 
 class Gather(NamedTuple):
     out: Tensor
-    source: Tensor
-    source_rows: Tensor
+    source: Operand
+    source_rows: Tensor | None  # without them, this expands the `a` of a product for an engine
 
 
 class Combine(NamedTuple):
@@ -178,6 +190,30 @@ def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Steps:
     out = tensor.new_empty(tensor.shape, dtype=dtype)
     yield Copy(out, tensor)
     return out
+
+
+def with_data(operand: Operand, data: Tensor) -> Operand:
+    return put_together(data, *take_apart(operand)[1:]) if isinstance(operand, QTensor) else data
+
+
+def with_dense_lines(operand: Operand, anyway: bool = False) -> Generator[Problem, None, Operand]:
+    """4-bit elements must be dense along their packed dimension. With `anyway`, others get one too."""
+    data, *_, layout = take_apart(operand)
+    packed_dim = Layout(*layout).packed_dim
+    if packed_dim and data.stride(packed_dim) != 1 and data.shape[packed_dim] > 1:
+        turned = yield from copied(data.transpose(packed_dim, -1))
+        return with_data(operand, turned.transpose(packed_dim, -1))
+    if anyway and not packed_dim and 1 not in data.stride()[-2:]:
+        return with_data(operand, (yield from copied(data)))
+    return operand
+
+
+def addressable(problem: Problem) -> Iterator[Problem]:
+    """The problem as the C ABI can describe it."""
+    if isinstance(problem, Product):
+        a = yield from with_dense_lines(problem.a)
+        problem = problem._replace(a=a, b=(yield from with_dense_lines(problem.b)))
+    yield problem
 
 
 def dense(tensor: Tensor) -> Steps:

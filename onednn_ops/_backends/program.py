@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import choice, cpu, reference, sycl, vendor
 from .buffers import Buffers, Runner, tensors_of
-from .problems import Copy, Plan, Problem, Product
+from .problems import Copy, Plan, Problem, Product, addressable
 
 
 class _Part(NamedTuple):
@@ -40,7 +40,7 @@ class Program:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         steps = plan(*arguments)
         results = cast(list[Tensor], next(steps))
-        problems = [p for p in cast("Sequence[Problem]", steps) if p.out.numel()]
+        problems = [p for step in cast("Sequence[Problem]", steps) for p in addressable(step) if p.out.numel()]
         self._buffers, self._device = Buffers(tensors, results), device
         self._results = slice(len(tensors), len(tensors) + len(results))
 

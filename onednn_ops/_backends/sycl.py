@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .._build.architectures import identify
 from .._build.sycl import XMX_ENGINES
-from . import abi, library, runtime, tuning, xmx
+from .._qtensor import QTensor, layout_of, put_together
+from . import abi, library, runtime, scaling, tuning, xmx
 from .buffers import Runner
 from .encode import Encoded, Locate
-from .problems import Gather, Problem, Product, Route, Steps, copied
+from .problems import Gather, Operand, Problem, Product, Route, with_dense_lines
 
 # From this many results on, a product has enough tiles for work-groups to claim them as they go.
 _CLAIM_TILES_FROM = 1 << 22
@@ -97,23 +98,39 @@ def _xmx_engine(device: torch.device, name: str) -> xmx.Engine:
     return xmx.Engine(built, device, library_for(device))
 
 
-def _with_dense_dimension(matrix: Tensor) -> Steps:
-    """Matrix engines load dense lines, and a copy costs far less than the portable engine."""
-    return matrix if 1 in matrix.stride()[-2:] else (yield from copied(matrix))
+def _expanded(a: Operand, dtype: torch.dtype) -> Generator[Problem, None, Operand]:
+    """Hopper expands only b in its kernel. The scales that can wait for the sums still do."""
+    parts = scaling.split(a, -1)
+    rows = parts.data.new_empty(a.shape, dtype=dtype)
+    yield Gather(rows, a, None)
+    if not isinstance(a, QTensor):
+        return rows
+    scale, tensor_scale = (part and part.values for part in (parts.sum_scale, parts.tensor_scale))
+    layout = layout_of(a)._replace(format=0, packed_dim=0, padding=0)
+    return put_together(rows, scale, None, tensor_scale, layout)
 
 
 def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
-    if engine == "portable" or p.a.dtype == torch.float32:
+    arithmetic, low_precision = scaling.arithmetic(p), scaling.is_low_precision(p)
+    if engine == "portable" or (scaling.split(p.a, -1).dtype == torch.float32):
         yield p
         return
-    if p.a_rows is not None and (engine in XMX_ENGINES or p.a.stride(1) != 1):
-        rows = p.a.new_empty(len(p.a_rows), p.a.shape[1])
-        yield Gather(rows, p.a, p.a_rows)
-        p = p._replace(a=rows, a_rows=None)
-    a = yield from _with_dense_dimension(p.a)
-    b = yield from _with_dense_dimension(p.b)
+    a = p.a
+    if p.a_rows is not None:
+        assert isinstance(a, Tensor)
+        if engine in XMX_ENGINES or a.stride(1) != 1 or low_precision:
+            a = a.new_empty(len(p.a_rows), a.shape[1])
+            yield Gather(a, p.a, p.a_rows)
+            p = p._replace(a_rows=None)
+    elif engine == "hopper" and arithmetic.itemsize == len(a.shape) == 2:
+        if not scaling.split(a, -1).is_plain:
+            a = yield from _expanded(a, arithmetic)
+    # Matrix engines load dense lines, and a copy costs far less than the portable engine.
+    a = yield from with_dense_lines(a, anyway=True)
+    b = yield from with_dense_lines(p.b, anyway=True)
     claims = engine == "hopper" and p.a_rows is None and p.out.numel() >= _CLAIM_TILES_FROM
-    yield p._replace(a=a, b=b, tile_counter=a.new_empty(1, dtype=torch.int32) if claims else None)
+    counter = p.out.new_empty(1, dtype=torch.int32) if claims else None
+    yield p._replace(a=a, b=b, tile_counter=counter)
 
 
 def fit(problem: Problem, device: torch.device, engine: str) -> list[Problem]:

@@ -91,13 +91,13 @@ def shape_for(problem: Product, device: torch.device, engine: str) -> int:
     table = _load(device, engine).shapes
     if not table or problem.ragged != Ragged.ROWS:
         return abi.SHAPES["auto"]
-    rows, groups = len(problem.out), len(problem.b)
+    rows, groups = len(problem.out), problem.b.shape[0]
     return next((shape for most, shape in table if rows <= most * groups), abi.SHAPES["auto"])
 
 
 def is_ahead_of_torch(problem: Product, device: torch.device, engine: str) -> bool:
     """Whether a dense product like this one was measured, and ours was the faster."""
-    table, rows = _load(device, engine).dense.get(str(problem.a.dtype)), problem.out.shape[-2]
+    table, rows = _load(device, engine).dense.get(str(problem.out.dtype)), problem.out.shape[-2]
     return next((ours for most, ours in table if rows <= most), table[-1][1]) if table else False
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import sycl, tuning
+from . import scaling, sycl, tuning
 from .buffers import Buffers, Runner, tensors_of
 from .problems import Problem, Product, Ragged
 from .reference.product import dense_products, finish
@@ -52,7 +52,7 @@ def _is_faster_on_gpu(p: Product, device: torch.device) -> bool:
 
 
 def is_faster(p: Problem, device: torch.device) -> bool:
-    if not isinstance(p, Product) or p.residual is not None:
+    if not isinstance(p, Product) or p.residual is not None or scaling.is_low_precision(p):
         return False
     # Only an MoE layer gathers, and it may round its pre-activation.
     rounds_twice = p.activation[0] and p.a_rows is None

@@ -2,58 +2,79 @@
 // many work-groups share a matrix. Each column's sum is dealt to 8 work-items, which read b
 // straight from global memory, and is added up in a fixed order.
 #pragma once
-#include "common/epilogue.hpp"
 #include "sycl/local_memory.hpp"
 #include "sycl/portable/plan.hpp"
 #include "sycl/schedule.hpp"
+#include "sycl/staged_sums.hpp"
 
 namespace onednn_ops::gpu::portable {
 
+template <class Arithmetic>
 struct DecodeKernel {
+  using Value = typename Arithmetic::Value;
   static constexpr int kRows = kDecode.rows, kCols = kDecode.cols, kSlices = kWorkItems / kCols;
   static constexpr int kRun = 8;
+  struct Memory {
+    Value partial[kSlices][kRows][kCols + 1];
+    StagedSums<kRows, kCols> sums;
+  };
   Product p;
 
   [[sycl::reqd_work_group_size(kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
-    auto& partial = local_memory<float[kSlices][kRows][kCols + 1]>(item);
+    Memory& memory = local_memory<Memory>(item);
     const int id = item.get_local_id(0);
     // Neighbouring work-items read neighbouring memory.
     const bool along_k = p.b.row_stride == 1;
     const int slice = along_k ? id % kSlices : id / kCols;
     const int col = along_k ? id / kSlices : id % kCols;
+    const auto barrier = [&]() ONEDNN_OPS_INLINE_LAMBDA { sycl::group_barrier(item.get_group()); };
 
     for_each_tile(p, kDecode, item, [&](const Tile<int64_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      float sums[kRows] = {};
+      Value sums[kRows] = {};
       if (col < tile.cols) multiply(tile, slice, col, sums);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) partial[slice][row][col] = sums[row];
-      sycl::group_barrier(item.get_group());
+      for (int row = 0; row < kRows; ++row) memory.partial[slice][row][col] = sums[row];
+      barrier();
 
       if (id < kRows * kCols / 2) {  // two columns, which an interleaved gate needs together
         const int row = 2 * id / kCols, first = 2 * id % kCols;
-        float totals[2] = {};
+        Value totals[2] = {};
         for (int s = 0; s < kSlices; ++s)
-          totals[0] += partial[s][row][first], totals[1] += partial[s][row][first + 1];
-        finish_run(p, tile, row, first, totals);
+#pragma unroll
+          for (int i = 0; i < 2; ++i) add_product(totals[i], memory.partial[s][row][first + i], 1);
+        if constexpr (Arithmetic::kLowPrecision) {
+#pragma unroll
+          for (int i = 0; i < 2; ++i) memory.sums.at[row][first + i] = as_sum(p, totals[i]);
+        } else {
+          finish_run(p, tile, row, first, totals);
+        }
       }
-      sycl::group_barrier(item.get_group());
+      if constexpr (Arithmetic::kLowPrecision)
+        memory.sums.finish(p, tile, 0, 0, id, kWorkItems, barrier);
+      else
+        barrier();
     });
   }
 
   ONEDNN_OPS_INLINE void multiply(const Tile<int64_t>& tile, int slice, int col,
-                                  float (&sums)[kRows]) const {
+                                  Value (&sums)[kRows]) const {
     for (int64_t done = slice * kRun; done < tile.depth; done += kSlices * kRun) {
       const int count = lesser<int64_t>(kRun, tile.depth - done);
       const int64_t k = tile.k + done;
-      float a[kRun], b[kRun];
-      load_run(p.b, offset_of(p.b, tile.group, k, tile.col + col), p.b.row_stride, count, b);
-#pragma unroll
+      Value a[kRun], b[kRun];
+      Arithmetic::load(p.b, p.b_scaling, tile.group, k, tile.col + col, Along::kColumn, count, b);
+      // A low-precision load is too much code to have once for each row.
+#pragma unroll(Arithmetic::kLowPrecision ? 1 : kRows)
       for (int row = 0; row < kRows; ++row) {
-        if (row >= tile.rows) continue;
-        load_run(p.a, offset_of(p.a, tile.group, row_of_a(p, tile.row + row), k), p.a.col_stride,
-                 count, a);
+        if (row >= tile.rows) break;
+        Arithmetic::load(p.a, p.a_scaling, tile.group, row_of_a(p, tile.row + row), k, Along::kRow,
+                         count, a);
+        Value sum = 0;
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) sums[row] += a[i] * b[i];
+        for (int i = 0; i < kRun; ++i) add_product(sum, a[i], b[i]);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i)
+          if (i == row) add_product(sums[i], sum, 1);
       }
     }
   }

@@ -1,47 +1,56 @@
 // The portable product: 64x64 tiles through local memory, 4x4 sums for each work-item.
 // Operands are widened as they are staged, so one kernel serves every type, stride and alignment.
 #pragma once
-#include "common/epilogue.hpp"
 #include "sycl/local_memory.hpp"
 #include "sycl/portable/plan.hpp"
 #include "sycl/schedule.hpp"
+#include "sycl/staged_sums.hpp"
 
 namespace onednn_ops::gpu::portable {
 
+template <class Arithmetic>
 struct TiledKernel {
+  using Value = typename Arithmetic::Value;
   static constexpr int kSide = kTiled.rows, kStep = 16, kRun = 4;
   static_assert(kTiled.cols == kSide && kSide * kStep == kWorkItems * kRun);
   struct alignas(16) Stage {
-    float at[kStep][kSide + kRun];  // padded, to spread transposing writes over the banks
+    Value at[kStep][kSide + kRun];  // padded, to spread transposing writes over the banks
+  };
+  union Memory {
+    Stage stages[2];
+    StagedSums<Arithmetic::kLowPrecision ? kSide : 1, kSide> sums;
   };
 
   // One work-item's share of staging an operand: a run along whichever dimension is dense.
+  // An operand's sides are a's rows, or b's columns.
+  template <bool IsA>
   struct Loader {
-    const Matrix& matrix;
-    int64_t offset, stride, k_stride;
+    const Product& p;
+    const Tile<int64_t>& tile;
+    int64_t line;
     int side, k, sides_left;
     bool along_k;
 
-    // Side i is line first + i of the matrix, or the one that `picked` names there.
-    ONEDNN_OPS_INLINE Loader(const Matrix& matrix, int64_t origin, int64_t side_stride,
-                             int64_t k_stride, int64_t first, int sides, const int32_t* picked,
-                             int id)
-        : matrix(matrix), k_stride(k_stride), along_k(k_stride == 1 || picked) {
+    ONEDNN_OPS_INLINE Loader(const Product& p, const Tile<int64_t>& tile, int id)
+        : p(p), tile(tile), along_k(IsA ? p.a.col_stride == 1 || p.a_rows : p.b.row_stride == 1) {
       side = along_k ? id / (kStep / kRun) : id % (kSide / kRun) * kRun;
       k = along_k ? id % (kStep / kRun) * kRun : id / (kSide / kRun);
-      sides_left = sides - side;
-      const int64_t line = picked && sides_left > 0 ? picked[first + side] : first + side;
-      offset = origin + line * side_stride + k * k_stride;
-      stride = along_k ? k_stride : side_stride;
+      sides_left = (IsA ? tile.rows : tile.cols) - side;
+      line = !IsA ? tile.col + side : sides_left > 0 ? row_of_a(p, tile.row + side) : 0;
     }
 
-    ONEDNN_OPS_INLINE void load(int64_t done, int64_t depth, float (&run)[kRun]) const {
-      const int k_left = lesser<int64_t>(depth - done, kStep) - k;
+    ONEDNN_OPS_INLINE void load(int64_t done, Value (&run)[kRun]) const {
+      const int k_left = lesser<int64_t>(tile.depth - done, kStep) - k;
       const int count = k_left <= 0 || sides_left <= 0 ? 0 : along_k ? k_left : sides_left;
-      load_run(matrix, offset + done * k_stride, stride, count, run);
+      const int64_t at = tile.k + done + k;
+      const Along along = along_k == IsA ? Along::kRow : Along::kColumn;
+      if constexpr (IsA)
+        Arithmetic::load(p.a, p.a_scaling, tile.group, line, at, along, count, run);
+      else
+        Arithmetic::load(p.b, p.b_scaling, tile.group, at, line, along, count, run);
     }
 
-    ONEDNN_OPS_INLINE void store(const float (&run)[kRun], Stage& stage) const {
+    ONEDNN_OPS_INLINE void store(const Value (&run)[kRun], Stage& stage) const {
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
         stage.at[along_k ? k + i : k][along_k ? side : side + i] = run[i];
@@ -51,34 +60,43 @@ struct TiledKernel {
   Product p;
 
   [[sycl::reqd_work_group_size(kWorkItems)]] void operator()(sycl::nd_item<1> item) const {
-    auto& stages = local_memory<Stage[2]>(item);
+    Memory& memory = local_memory<Memory>(item);
+    auto& stages = memory.stages;
     const int id = item.get_local_id(0);
     const int row = id / (kSide / kRun) * kRun, col = id % (kSide / kRun) * kRun;
+    const auto barrier = [&]() ONEDNN_OPS_INLINE_LAMBDA { sycl::group_barrier(item.get_group()); };
 
     for_each_tile(p, kTiled, item, [&](const Tile<int64_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      const Loader a(p.a, offset_of(p.a, tile.group, 0, tile.k), p.a.row_stride, p.a.col_stride,
-                     tile.row, tile.rows, p.a_rows, id);
-      const Loader b(p.b, offset_of(p.b, tile.group, tile.k, 0), p.b.col_stride, p.b.row_stride,
-                     tile.col, tile.cols, nullptr, id);
-      float sums[kRun][kRun] = {}, next_a[kRun], next_b[kRun];
-      a.load(0, tile.depth, next_a);
-      b.load(0, tile.depth, next_b);
-      for (int64_t done = 0; done < tile.depth; done += kStep) {
+      const Loader<true> a(p, tile, id);
+      const Loader<false> b(p, tile, id);
+      Value sums[kRun][kRun] = {}, next_a[kRun] = {}, next_b[kRun] = {};
+      // The first turn only loads, so that the loads are compiled once.
+      for (int64_t done = -kStep; done < tile.depth; done += kStep) {
         a.store(next_a, stages[0]);
         b.store(next_b, stages[1]);
-        sycl::group_barrier(item.get_group());
-        a.load(done + kStep, tile.depth, next_a);
-        b.load(done + kStep, tile.depth, next_b);
+        barrier();
+        a.load(done + kStep, next_a);
+        b.load(done + kStep, next_b);
+        if (done >= 0) {
 #pragma unroll
-        for (int k = 0; k < kStep; ++k)
+          for (int k = 0; k < kStep; ++k)
 #pragma unroll
-          for (int i = 0; i < kRun; ++i)
+            for (int i = 0; i < kRun; ++i)
 #pragma unroll
-            for (int j = 0; j < kRun; ++j)
-              sums[i][j] += stages[0].at[k][row + i] * stages[1].at[k][col + j];
-        sycl::group_barrier(item.get_group());
+              for (int j = 0; j < kRun; ++j)
+                add_product(sums[i][j], stages[0].at[k][row + i], stages[1].at[k][col + j]);
+        }
+        barrier();
       }
-      finish_rows(tile, row, col, sums);
+      if constexpr (Arithmetic::kLowPrecision) {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+#pragma unroll
+          for (int j = 0; j < kRun; ++j) memory.sums.at[row + i][col + j] = as_sum(p, sums[i][j]);
+        memory.sums.finish(p, tile, 0, 0, id, kWorkItems, barrier);
+      } else {
+        finish_rows(tile, row, col, sums);
+      }
     });
   }
 

@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
+import torch
 from torch import Tensor
 
-from ..problems import EltwiseBackward, GroupSums, Product, Ragged
+from ..._qtensor import QTensor
+from ..problems import EltwiseBackward, GroupSums, Operand, Product, Ragged
+from ..scaling import is_exact, is_low_precision
+from . import recipes
 from .base import solve, wide
 from .eltwise import activate, activate_gated
 
@@ -18,6 +22,7 @@ def spans(offsets: Tensor, size: int) -> list[slice]:
 
 def dense_products(p: Product) -> Iterator[Product]:
     """The same work without offsets or a gather. It zeroes the rows past the last group."""
+    assert isinstance(p.a, Tensor) and isinstance(p.b, Tensor)
     if p.offsets is None:
         yield p
         return
@@ -47,18 +52,60 @@ def finish(p: Product, value: Tensor) -> None:
     """Stores a dense product's pre-activation and result."""
     if p.pre_activation is not None:
         p.pre_activation.copy_(value)
-    p.out.copy_(activate_gated(value, p.activation, p.gate, p.a))
+    p.out.copy_(activate_gated(value, p.activation, p.gate, p.out))
+
+
+def _values(operand: Operand) -> Tensor:
+    if isinstance(operand, QTensor):
+        return operand.dequantize(wide(operand.data.new_empty(0)).dtype)
+    return operand
+
+
+def _sums(p: Product) -> Tensor:
+    assert isinstance(p.a, Tensor) and isinstance(p.b, Tensor)
+    value = wide(p.a) @ wide(p.b)
+    if p.bias is not None:
+        value = value + wide(p.bias)
+    if p.residual is not None:
+        value = value + p.residual_scale * wide(p.residual)
+    return value
+
+
+def _store_low_precision(p: Product, result: Tensor) -> None:
+    if p.out_scale is not None:
+        result = result / p.out_scale.to(result.dtype)
+    if p.out_zero_point is not None:
+        result = result + p.out_zero_point.to(result.dtype)
+    if p.out_format is not None:
+        assert p.out_scales is not None
+        quantized = recipes.quantize(result.float(), p.out_format)
+        p.out.view(torch.uint8).copy_(quantized.data.view(torch.uint8))
+        p.out_scales.view(torch.uint8).copy_(quantized.scale.view(torch.uint8))
+    elif p.out.is_floating_point() and p.out.itemsize > 1:
+        p.out.copy_(result)
+    else:
+        p.out.copy_(recipes.narrow(result, p.out.dtype))
 
 
 @solve.register
 def _product(problem: Product) -> None:
-    for p in dense_products(problem):
-        value = wide(p.a) @ wide(p.b)
-        if p.bias is not None:
-            value = value + p.bias
-        if p.residual is not None:
-            value = value + p.residual_scale * wide(p.residual)
-        finish(p, value)
+    if not is_low_precision(problem):
+        for p in dense_products(problem):
+            finish(p, _sums(p))
+        return
+    a, b, out = _values(problem.a), _values(problem.b), problem.out
+    cols = b.shape[-1] if problem.out_format else out.shape[-1]
+    # Steps after the sums are float32, but the sums of integers are exact.
+    dtype = torch.float64 if out.dtype == torch.float64 else torch.float32
+    result = out.new_empty(*out.shape[:-1], cols, dtype=dtype)
+    if is_exact(problem):
+        result = wide(result)
+    for p in dense_products(problem._replace(out=result, a=a, b=b)):
+        finish(p, _sums(p))
+    if is_exact(problem):
+        out.copy_(result.long())  # it wraps, as the kernels do
+    else:
+        _store_low_precision(problem, result)
 
 
 @solve.register

@@ -1,0 +1,92 @@
+// What a low-precision product adds to the epilogue: scales, narrow types, and `out_format`.
+//
+// An engine hands each run along a row to finish_run<Along::kRow, LowPrecision>. With an out_format
+// that leaves the results in the run, and the engine then calls store_formatted for each 32 columns.
+#pragma once
+#include "common/epilogue.hpp"
+#include "common/recipes.hpp"
+#include "common/scaling.hpp"
+
+namespace onednn_ops {
+
+inline constexpr int kFormatCols = 32;
+
+// float32 would lose an integer sum's low bits, so one that is stored as it is travels as its bits.
+ONEDNN_OPS_INLINE float as_sum(const Product& p, int32_t sum) {
+  return p.exact ? bit_cast<float>(sum) : float(sum);
+}
+ONEDNN_OPS_INLINE float as_sum(const Product&, float sum) { return sum; }
+
+struct LowPrecision {
+  static constexpr bool kScales = true;
+
+  template <int N>
+  ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t offset, int64_t stride,
+                                     int count, float (&values)[N]) {
+    if (stride) return load_numbers(matrix, offset, stride, count, values);
+    const float value = load_number(matrix, offset);
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) values[i] = value;
+  }
+
+  template <int N>
+  ONEDNN_OPS_INLINE static void store(const Product& p, int64_t offset, int count,
+                                      const float (&values)[N], int64_t stride) {
+    Matrix out = p.out;
+    if (p.exact) out.type = kFloat32;
+    if (p.out_format == kFormatNone) store_numbers(out, offset, count, values, stride);
+  }
+};
+
+namespace detail {
+
+template <int Block, class Recipe, class Index, class Values>
+ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, int row, int col,
+                                   Recipe recipe, Values values) {
+  const int count = lesser(Block, tile.cols - col);
+  if (count <= 0) return;
+  Range range;
+  for (int i = 0; i < count; ++i) recipe.include(range, values[i]);
+  const auto scale = recipe.scale(range);
+  const auto encode = recipe.encoder(scale);
+  const Index out_row = tile.row + row, out_col = tile.col + col;
+  static_cast<uint8_t*>(p.out_scales.data)[offset_of(p.out_scales, tile.group, out_row, out_col / Block)] =
+      scale.bits;
+
+  constexpr int kPerByte = 8 / Recipe::kBits, kBytes = 4, kRun = kBytes * kPerByte;
+  uint8_t* to = static_cast<uint8_t*>(p.out.data) +
+                (offset_of(p.out, tile.group, out_row, out_col) >> (kPerByte - 1));
+#pragma GCC unroll 1
+  for (int done = 0; done < count; done += kRun, to += kBytes) {
+    uint32_t word = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < kRun; ++i)
+      word |= (done + i < count ? encode(values[done + i]) & 0xff : 0) << i * Recipe::kBits;
+    if (done + kRun <= count && Run<uint32_t, 1>::fits(to))
+      Run<uint32_t, 1>{{word}}.write(to);
+    else
+      for (int i = 0; i * kPerByte < count - done && i < kBytes; ++i) to[i] = word >> 8 * i;
+  }
+}
+
+}  // namespace detail
+
+// Quantizes and stores the kFormatCols results from (row, col) within the tile, which are in memory.
+template <class Index, class Values>
+ONEDNN_OPS_INLINE void store_formatted(const Product& p, const Tile<Index>& tile, int row, int col,
+                                       Values values) {
+  if (row >= tile.rows) return;
+  if (p.out_format == kFormatMxFp8) {
+    detail::store_block<32>(p, tile, row, col, MxRecipe<E4M3>{}, values);
+  } else if (p.out_format == kFormatMxFp8E5M2) {
+    detail::store_block<32>(p, tile, row, col, MxRecipe<E5M2>{}, values);
+  } else if (p.out_format == kFormatMxFp4) {
+    detail::store_block<32>(p, tile, row, col, MxRecipe<E2M1>{}, values);
+  } else {
+#pragma GCC unroll 1
+    for (int half = 0; half < kFormatCols; half += 16)
+      detail::store_block<16>(p, tile, row, col + half, NvRecipe{}, values + half);
+  }
+}
+
+}  // namespace onednn_ops
