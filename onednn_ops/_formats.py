@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Tensors of these three types are held as uint8: torch has no kernels for the first two, and
-# Inductor on the CPU refuses the last.
-E2M1, UINT4, E8M0 = torch.float4_e2m1fn_x2, torch.uint4, torch.float8_e8m0fnu
+# Tensors of these three types are held as uint8: torch has no kernels for the 4-bit ones, and
+# Inductor on the CPU refuses e8m0.
+E2M1, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+UINT4: torch.dtype = torch.uint4  # type: ignore[attr-defined]
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ALL = -1  # as a block size
 Block = tuple[int, int]

@@ -1,4 +1,4 @@
-"""quantize: oneDNN's and torchao's results, the recipes by hand, and equal bits on every backend."""
+"""quantize: oneDNN's and torchao's results, the recipes by hand, and equal bits everywhere."""
 
 import json
 import math
@@ -286,7 +286,11 @@ def laid_out(shape, dtype, device, order, steps, offset):
 
 
 def test_any_shape_layout_and_block(kernels):
-    @given(problems(), st.sampled_from(FLOATS), st.lists(st.sampled_from(RECIPES), min_size=2, max_size=2))
+    @given(
+        problems(),
+        st.sampled_from(FLOATS),
+        st.lists(st.sampled_from(RECIPES), min_size=2, max_size=2),
+    )
     def check(problem, dtype, chosen):
         shape, block, layout = problem
         x = laid_out(shape, dtype, kernels.device, **layout)

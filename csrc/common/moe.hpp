@@ -29,7 +29,8 @@ ONEDNN_OPS_INLINE void add_slots(const Combine& p, int64_t token, int64_t first,
   int32_t rows[Slots];
   float weights[Slots], values[Slots][N];
 #pragma GCC unroll 8
-  for (int j = 0; j < Slots; ++j) rows[j] = p.row_of_slot[token * p.top_k + first + j], weights[j] = 1;
+  for (int j = 0; j < Slots; ++j)
+    rows[j] = p.row_of_slot[token * p.top_k + first + j], weights[j] = 1;
   if (p.weights.data) AnyRuns::load(p.weights, token, first, Slots, weights);
 #pragma GCC unroll 8
   for (int j = 0; j < Slots; ++j) Runs::load(p.in, greater(rows[j], 0), col, count, values[j]);
@@ -89,8 +90,7 @@ class SlotBackward {
       values[i] = weight_ * result;
     }
     if (p_.grad_pre_activation.data) store_grad_pre_activation(col, count, g, u);
-    if (p_.weighted.data)
-      Runs::store(p_.weighted, row_, col, count, values);
+    if (p_.weighted.data) Runs::store(p_.weighted, row_, col, count, values);
   }
 
   ONEDNN_OPS_INLINE bool has_bias_terms() const {

@@ -40,9 +40,8 @@ void run(const Gather& p, int threads) {
 
 void run(const Combine& p, int threads) {
   prefer_huge_pages(p.out, p.tokens * p.cols);
-  share_runs(threads, p.tokens, p.cols, p.top_k, [&](int64_t token, int64_t col, auto length) {
-    combine_run<length>(p, token, col);
-  });
+  share_runs(threads, p.tokens, p.cols, p.top_k,
+             [&](int64_t token, int64_t col, auto length) { combine_run<length>(p, token, col); });
 }
 
 void run(const GateBackward& p, int threads) {

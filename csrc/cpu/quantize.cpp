@@ -110,16 +110,19 @@ ONEDNN_OPS_INLINE void for_each_segment(int64_t width, int64_t col, int count, B
   auto [block, inside] = divide(col, width);
   int first = 0;
   if (inside == 0 && width == 32)
-    for (; first + 32 <= count; first += 32) body(block++, first, std::integral_constant<int, 32>{});
+    for (; first + 32 <= count; first += 32)
+      body(block++, first, std::integral_constant<int, 32>{});
   if (inside == 0 && width == 16)
-    for (; first + 16 <= count; first += 16) body(block++, first, std::integral_constant<int, 16>{});
+    for (; first + 16 <= count; first += 16)
+      body(block++, first, std::integral_constant<int, 16>{});
   for (int length; first < count; first += length, inside = 0) {
     length = lesser<int64_t>(count - first, width - inside);
     body(block++, first, length);
   }
 }
 
-// Widens the range of each block that `part` meets. `ranges` starts at block `first_block` of a row.
+// Widens the range of each block that `part` meets. `ranges` starts at block `first_block` of a
+// row.
 void measure(const Quantize& p, Source& source, const Tile& part, int64_t first_block,
              Range* ranges) {
   with_measure(p, [&](auto recipe) {
@@ -166,7 +169,8 @@ void encode(const Quantize& p, Source& source, const Tile& part) {
                              load_scale<ScaleOf<decltype(recipe)>>(p, first_block + block));
                          const int end = length;
                          ONEDNN_OPS_EACH_LANE
-                         for (int i = 0; i < end; ++i) codes[first + i] = encoder(values[first + i]);
+                         for (int i = 0; i < end; ++i)
+                           codes[first + i] = encoder(values[first + i]);
                        });
       pack<decltype(recipe)::kBits>(codes, count, data_at(p, part.group, row, col));
     });
@@ -176,7 +180,8 @@ void encode(const Quantize& p, Source& source, const Tile& part) {
 // Tiles of whole units that are worth a task each.
 Tiling tasks_of(const Quantize& p, const Tile& whole, int64_t unit_rows, int64_t unit_cols) {
   const int64_t least_rows = p.in.col_stride == 1 ? 1 : kTransposedRows, work = kSerialWork / 2;
-  const int64_t rows = ceil_div(lesser(least_rows, greater<int64_t>(p.rows, 1)), unit_rows) * unit_rows;
+  const int64_t rows =
+      ceil_div(lesser(least_rows, greater<int64_t>(p.rows, 1)), unit_rows) * unit_rows;
   const int64_t width = greater<int64_t>(Tiling::length(whole.cols), 1);
   const int64_t cols = ceil_div(lesser(ceil_div(work, rows), width), unit_cols) * unit_cols;
   return {whole, ceil_div(work, rows * lesser(cols, width)) * rows, cols};
@@ -248,7 +253,8 @@ void quantize_in_parts(const Quantize& p, int threads) {
 
 void run(const Quantize& given, int threads) {
   const Quantize p = with_rows_joined(given);
-  if (p.data) prefer_huge_pages({p.data, 0, 0, 0, kFloat32}, (data_at(p, p.groups, 0, 0) - p.data) / 4);
+  if (p.data)
+    prefer_huge_pages({p.data, 0, 0, 0, kFloat32}, (data_at(p, p.groups, 0, 0) - p.data) / 4);
   if (p.parts > 1)
     quantize_in_parts(p, threads);
   else

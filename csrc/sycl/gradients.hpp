@@ -43,8 +43,8 @@ struct GroupSumsKernel {
 
       float sums[S::kRun] = {};
       if (col + first < p.cols)
-        add_rows<Runs>(p, {begin + slice, stored_end(p.groups, group, p.rows)}, S::kSlices, col + first,
-                 sums);
+        add_rows<Runs>(p, {begin + slice, stored_end(p.groups, group, p.rows)}, S::kSlices,
+                       col + first, sums);
 #pragma unroll
       for (int i = 0; i < S::kRun; ++i) partial[slice][first + i] = sums[i];
       sycl::group_barrier(item.get_group());

@@ -16,14 +16,16 @@ struct GroupSumsShape : RunShape {
 
 template <class Launcher>
 void plan(Launcher& launcher, const EltwiseBackward& p) {
-  launch_on_runs<EltwiseBackwardKernel>(launcher, p, grid_for_runs(launcher, p.rows, p.cols), {p.grad, p.pre_activation, p.out});
+  launch_on_runs<EltwiseBackwardKernel>(launcher, p, grid_for_runs(launcher, p.rows, p.cols),
+                                        {p.grad, p.pre_activation, p.out});
 }
 
 template <class Launcher>
 void plan(Launcher& launcher, const GroupSums& p) {
   using S = GroupSumsShape;
   const int64_t wanted = p.groups.count * ceil_div(p.cols, S::kCols);
-  launch_on_runs<GroupSumsKernel>(launcher, p, {resident_groups(launcher, wanted, 16), S::kWorkItems}, {p.in});
+  launch_on_runs<GroupSumsKernel>(launcher, p,
+                                  {resident_groups(launcher, wanted, 16), S::kWorkItems}, {p.in});
 }
 
 }  // namespace onednn_ops::gpu

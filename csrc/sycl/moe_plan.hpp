@@ -32,7 +32,8 @@ void plan(Launcher& launcher, const Gather& p) {
 
 template <class Launcher>
 void plan(Launcher& launcher, const Combine& p) {
-  launch_on_runs<CombineKernel>(launcher, p, grid_for_runs(launcher, p.tokens, p.cols), {p.in, p.out});
+  launch_on_runs<CombineKernel>(launcher, p, grid_for_runs(launcher, p.tokens, p.cols),
+                                {p.in, p.out});
 }
 
 // A sub-group takes a slot.

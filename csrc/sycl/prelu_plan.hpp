@@ -1,7 +1,7 @@
 // Deals PReLU's tiles to teams of work-items, and launches it.
 #pragma once
+#include <cstdlib>  //TUNE
 #include <initializer_list>
-#include <cstdlib> //TUNE
 
 #include "common/access.hpp"
 #include "sycl/launch.hpp"
@@ -42,7 +42,8 @@ inline bool has_whole_runs(const Prelu& p) {
     counts |= axis.strides.x | axis.strides.grad | axis.strides.out;
   for (const auto& axis : p.inner_rows)
     if (axis.size > 1) return false;
-  return counts % run == 0 && (p.x.type == kFloat32 || p.x.type == kBFloat16 || p.x.type == kFloat16);
+  return counts % run == 0 &&
+         (p.x.type == kFloat32 || p.x.type == kBFloat16 || p.x.type == kFloat16);
 }
 
 inline PreluParams prelu_params(const Prelu& p, bool packed) {
@@ -72,22 +73,25 @@ void launch_prelu(Launcher& launcher, const Prelu& p) {
   // 31 bits, so a vast problem takes several launches.
   constexpr int64_t kMostGroups = 1 << 22;
   PreluParams q = prelu_params(p, IsPacked);
-  for (const int64_t tiles = p.chunks * p.groups * q.strips; q.first_tile < tiles; q.first_tile += kMostGroups * q.teams) {
-  const Grid grid{int(lesser(ceil_div(tiles - q.first_tile, q.teams), kMostGroups)), PreluShape::kWorkItems};
-  if (p.grad.data)
-    launcher.template launch<PreluKernel<true, IsPacked, V>>(q, grid);
-  else
-    launcher.template launch<PreluKernel<false, IsPacked, V>>(q, grid);
-}
+  for (const int64_t tiles = p.chunks * p.groups * q.strips; q.first_tile < tiles;
+       q.first_tile += kMostGroups * q.teams) {
+    const Grid grid{int(lesser(ceil_div(tiles - q.first_tile, q.teams), kMostGroups)),
+                    PreluShape::kWorkItems};
+    if (p.grad.data)
+      launcher.template launch<PreluKernel<true, IsPacked, V>>(q, grid);
+    else
+      launcher.template launch<PreluKernel<false, IsPacked, V>>(q, grid);
+  }
 }
 
 template <class Launcher>
 void plan(Launcher& launcher, const Prelu& p) {
-  const char* e = getenv("PV"); const int v = e ? atoi(e) : 2; //TUNE
-  if constexpr (Launcher::kCuda) { //TUNE
-  if (v == 1 && has_whole_runs(p)) return launch_prelu<true, 1>(launcher, p); //TUNE
-  if (v == 4 && has_whole_runs(p)) return launch_prelu<true, 4>(launcher, p); //TUNE
-  } //TUNE
+  const char* e = getenv("PV");
+  const int v = e ? atoi(e) : 2;                                                 // TUNE
+  if constexpr (Launcher::kCuda) {                                               // TUNE
+    if (v == 1 && has_whole_runs(p)) return launch_prelu<true, 1>(launcher, p);  // TUNE
+    if (v == 4 && has_whole_runs(p)) return launch_prelu<true, 4>(launcher, p);  // TUNE
+  }  // TUNE
   if (has_whole_runs(p))
     launch_prelu<true, 2>(launcher, p);
   else

@@ -8,8 +8,8 @@
 
 // Left alone, NVIDIA's compiler takes so many registers that too few loads are in flight.
 #ifdef __NVPTX__
-#define ONEDNN_OPS_QUANTIZE_KERNEL(resident_groups)                \
-  [[intel::max_work_group_size(1, 1, QuantizeShape::kWorkItems),   \
+#define ONEDNN_OPS_QUANTIZE_KERNEL(resident_groups)              \
+  [[intel::max_work_group_size(1, 1, QuantizeShape::kWorkItems), \
     intel::min_work_groups_per_cu(resident_groups)]]
 #else
 #define ONEDNN_OPS_QUANTIZE_KERNEL(resident_groups) \
@@ -92,7 +92,8 @@ ONEDNN_OPS_INLINE void merge_in_teams(sycl::nd_item<1> item, int team, Range (&r
   auto& shared = local_memory<int32_t[N][2][QuantizeShape::kWorkItems]>(item);
   const int id = item.get_local_id(0), first = id & -team;
 #pragma unroll
-  for (int i = 0; i < N; ++i) shared[i][0][id] = ranges[i].above, shared[i][1][id] = ranges[i].below;
+  for (int i = 0; i < N; ++i)
+    shared[i][0][id] = ranges[i].above, shared[i][1][id] = ranges[i].below;
   sycl::group_barrier(item.get_group());
 #pragma nounroll
   for (int other = first; other < first + team; other += width)
@@ -225,7 +226,8 @@ struct QuantizeBlocksKernel {
     const Quantize& p = launch.p;
     const auto [index, part] = parts > 1 ? divide(unit, parts) : Division<int64_t>{unit, 0};
     const auto [group, in_group] = split_index(index, p.row_blocks * p.col_blocks);
-    const auto [slow, fast] = split_index(in_group, launch.rows_first ? p.row_blocks : p.col_blocks);
+    const auto [slow, fast] =
+        split_index(in_group, launch.rows_first ? p.row_blocks : p.col_blocks);
     const int64_t down = launch.rows_first ? fast : slow, across = launch.rows_first ? slow : fast;
     const int64_t row = down * p.block_rows, col = across * p.block_cols;
     const int64_t cols = lesser(p.block_cols, p.cols - col), runs_per_row = ceil_div(cols, S::kRun);
@@ -272,7 +274,8 @@ struct QuantizeBlocksKernel {
     if (bits == 64 && half.fits(to)) return half.write(to);
 #pragma unroll
     for (int i = 0; i < 16; ++i)
-      if (8 * i < bits) to[i] = words.elements[i / 4] >> i % 4 * 8 & (8 * i + 4 < bits ? 0xff : 0xf);
+      if (8 * i < bits)
+        to[i] = words.elements[i / 4] >> i % 4 * 8 & (8 * i + 4 < bits ? 0xff : 0xf);
   }
 };
 
@@ -291,7 +294,8 @@ struct QuantizeBytesKernel {
       const int64_t block_row = group * p.row_blocks + divide(row, p.block_rows).quotient;
       uint32_t codes = 0;
 #pragma nounroll
-      for (int64_t col = 2 * in_row.remainder; col < lesser(2 * in_row.remainder + 2, p.cols); ++col) {
+      for (int64_t col = 2 * in_row.remainder; col < lesser(2 * in_row.remainder + 2, p.cols);
+           ++col) {
         const int64_t block = block_row * p.col_blocks + divide(col, p.block_cols).quotient;
         const float value = load_one(p.in, offset_of(p.in, group, row, col));
         with_recipe(p, group, [&](auto recipe) ONEDNN_OPS_INLINE_LAMBDA {

@@ -29,8 +29,8 @@ struct QuantizeLaunch {
 // Whether the input is nothing but aligned runs, and a block a whole team's worth of them.
 inline bool suits_dense_kernel(const Quantize& p) {
   using S = QuantizeShape;
-  const bool dense = p.rows == 1 && p.in.col_stride == 1 &&
-                     (p.groups == 1 || p.in.group_stride == p.cols);
+  const bool dense =
+      p.rows == 1 && p.in.col_stride == 1 && (p.groups == 1 || p.in.group_stride == p.cols);
   const bool aligned = (std::uintptr_t(p.in.data) | std::uintptr_t(p.data)) % 16 == 0;
   const bool fills_team = p.block_cols >= S::kRun && p.block_cols <= S::kRun * S::kWorkItems &&
                           (p.block_cols & (p.block_cols - 1)) == 0;

@@ -5,7 +5,7 @@
 
 // Asks NVIDIA's compiler to leave registers for this many work-groups on a compute unit.
 #ifdef __NVPTX__
-#define ONEDNN_OPS_RUN_KERNEL(groups)                                                      \
+#define ONEDNN_OPS_RUN_KERNEL(groups) \
   [[intel::max_work_group_size(1, 1, RunShape::kWorkItems), intel::min_work_groups_per_cu(groups)]]
 #else
 #define ONEDNN_OPS_RUN_KERNEL(groups) [[sycl::reqd_work_group_size(RunShape::kWorkItems)]]

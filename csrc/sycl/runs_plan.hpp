@@ -24,10 +24,13 @@ void launch_on_runs(Launcher& launcher, const Problem& p, Grid grid,
   const int32_t type = matrices.begin()->type;
   bool whole = p.cols % RunShape::kRun == 0;
   for (const Matrix& m : matrices)
-    whole &= !m.data || (m.type == type && m.col_stride == 1 && m.row_stride % RunShape::kRun == 0 &&
-                         reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0);
-  if (whole && type == kBFloat16) return launcher.template launch<Kernel<WholeRuns<BFloat16>>>(p, grid);
-  if (whole && type == kFloat16) return launcher.template launch<Kernel<WholeRuns<Float16>>>(p, grid);
+    whole &=
+        !m.data || (m.type == type && m.col_stride == 1 && m.row_stride % RunShape::kRun == 0 &&
+                    reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0);
+  if (whole && type == kBFloat16)
+    return launcher.template launch<Kernel<WholeRuns<BFloat16>>>(p, grid);
+  if (whole && type == kFloat16)
+    return launcher.template launch<Kernel<WholeRuns<Float16>>>(p, grid);
   launcher.template launch<Kernel<AnyRuns>>(p, grid);
 }
 

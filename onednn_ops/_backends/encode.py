@@ -107,7 +107,7 @@ def _gate_backward(p: problems.GateBackward) -> _Values:
 def _prelu(p: problems.Prelu) -> _Values:
     tensors, shape = (p.x, p.weight, p.grad, p.scaled, p.sums), p.x.shape
 
-    def axis(dim: int) -> _Values:
+    def axis(dim: int) -> Any:
         return shape[dim], tuple(t.stride(dim) if t is not None else 0 for t in tensors)
 
     return (
@@ -134,12 +134,12 @@ class Encoded:
     ) -> None:
         self.steps = (abi.Step * len(steps))()
         self._locate = locate
-        self._found: list[tuple[int, int]] = []
+        self._found: list[abi.Address] = []
         for index, (step, problem) in enumerate(zip(self.steps, steps, strict=True)):
             step.kind, step.shape = _KINDS[type(problem).__name__], shapes[index] if shapes else 0
             self._fill(getattr(step.problem, list(abi.PROBLEMS)[step.kind]), _values(problem))
         self._addresses = (abi.Address * len(self._found))(*self._found)
-        tables = map(ctypes.addressof, (self.steps, self._addresses))
+        tables = ctypes.addressof(self.steps), ctypes.addressof(self._addresses)
         self.program = ctypes.byref(abi.Program(*tables, len(steps), len(self._found)))
         del self._locate  # it holds the plan's tensors
 
@@ -150,7 +150,7 @@ class Encoded:
             elif isinstance(value, Tensor):
                 buffer, offset = self._locate(value)
                 at = ctypes.addressof(struct) - ctypes.addressof(self.steps)
-                self._found.append((at + getattr(type(struct), name).offset, buffer))
+                self._found.append(abi.Address(at + getattr(type(struct), name).offset, buffer))
                 setattr(struct, name, offset)
             elif value is not None:
                 setattr(struct, name, value)

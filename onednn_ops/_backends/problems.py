@@ -168,7 +168,18 @@ class Copy(NamedTuple):
 
 
 # A problem whose `out` has no elements is never handed to a backend.
-Problem = Product | EltwiseBackward | GroupSums | Route | Gather | Combine | GateBackward | Prelu | Quantize | Copy
+Problem = (
+    Product
+    | EltwiseBackward
+    | GroupSums
+    | Route
+    | Gather
+    | Combine
+    | GateBackward
+    | Prelu
+    | Quantize
+    | Copy
+)
 Plan = Iterator[list[Tensor] | Problem]
 Steps = Generator[Problem, None, Tensor]  # for `tensor = yield from ...`
 

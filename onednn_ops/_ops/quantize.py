@@ -75,7 +75,9 @@ def _plan(
     if tensor_scale is not None:
         in_memory_order = stack.mT if stack.stride(1) < stack.stride(2) else stack
         yield _with_workspace(Quantize(tensor_scale, in_memory_order, None, (ALL, ALL)))
-    yield _with_workspace(Quantize(scale, stack, format, block, ceil, data, zero_point, tensor_scale))
+    yield _with_workspace(
+        Quantize(scale, stack, format, block, ceil, data, zero_point, tensor_scale)
+    )
 
 
 @composite(
@@ -94,7 +96,9 @@ def _quantize(
     if rounding not in ("floor", "ceil"):
         raise ValueError(f"rounding must be 'floor' or 'ceil'; got {rounding!r}")
     if rounding == "ceil" and known.scale != E8M0:
-        raise ValueError(f"rounding='ceil' concerns the MX formats' e8m0 scale, which {format} lacks")
+        raise ValueError(
+            f"rounding='ceil' concerns the MX formats' e8m0 scale, which {format} lacks"
+        )
     sizes = known.block if block is None else check_block(block)
     # A float scale would otherwise seem to have a gradient.
     source = x.detach() if needs_autograd(x) else x

@@ -85,9 +85,14 @@ class DriverLauncher {
   void launch(const Params& params, Grid grid) {
     void* arguments[] = {const_cast<Params*>(&params)};
     const LaunchAttribute overlap{kOverlapEarlierKernel, {1}};
-    const LaunchConfig config{{unsigned(grid.work_groups), 1, 1}, {unsigned(grid.work_items), 1, 1},
-                              unsigned(grid.scratch_bytes), stream_, &overlap, device_.overlaps_launches()};
-    driver().launch(&config, device_.kernel(typeid(Kernel*), grid.scratch_bytes), arguments, nullptr);
+    const LaunchConfig config{{unsigned(grid.work_groups), 1, 1},
+                              {unsigned(grid.work_items), 1, 1},
+                              unsigned(grid.scratch_bytes),
+                              stream_,
+                              &overlap,
+                              device_.overlaps_launches()};
+    driver().launch(&config, device_.kernel(typeid(Kernel*), grid.scratch_bytes), arguments,
+                    nullptr);
   }
 
  private:

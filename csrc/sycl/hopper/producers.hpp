@@ -100,7 +100,8 @@ struct Producers {
 #pragma unroll
           for (int i = 0; i < kEach; ++i)
             if (i * kAtOnce / kBatchRows * kBatchRows < tile.rows)
-              ptx::copy_16(ring.a(layer) + place + i * kAtOnce * kLineBytes, from, rows[i], pitch, bytes);
+              ptx::copy_16(ring.a(layer) + place + i * kAtOnce * kLineBytes, from, rows[i], pitch,
+                           bytes);
         }
         ptx::arrive_after_copies(ring.full());
         ring.advance();

@@ -31,7 +31,8 @@ ONEDNN_OPS_INLINE void follow_earlier_kernel() {
 // True in one lane of the warp, and always the same one.
 ONEDNN_OPS_INLINE bool elect() {
   int chosen;
-  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
+               : "=r"(chosen));
   return chosen;
 }
 

@@ -25,7 +25,9 @@ struct Ring {
 
   uint32_t base, stage = 0, lap = 0;
 
-  ONEDNN_OPS_INLINE uint32_t a(int layer = 0) const { return base + stage * S::kStageBytes + layer * S::kLayerBytes; }
+  ONEDNN_OPS_INLINE uint32_t a(int layer = 0) const {
+    return base + stage * S::kStageBytes + layer * S::kLayerBytes;
+  }
   ONEDNN_OPS_INLINE uint32_t b(int layer = 0) const { return a(layer) + S::kABytes; }
   ONEDNN_OPS_INLINE uint32_t control() const {
     return base + S::kControlAt + stage * sizeof(Control);

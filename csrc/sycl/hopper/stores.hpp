@@ -67,7 +67,8 @@ struct Stores {
         }
       };
       if (gated) {
-        with_pairs([](float& value, float g, float) ONEDNN_OPS_INLINE_LAMBDA { value = ptx::copy(g); });
+        with_pairs([](float& value, float g, float)
+                       ONEDNN_OPS_INLINE_LAMBDA { value = ptx::copy(g); });
         if (limited) {
 #pragma unroll
           for (float& value : values) value = gate_input(p.gate, value);
@@ -77,7 +78,8 @@ struct Stores {
         for (int candidate = 0; candidate < kPieces; ++candidate) {
           if (candidate != piece) continue;
 #pragma unroll
-          for (int i = 0; i < kPieceSums; ++i) values[i] = ptx::copy(sums[candidate * kPieceSums + i]);
+          for (int i = 0; i < kPieceSums; ++i)
+            values[i] = ptx::copy(sums[candidate * kPieceSums + i]);
         }
       }
       FusedActivations::apply(p.activation, values);
@@ -164,7 +166,8 @@ struct Stores {
     ptx::sync_warp();
     float bits[kWarpRows / 4][4];
 #pragma unroll
-    for (int i = 0; i < kWarpRows / 4; ++i) ptx::load_4(eight(buffer, row + 4 * i, lane % 8), bits[i]);
+    for (int i = 0; i < kWarpRows / 4; ++i)
+      ptx::load_4(eight(buffer, row + 4 * i, lane % 8), bits[i]);
 #pragma unroll
     for (int i = 0; i < kWarpRows / 4; ++i)
       if (first < cols && first_row + row + 4 * i < tile.rows)

@@ -22,7 +22,9 @@ class WrongResultError(RuntimeError):
     pass
 
 
-def verify_close(name: str, got: Sequence[Tensor], want: Sequence[Tensor], roundings: int = 1) -> None:
+def verify_close(
+    name: str, got: Sequence[Tensor], want: Sequence[Tensor], roundings: int = 1
+) -> None:
     """`roundings` lie between the inputs and a result, for every contender."""
     for mine, theirs in zip(got, want, strict=True):
         # Either side may be a rounding away from the exact value.

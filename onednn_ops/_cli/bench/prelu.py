@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ class Row:
 
         backward = self.work == "backward"
         call: Callable[..., Sequence[Tensor]] = _backward if backward else _forward
-        stock = _torch_backward if backward else _torch_forward
+        stock: Callable[..., Any] = _torch_backward if backward else _torch_forward
         functions = {OURS: prelu_backward if backward else prelu, "torch": stock}
         if compiled:
             functions["torch compiled"] = torch.compile(stock, fullgraph=True, dynamic=False)

@@ -27,11 +27,13 @@ def _ours(format: str, two_levels: bool, x: Tensor) -> list[Tensor]:
 
 def _oracle(format: str, two_levels: bool, x: Tensor) -> list[Tensor]:
     x = x.float()
-    return _as_bytes(*recipes.quantize(x / recipes.tensor_scale(x) if two_levels else x, format)[:2])
+    return _as_bytes(
+        *recipes.quantize(x / recipes.tensor_scale(x) if two_levels else x, format)[:2]
+    )
 
 
 def _torch(format: str, two_levels: bool, x: Tensor) -> list[Tensor]:
-    """The recipe for whole blocks of finite values, which spares it the oracle's padding and masks."""
+    """The recipe for whole, finite blocks, which spares it the oracle's padding and masks."""
     known = FORMATS[format]
     blocks = x.unflatten(-1, (-1, known.block[1]))
     amax, values = blocks.abs().amax(-1, keepdim=True).float(), blocks.float()
@@ -92,7 +94,15 @@ class Row:
         # No element can be written before the whole matrix has given its tensor scale.
         moved = (1 + self.two_levels) * x.nbytes + sum(result.nbytes for result in ours(x))
         oracle = functools.partial(_oracle, *options)
-        return Case(self.labels(), inputs, {OURS: ours, **peers}, oracle, flops=0, bytes=moved, verify=_verify_bytes)
+        return Case(
+            self.labels(),
+            inputs,
+            {OURS: ours, **peers},
+            oracle,
+            flops=0,
+            bytes=moved,
+            verify=_verify_bytes,
+        )
 
 
 def rows(
