@@ -125,7 +125,9 @@ def test_any_size_stride_and_broadcast(main_target, data):
     scale, relu = draw(st.sampled_from([1.0, 0.375])), draw(st.booleans())
     out, *grads = assert_fused_matches(inputs, scale, relu, grad)
     assert out.is_contiguous()
-    assert [g.stride() for g in grads] == [torch.empty_like(t).stride() for t in inputs]
+    for gradient, tensor in zip(grads, inputs, strict=True):
+        if tensor.numel():  # a stride means nothing along a size of 1, or without elements
+            assert gradient.squeeze().stride() == torch.empty_like(tensor).squeeze().stride()
     assert all(map(torch.equal, tensors, before))
 
 
