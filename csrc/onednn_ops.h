@@ -98,7 +98,8 @@ typedef struct {
   OnednnOpsBlocks zero_point, scale;
 } OnednnOpsScaling;
 
-enum { kSumScales = 4 };
+/* The scales that do not change along k, and so can wait for the sums. */
+enum { kRowScale, kTensorScaleOfA, kColumnScale, kTensorScaleOfB, kSumScales };
 
 /* `ends` is dense and holds each group's end. If it is null, each group has `step`. Kernels raise
  * each end to the one before it, and cut it to the ragged dimension's size. */
@@ -126,7 +127,7 @@ typedef struct {
  *
  * Only a `low_precision` product has types other than the three floats, or any field after that
  * one. Its sums are multiplied by each of `sum_scales`, and its result is divided by `out_scale`
- * before `out_zero_point` is added; all of these broadcast as the bias does. With an `out_format`,
+ * before `out_zero_point` is added. All broadcast, and only kColumnScale may change along a row. With an `out_format`,
  * `out` gets the elements, and `out_scales` a byte for each block of a row. */
 typedef struct {
   OnednnOpsMatrix a, b, bias, residual, out, pre_activation;

@@ -53,6 +53,13 @@ struct Run {
 #pragma GCC unroll 16
     for (int i = 0; i < kChunks; ++i) static_cast<Chunk*>(to)[i] = chunks[i];
   }
+  // The first `count`, to any place.
+  ONEDNN_OPS_INLINE void write(T* to, int count, int64_t stride) const {
+    if (count >= N && stride == 1 && fits(to)) return write(to);
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i)
+      if (i < count) to[i * stride] = elements[i];
+  }
 
   ONEDNN_OPS_INLINE void widen_to(float (&values)[N]) const {
     ONEDNN_OPS_EACH_LANE
@@ -60,7 +67,7 @@ struct Run {
   }
   ONEDNN_OPS_INLINE void narrow_from(const float (&values)[N]) {
 #ifdef __NVPTX__
-    if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    if constexpr (sizeof(T) == 2 && std::is_class_v<T> && N % 2 == 0) {
       uint32_t pairs[N / 2];
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair(values[2 * i], values[2 * i + 1], T{});
@@ -99,21 +106,13 @@ ONEDNN_OPS_INLINE float load_one(const Matrix& matrix, int64_t offset) {
   return value[0];
 }
 
-template <class T, int N>
-ONEDNN_OPS_INLINE void store_run(T* to, int count, const float (&values)[N], int64_t stride) {
-  Run<T, N> run;
-  run.narrow_from(values);
-  if (count >= N && stride == 1 && Run<T, N>::fits(to)) return run.write(to);
-  ONEDNN_OPS_EACH_LANE
-  for (int i = 0; i < N; ++i)
-    if (i < count) to[i * stride] = run.elements[i];
-}
-
 template <int N>
 ONEDNN_OPS_INLINE void store_run(const Matrix& matrix, int64_t offset, int count,
                                  const float (&values)[N], int64_t stride = 1) {
   with_float_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-    store_run(static_cast<decltype(type)*>(matrix.data) + offset, count, values, stride);
+    Run<decltype(type), N> run;
+    run.narrow_from(values);
+    run.write(static_cast<decltype(type)*>(matrix.data) + offset, count, stride);
   });
 }
 

@@ -52,10 +52,22 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
   const auto add = [](float scale) ONEDNN_OPS_INLINE_LAMBDA {
     return [=](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum + scale * term; };
   };
+  // For a matrix that has one value for the whole run.
+  const auto combine_one = [&](const Matrix& matrix, auto step) ONEDNN_OPS_INLINE_LAMBDA {
+    if constexpr (Types::kScales) {
+      static_assert(!kDown);
+      if (!matrix.data || tile.padding) return;
+      const float term = Types::load_one(matrix, offset_in(matrix));
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N; ++i) sums[i] = step(sums[i], term);
+    }
+  };
   if constexpr (Types::kScales) {
-#pragma GCC unroll 4
-    for (const Matrix& scale : p.sum_scales)
-      combine(scale, [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum * term; });
+    const auto times = [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum * term; };
+    combine_one(p.sum_scales[kRowScale], times);
+    combine_one(p.sum_scales[kTensorScaleOfA], times);
+    combine(p.sum_scales[kColumnScale], times);
+    combine_one(p.sum_scales[kTensorScaleOfB], times);
   }
   combine(p.bias, add(1));
   combine(p.residual, add(p.residual_scale));
@@ -90,10 +102,8 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
       for (int i = 0; i < N; ++i) sums[i] *= linear_factor(p.gate, linear[i]);
     }
   }
-  if constexpr (Types::kScales) {
-    combine(p.out_scale, [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum / term; });
-    combine(p.out_zero_point, add(1));
-  }
+  combine_one(p.out_scale, [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum / term; });
+  combine_one(p.out_zero_point, add(1));
   if (!paired) return Types::store(p, offset_in(p.out), count, sums, kDown ? p.out.row_stride : 1);
   float results[N / 2];
   __builtin_memcpy(results, sums, sizeof(results));

@@ -23,10 +23,11 @@ struct LowPrecision {
   template <int N>
   ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t offset, int64_t stride,
                                      int count, float (&values)[N]) {
-    if (stride) return load_numbers(matrix, offset, stride, count, values);
-    const float value = load_number(matrix, offset);
-    ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) values[i] = value;
+    load_numbers(matrix, offset, stride, count, values);
+  }
+
+  ONEDNN_OPS_INLINE static float load_one(const Matrix& matrix, int64_t offset) {
+    return load_number(matrix, offset);
   }
 
   template <int N>
@@ -46,6 +47,7 @@ ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, in
   const int count = lesser(Block, tile.cols - col);
   if (count <= 0) return;
   Range range;
+#pragma GCC unroll 1
   for (int i = 0; i < count; ++i) recipe.include(range, values[i]);
   const auto scale = recipe.scale(range);
   const auto encode = recipe.encoder(scale);
@@ -59,13 +61,10 @@ ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, in
 #pragma GCC unroll 1
   for (int done = 0; done < count; done += kRun, to += kBytes) {
     uint32_t word = 0;
-#pragma GCC unroll 8
-    for (int i = 0; i < kRun; ++i)
-      word |= (done + i < count ? encode(values[done + i]) & 0xff : 0) << i * Recipe::kBits;
-    if (done + kRun <= count && Run<uint32_t, 1>::fits(to))
-      Run<uint32_t, 1>{{word}}.write(to);
-    else
-      for (int i = 0; i * kPerByte < count - done && i < kBytes; ++i) to[i] = word >> 8 * i;
+#pragma GCC unroll 1
+    for (int i = 0; i < lesser(kRun, count - done); ++i)
+      word |= (encode(values[done + i]) & 0xff) << i * Recipe::kBits;
+    bit_cast<Run<uint8_t, kBytes>>(word).write(to, ceil_div(count - done, kPerByte), 1);
   }
 }
 

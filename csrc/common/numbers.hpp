@@ -32,39 +32,77 @@ ONEDNN_OPS_INLINE void with_type(int32_t type, Body body) {
     body(int32_t{});
 }
 
-// As load_run, but an int64 matrix is for load_integer alone.
-template <int N>
-ONEDNN_OPS_INLINE void load_numbers(const Matrix& matrix, int64_t offset, int64_t stride, int count,
-                                    float (&values)[N]) {
-  if (!is_4_bit(matrix.type))
-    return with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-      load_run(static_cast<const decltype(type)*>(matrix.data) + offset, stride, count, values);
-    });
+namespace detail {
 
-  const uint8_t* const bytes = static_cast<const uint8_t*>(matrix.data);
+// Moving bits and converting them are kept apart, so that their cases add up and do not multiply.
+// A device compiler takes minutes otherwise. Past `count`, the last element is read again.
+template <class T, int N>
+ONEDNN_OPS_INLINE void load_bits(const T* from, int64_t stride, int count, uint32_t (&bits)[N]) {
+  if (N > 1 && count >= N && stride == 1 && Run<T, N>::fits(from)) {
+    Run<T, N> run;
+    run.read(from);
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) bits[i] = run.elements[i];
+  } else {
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) bits[i] = from[lesser(i, count - 1) * stride];
+  }
+}
+
+template <int N>
+ONEDNN_OPS_INLINE void load_nibbles(const uint8_t* bytes, int64_t offset, int64_t stride, int count,
+                                    uint32_t (&bits)[N]) {
   using Packed = Run<uint8_t, ceil_div(N, 2)>;
-  uint32_t codes[N];
   if (N > 1 && count >= N && stride == 1 && !(offset & 1) && Packed::fits(bytes + (offset >> 1))) {
     Packed run;
     run.read(bytes + (offset >> 1));
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) codes[i] = run.elements[i / 2] >> i % 2 * 4;
+    for (int i = 0; i < N; ++i) bits[i] = run.elements[i / 2] >> i % 2 * 4 & 15;
   } else {
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) {
-      const int64_t at = offset + i * stride;
-      codes[i] = i < count ? bytes[at >> 1] >> (at & 1) * 4 : 0;
+      const int64_t at = offset + lesser(i, count - 1) * stride;
+      bits[i] = bytes[at >> 1] >> (at & 1) * 4 & 15;
     }
-  }
-  if (matrix.type == kUInt4) {
-    ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) values[i] = int32_t(codes[i] & 15);
-  } else {
-    ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) values[i] = widen_e2m1(codes[i]);
   }
 }
 
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+
+}  // namespace detail
+
+// As load_run, but an int64 matrix is for load_integer alone.
+template <int N>
+ONEDNN_OPS_INLINE void load_numbers(const Matrix& matrix, int64_t offset, int64_t stride, int count,
+                                    float (&values)[N]) {
+  uint32_t bits[N] = {};
+  const int size = count > 0 ? bits_of(matrix.type) : 0;
+  if (size == 4)
+    detail::load_nibbles(static_cast<const uint8_t*>(matrix.data), offset, stride, count, bits);
+  else if (size == 8)
+    detail::load_bits(static_cast<const uint8_t*>(matrix.data) + offset, stride, count, bits);
+  else if (size == 16)
+    detail::load_bits(static_cast<const uint16_t*>(matrix.data) + offset, stride, count, bits);
+  else if (size == 32)
+    detail::load_bits(static_cast<const uint32_t*>(matrix.data) + offset, stride, count, bits);
+
+  if (matrix.type == kFloat4E2M1) {
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) values[i] = widen_e2m1(bits[i]);
+  } else {
+    // with_type takes uint4 for int32, which gives the same values.
+    with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+      using T = decltype(type);
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N; ++i) values[i] = widen(bit_cast<T>(detail::BitsOf<T>(bits[i])));
+    });
+  }
+  ONEDNN_OPS_EACH_LANE
+  for (int i = 0; i < N; ++i) values[i] = i < count ? values[i] : 0.f;
+}
+
+// For the types of 8 to 32 bits.
 ONEDNN_OPS_INLINE float load_number(const Matrix& matrix, int64_t offset) {
   float value;
   with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
@@ -84,9 +122,23 @@ ONEDNN_OPS_INLINE int32_t load_integer(const Matrix& matrix, int64_t offset) {
 template <int N>
 ONEDNN_OPS_INLINE void store_numbers(const Matrix& matrix, int64_t offset, int count,
                                      const float (&values)[N], int64_t stride = 1) {
+  uint32_t bits[N];
   with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-    store_run(static_cast<decltype(type)*>(matrix.data) + offset, count, values, stride);
+    using T = decltype(type);
+    Run<T, N> run;
+    run.narrow_from(values);
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) bits[i] = bit_cast<detail::BitsOf<T>>(run.elements[i]);
   });
+  const auto store = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+    using T = decltype(type);
+    Run<T, N> run;
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) run.elements[i] = bits[i];
+    run.write(static_cast<T*>(matrix.data) + offset, count, stride);
+  };
+  const int size = bits_of(matrix.type);
+  size == 8 ? store(uint8_t{}) : size == 16 ? store(uint16_t{}) : store(uint32_t{});
 }
 
 }  // namespace onednn_ops

@@ -25,8 +25,9 @@ ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t 
   const bool down = along == Along::kColumn;
   const int64_t size = down ? blocks.rows : blocks.cols, first = down ? row : col;
   const int64_t stride = down ? blocks.values.row_stride : blocks.values.col_stride;
-  int64_t offset = offset_of(blocks, group, row, col);
-  int64_t left = size - (first - block_of(first, size) * size);
+  const int64_t row_block = block_of(row, blocks.rows), col_block = block_of(col, blocks.cols);
+  int64_t offset = offset_of(blocks.values, group, row_block, col_block);
+  int64_t left = size - (first - (down ? row_block : col_block) * size);
   if (left >= lesser(count, N)) {
     const T value = load(blocks.values, offset);
     ONEDNN_OPS_EACH_LANE

@@ -6,9 +6,10 @@
 namespace onednn_ops::gpu {
 
 // Rows [first_row, first_row + Rows) of a tile, and its Cols columns from first_col.
-template <int Rows, int Cols>
+// The code grows with RunLength, and the time that the CPU device takes to compile it far faster.
+template <int Rows, int Cols, int RunLength = 2>
 struct alignas(16) StagedSums {
-  static constexpr int kRun = 8;
+  static constexpr int kRun = RunLength;
   static_assert(Cols % kFormatCols == 0);
   float at[Rows][Cols + 4];  // padded, to spread a column over the banks
 

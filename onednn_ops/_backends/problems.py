@@ -35,7 +35,7 @@ class Product(NamedTuple):
     residual. out and pre_activation have dense rows.
 
     a and b may be quantized, or integer or fp8 tensors; so may out, bias and residual be, but for
-    4-bit types. out_scale and out_zero_point (not int64) broadcast as the bias does. With an
+    4-bit types. out_scale and out_zero_point (not int64) are one value each. With an
     out_format, out and out_scales are a QTensor's data and scale, as bytes or in their own types.
     With a gate or a_rows, a is a float tensor, and there is none of those four.
     """

@@ -13,7 +13,7 @@ template <class Arithmetic>
 struct DecodeKernel {
   using Value = typename Arithmetic::Value;
   static constexpr int kRows = kDecode.rows, kCols = kDecode.cols, kSlices = kWorkItems / kCols;
-  static constexpr int kRun = 8;
+  static constexpr int kRun = Arithmetic::kLowPrecision ? 4 : 8;
   struct Memory {
     Value partial[kSlices][kRows][kCols + 1];
     StagedSums<kRows, kCols> sums;
