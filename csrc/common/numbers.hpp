@@ -72,6 +72,22 @@ using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<si
 
 }  // namespace detail
 
+// Each element is in the low bits of its word.
+template <int N>
+ONEDNN_OPS_INLINE void widen_bits(int32_t stored, const uint32_t (&bits)[N], float (&values)[N]) {
+  if (stored == kFloat4E2M1) {
+    ONEDNN_OPS_EACH_LANE
+    for (int i = 0; i < N; ++i) values[i] = widen_e2m1(bits[i]);
+  } else {
+    // with_type takes uint4 for int32, which gives the same values.
+    with_type(stored, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+      using T = decltype(type);
+      ONEDNN_OPS_EACH_LANE
+      for (int i = 0; i < N; ++i) values[i] = widen(bit_cast<T>(detail::BitsOf<T>(bits[i])));
+    });
+  }
+}
+
 // As load_run, but an int64 matrix is for load_integer alone.
 template <int N>
 ONEDNN_OPS_INLINE void load_numbers(const Matrix& matrix, int64_t offset, int64_t stride, int count,
@@ -87,17 +103,7 @@ ONEDNN_OPS_INLINE void load_numbers(const Matrix& matrix, int64_t offset, int64_
   else if (size == 32)
     detail::load_bits(static_cast<const uint32_t*>(matrix.data) + offset, stride, count, bits);
 
-  if (matrix.type == kFloat4E2M1) {
-    ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) values[i] = widen_e2m1(bits[i]);
-  } else {
-    // with_type takes uint4 for int32, which gives the same values.
-    with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-      using T = decltype(type);
-      ONEDNN_OPS_EACH_LANE
-      for (int i = 0; i < N; ++i) values[i] = widen(bit_cast<T>(detail::BitsOf<T>(bits[i])));
-    });
-  }
+  widen_bits(matrix.type, bits, values);
   ONEDNN_OPS_EACH_LANE
   for (int i = 0; i < N; ++i) values[i] = i < count ? values[i] : 0.f;
 }

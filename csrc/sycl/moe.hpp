@@ -12,10 +12,12 @@ struct GatherKernel {
   using S = RunShape;
   Gather p;
 
-  ONEDNN_OPS_RUN_KERNEL(8) void operator()(sycl::nd_item<1> item) const {
-    for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-      gather_run<S::kRun, Runs>(p, row, col);
-    });
+  ONEDNN_OPS_RUN_KERNEL(5) void operator()(sycl::nd_item<1> item) const {
+    // Several rows at once, since each load waits for its row's number.
+    const auto gather = [&](int64_t batch, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+      gather_run<S::kRun, Runs, kGatheredAtOnce>(p, batch * kGatheredAtOnce, col);
+    };
+    for_each_run(item, ceil_div(p.rows, kGatheredAtOnce), p.cols, gather);
   }
 };
 

@@ -72,13 +72,15 @@ struct PreluKernel {
       for (int k = 0; k < kInFlight; ++k) {
         const auto x = bit_cast<Run<T, N>>(xs[k]),
                    grad = bit_cast<Run<T, N>>(Backward ? grads[k] : xs[k]);
-        Run<T, N> out;
+        float scaled[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           const float value = widen(x.elements[i]), factor = widen(grad.elements[i]);
-          narrow(prelu_scaled(value, factor, slopes[i]), out.elements[i]);
+          scaled[i] = prelu_scaled(value, factor, slopes[i]);
           if (Backward) sums[i] += prelu_term(value, factor);
         }
+        Run<T, N> out;
+        out.narrow_from(scaled);
         if (p.out.data && k * q.slices < left)
           *reinterpret_cast<Packed*>(outs[k]) = bit_cast<Packed>(out);
       }

@@ -118,7 +118,7 @@ def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
     a = p.a
     if p.a_rows is not None:
         assert isinstance(a, Tensor)
-        if engine in XMX_ENGINES or a.stride(1) != 1 or low_precision:
+        if engine in XMX_ENGINES or a.stride(1) != 1 or a.shape[1] % 8 or low_precision:
             a = a.new_empty(len(p.a_rows), a.shape[1])
             yield Gather(a, p.a, p.a_rows)
             p = p._replace(a_rows=None)
@@ -128,7 +128,7 @@ def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
     # Matrix engines load dense lines, and a copy costs far less than the portable engine.
     a = yield from with_dense_lines(a, anyway=True)
     b = yield from with_dense_lines(p.b, anyway=True)
-    claims = engine == "hopper" and p.a_rows is None and p.out.numel() >= _CLAIM_TILES_FROM
+    claims = engine == "hopper" and p.out.numel() >= _CLAIM_TILES_FROM
     counter = p.out.new_empty(1, dtype=torch.int32) if claims else None
     yield p._replace(a=a, b=b, tile_counter=counter)
 

@@ -14,7 +14,8 @@ using Handle = void*;  // a context, module, function or stream
 
 inline constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
 inline constexpr int kMaxDynamicSharedBytes = 8;
-inline constexpr int kTensorMapUint16 = 1, kSwizzle128Bytes = 3, kL2Promotion256Bytes = 3;
+inline constexpr int kTensorMapUint8 = 0, kTensorMapUint16 = 1, kL2Promotion256Bytes = 3;
+inline constexpr int kSwizzle32Bytes = 1;  // 64 and 128 bytes follow
 
 inline constexpr int kOverlapEarlierKernel = 6;  // "programmatic stream serialization"
 

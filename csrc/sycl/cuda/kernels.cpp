@@ -3,6 +3,7 @@
 #include <sycl/sycl.hpp>
 
 #include "common/exports.hpp"
+#include "sycl/hopper/packed.hpp"
 #include "sycl/hopper/product.hpp"
 #include "sycl/kernels.hpp"
 #include "sycl/plan.hpp"
@@ -12,6 +13,7 @@ namespace onednn_ops::gpu {
 struct NamingLauncher {
   static constexpr bool kCuda = true;
   sycl::queue& queue;
+  const void* lone_result;
 
   int compute_units() const;
   bool is_hopper() const;

@@ -67,22 +67,29 @@ class Device {
 class DriverLauncher {
  public:
   static constexpr bool kCuda = true;
+  const void* lone_result = nullptr;  // if the last launch was a Hopper product, all that it writes
 
   DriverLauncher(Device& device, Handle stream) : device_(device), stream_(stream) {}
 
   int compute_units() const { return device_.multiprocessors; }
   bool is_hopper() const { return device_.major == 9 && device_.minor == 0; }
 
-  void zero(int32_t* counter) { driver().fill_words(counter, 0, 1, stream_); }
+  void zero(int32_t* counter) {
+    driver().fill_words(counter, 0, 1, stream_);
+    lone_result = nullptr;
+  }
 
   void encode(hopper::TensorMap& map, const hopper::TensorMapSpec& spec) {
-    const uint32_t box[] = {hopper::kLine, spec.box_lines, 1}, steps[] = {1, 1, 1};
-    driver().encode_tensor_map(&map, kTensorMapUint16, 3, spec.data, spec.sizes, spec.stride_bytes,
-                               box, steps, 0, kSwizzle128Bytes, kL2Promotion256Bytes, 0);
+    const uint32_t box[] = {spec.line_bytes / spec.element_bytes, spec.box_lines, 1}, steps[] = {1, 1, 1};
+    const int type = spec.element_bytes == 1 ? kTensorMapUint8 : kTensorMapUint16;
+    const int swizzle = kSwizzle32Bytes + spec.line_bytes / 64;
+    driver().encode_tensor_map(&map, type, 3, spec.data, spec.sizes, spec.stride_bytes,
+                               box, steps, 0, swizzle, kL2Promotion256Bytes, 0);
   }
 
   template <class Kernel, class Params>
   void launch(const Params& params, Grid grid) {
+    lone_result = nullptr;
     void* arguments[] = {const_cast<Params*>(&params)};
     const LaunchAttribute overlap{kOverlapEarlierKernel, {1}};
     const LaunchConfig config{{unsigned(grid.work_groups), 1, 1},

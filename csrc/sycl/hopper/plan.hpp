@@ -1,63 +1,11 @@
-// Launches the Hopper engine: which problems it takes, its tile shapes, and its tensor maps.
+// Launches the Hopper engine: which problems it takes, in which shape, and its tensor maps.
 #pragma once
 #include "common/epilogue.hpp"
+#include "sycl/hopper/shapes.hpp"
 #include "sycl/launch.hpp"
 #include "sycl/operands.hpp"
 
 namespace onednn_ops::gpu::hopper {
-
-// Everything in local memory is lines of 64 16-bit elements, the width of the 128-byte swizzle.
-inline constexpr int kLine = 64, kLineBytes = 128, kBlockBytes = kLine * kLineBytes;
-inline constexpr int kWarpGroup = 128, kWarpGroupRows = 64, kWarpRows = 16;
-
-// One consumer warp group multiplies each 64 rows of a tile, and one more warp group feeds them.
-// A tile of fewer rows is still multiplied as 64: the rest are whatever follows in local memory.
-// A stage holds `Layers` of kLine of k each. Handing one over takes some 400 cycles, which small
-// tiles must spread over more work.
-template <int Rows, int Cols, int Layers, int Stages, int PerComputeUnit>
-struct Shape {
-  static constexpr int kRows = Rows, kCols = Cols, kStages = Stages, kPieces = Cols / kLine;
-  static constexpr int kLayers = Layers, kStep = Layers * kLine, kPerComputeUnit = PerComputeUnit;
-  static constexpr int kConsumers = ceil_div(Rows, kWarpGroupRows),
-                       kConsumerRows = Rows / kConsumers;
-  static constexpr int kWorkItems = (kConsumers + 1) * kWarpGroup;
-  static constexpr Tiling<int32_t> kTiling{kRows, kCols};
-
-  // Local memory: the ring of stages, a buffer for each consumer warp's results, and then the
-  // barriers and tile descriptions. The last KiB is slack for aligning it all to the swizzle.
-  static constexpr int kABytes = kRows * kLineBytes, kLayerBytes = kABytes + kCols * kLineBytes;
-  static constexpr int kStageBytes = kLayers * kLayerBytes;
-  static constexpr int kWarpBufferBytes = kWarpRows * kLine * sizeof(float);
-  static constexpr int kBuffersAt = kStages * kStageBytes;
-  static constexpr int kControlAt = kBuffersAt + kRows / kWarpRows * kWarpBufferBytes;
-  static constexpr int kScratchBytes = kControlAt + 2048;
-  static_assert((kScratchBytes + 1024) * kPerComputeUnit <= 228 * 1024);
-};
-using Large = Shape<128, 256, 1, 4, 1>;
-using Medium = Shape<128, 128, 1, 6, 1>;
-using Small = Shape<64, 64, 2, 6, 1>;
-using Decode = Shape<16, 64, 2, 5, 2>;
-
-struct alignas(64) TensorMap {
-  uint64_t opaque[16];
-};
-
-// A 3-D tensor of 16-bit elements that TMA moves in boxes of kLine x box_lines x 1.
-struct TensorMapSpec {
-  void* data;
-  uint64_t sizes[3], stride_bytes[2];
-  uint32_t box_lines;
-};
-
-struct Params {
-  TensorMap a_map, b_map, out_map;  // first, where the kernel finds them by address
-  Product p;
-  int32_t* tile_counter;
-  int32_t band;
-  bool plain_store;  // the result is only rounded to the operands' type, and TMA can store it
-  bool fused_store;
-  bool paired;  // a tile holds its columns of both halves of a gate, and takes one pass
-};
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel;
@@ -76,12 +24,11 @@ inline TensorMapSpec map_of(const Lines& lines, int64_t groups, uint32_t box_lin
   return {lines.data,
           {uint64_t(lines.length), uint64_t(lines.count), uint64_t(stacked ? groups : 1)},
           {uint64_t(lines.pitch_bytes), uint64_t(stacked ? lines.group_bytes : lines.pitch_bytes)},
-          box_lines};
+          2, kLineBytes, box_lines};
 }
 
 inline bool supports(const Product& p) {
-  // A gathered row's address is a 32-bit row times a 32-bit pitch.
-  const bool gathers = a_is_dense_k(p) && a_lines(p).pitch_bytes >> 32 == 0;
+  const bool gathers = a_is_dense_k(p) && p.k % 8 == 0;  // in whole copies of 16 bytes
   return suits_matrix_hardware(p, Decode::kTiling) && movable(a_lines(p)) && movable(b_lines(p)) &&
          (gathers || !p.a_rows);
 }
@@ -110,30 +57,38 @@ bool fuses(const Product& p) {
          FusedActivations::has(p.activation.algorithm);
 }
 
-template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Launcher>
-void launch(Launcher& launcher, const Product& p) {
-  Params params{};
-  params.p = p;
+// Fills in the rest of `params`, which already says how b is loaded and the result stored.
+template <class S, class Kernel, class Launcher>
+void launch_tiles(Launcher& launcher, Params& params) {
+  const Product& p = params.p;
   // A band's rows of a should stay in the L2 cache while b streams past.
-  params.band = p.ragged != kRaggedDepth && p.k > 4096 ? 8 : 16;
-  params.plain_store = is_only_rounded(p) && movable(out_lines(p));
-  params.fused_store = fuses<S>(p);
-  params.paired = params.fused_store && p.gate.layout == kGateHalves;
-  if (!p.a_rows)
-    launcher.encode(params.a_map, map_of(a_lines(p), p.groups.count, S::kConsumerRows));
-  launcher.encode(params.b_map, map_of(b_lines(p), p.groups.count, kLine));
-  if (params.plain_store)
-    launcher.encode(params.out_map, map_of(out_lines(p), p.groups.count, kWarpRows));
+  params.band = (p.ragged != kRaggedDepth && p.k > 4096 ? 1024 : 2048) / greater(S::kRows, 128);
+  if (!p.a_rows) launcher.encode(params.a_map, map_of(a_lines(p), p.groups.count, S::kBoxRows));
 
   const int64_t tiles = Tiling<int32_t>{S::kRows, S::kCols >> params.paired}.most(p);
   const int work_groups = resident_groups(launcher, tiles, S::kPerComputeUnit);
   // Claiming tiles costs a launch, which only a long product earns back.
-  if (p.tile_counter && !p.a_rows && S::kConsumers > 1 && tiles > 4 * work_groups) {
+  if (p.tile_counter && S::kRows >= 128 && tiles > 4 * work_groups) {
     launcher.zero(p.tile_counter);
     params.tile_counter = p.tile_counter;
   }
-  launcher.template launch<ProductKernel<S, Type, ADenseK, BDenseK>>(
-      params, {work_groups, S::kWorkItems, S::kScratchBytes});
+  // A product lets the next kernel start only once all that came before it has ended.
+  params.starts_early = launcher.lone_result == p.a.data && !p.a_rows;
+  launcher.template launch<Kernel>(params, {work_groups, S::kWorkItems, S::kScratchBytes});
+  if (!p.pre_activation.data && !p.out_scales.data) launcher.lone_result = p.out.data;
+}
+
+template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Launcher>
+void launch(Launcher& launcher, const Product& p) {
+  Params params{};
+  params.p = p;
+  params.plain_store = is_only_rounded(p) && movable(out_lines(p));
+  params.fused_store = fuses<S>(p);
+  params.paired = params.fused_store && p.gate.layout == kGateHalves;
+  launcher.encode(params.b_map, map_of(b_lines(p), p.groups.count, kLine));
+  if (params.plain_store)
+    launcher.encode(params.out_map, map_of(out_lines(p), p.groups.count, kWarpRows));
+  launch_tiles<S, ProductKernel<S, Type, ADenseK, BDenseK>>(launcher, params);
 }
 
 // Smaller tiles need more loads for each sum, but may keep more compute units busy. This is the
@@ -155,8 +110,9 @@ const char* plan_for(Launcher& launcher, const Product& p, int32_t asked) {
     if (shape == kShapeDecode) return run(Decode{}, "hopper:decode");
     const int units = launcher.compute_units();
     const int64_t large = cycles<Large>(p, units, 1024), medium = cycles<Medium>(p, units, 600);
-    if (by_cost && cycles<Small>(p, units, 330) < lesser(medium, large))
-      return run(Small{}, "hopper:small");
+    const int64_t narrow = cycles<Narrow>(p, units, 430), small = cycles<Small>(p, units, 330);
+    if (by_cost && lesser(small, narrow) < lesser(medium, large))
+      return small <= narrow ? run(Small{}, "hopper:small") : run(Narrow{}, "hopper:narrow");
     if (shape == kShapeMedium || (by_cost && medium < large)) return run(Medium{}, "hopper:medium");
   }
   return run(Large{}, "hopper:large");

@@ -7,108 +7,142 @@
 
 namespace onednn_ops::gpu::hopper {
 
-template <class S, bool ADenseK, bool BDenseK>
-struct Producers {
-  static constexpr int kGatherers = 64;
-  const Params& params;
-  const sycl::nd_item<1> item;
+inline constexpr int kGatherers = 64;
 
-  ONEDNN_OPS_INLINE static bool gathers(const Params& params) { return ADenseK && params.p.a_rows; }
-
-  // Every producer warp walks the same tiles, so only a lone one may claim them.
-  template <class Feed>
-  ONEDNN_OPS_INLINE void walk_tiles(Feed feed) const {
-    const Tiling<int32_t> tiling{S::kRows, S::kCols >> params.paired, params.band};
-    for_each_claimed_tile(params.p, tiling, item, params.tile_counter,
-                          [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-                            for_each_pass(params.p, tile, feed, params.paired);
-                          });
-    feed({});
+// Sets up the ring in the work-group's local memory. `arrivals` make a stage full.
+template <class S>
+ONEDNN_OPS_INLINE Ring<S> open_ring(const Params& params, sycl::nd_item<1> item, int arrivals) {
+  namespace syclex = sycl::ext::oneapi::experimental;
+  const auto scratch = syclex::static_address_cast<sycl::access::address_space::local_space>(
+      static_cast<char*>(syclex::get_work_group_scratch_memory()));
+  const uint32_t start = reinterpret_cast<std::uintptr_t>(scratch.get_decorated());
+  const Ring<S> ring{sycl::select_from_group(item.get_sub_group(), (start + 1023) & ~1023u, 0)};
+  const int id = item.get_local_id(0);
+  if (id < S::kStages) {
+    const Ring<S> own{ring.base, uint32_t(id)};
+    ptx::barrier_init(own.full(), arrivals);
+    ptx::barrier_init(own.empty(), 4 * S::kConsumers);
+    ptx::fence_async();
+  } else if (id == 32) {
+    if (!params.p.a_rows) ptx::prefetch_map(ptx::parameters() + offsetof(Params, a_map));
+    ptx::prefetch_map(ptx::parameters() + offsetof(Params, b_map));
   }
+  sycl::group_barrier(item.get_group());
+  return ring;
+}
 
-  ONEDNN_OPS_INLINE void load(Ring<S> ring) const {
-    walk_tiles([&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      if (ptx::elect()) {
-        ring.wait_empty();
-        ring.tile() = tile;
-        if (tile.depth == 0) {
-          ptx::arrive(ring.full());
-          ring.advance();
-        }
-#pragma nounroll
-        for (int done = 0; done < tile.depth; done += S::kStep, ring.advance()) {
-          ring.wait_empty();
-          load_stage(ring, tile, done);
-        }
-      }
-      ptx::sync_warp();
-    });
-  }
+// `side` is a row of a, or a column of b.
+ONEDNN_OPS_INLINE void load_box(uint32_t to, size_t map, bool dense_k, int k, int side, int plane,
+                                uint32_t barrier) {
+  ptx::tma_load(to, ptx::parameters() + map, {dense_k ? k : side, dense_k ? side : k, plane},
+                barrier);
+}
 
-  // Boxes run on into the next group. Its rows only give sums that are never stored.
-  ONEDNN_OPS_INLINE void load_stage(const Ring<S>& ring, const Tile<int32_t>& tile,
-                                    int done) const {
-    const auto load = [&](uint32_t to, size_t map, const Matrix& matrix, bool dense_k, int layer,
-                          int side) ONEDNN_OPS_INLINE_LAMBDA {
-      const int k = tile.k + done + layer * kLine;
-      ptx::tma_load(to, ptx::parameters() + map,
-                    {dense_k ? k : side, dense_k ? side : k, plane_of(matrix, tile)}, ring.full());
-    };
-    constexpr int kABoxBytes = S::kConsumerRows * kLineBytes;
-    // Boxes wholly outside the tile are left out: TMA is slow to fill what is out of bounds.
-    const int a_boxes = gathers(params) ? 0 : ceil_div(tile.rows, S::kConsumerRows);
-    const int b_boxes = count_pieces(params, tile.cols);
-    ptx::arrive_expecting(ring.full(), S::kLayers * (a_boxes * kABoxBytes + b_boxes * kBlockBytes));
-#pragma unroll
-    for (int layer = 0; layer < S::kLayers; ++layer) {
-#pragma unroll
-      for (int box = 0; box < S::kPieces; ++box)
-        if (box == 0 || box < b_boxes)
-          load(ring.b(layer) + box * kBlockBytes, offsetof(Params, b_map), params.p.b, BDenseK,
-               layer, Piece(params, tile, box).col);
-#pragma unroll
-      for (int box = 0; box < S::kConsumers; ++box)
-        if (box < a_boxes)
-          load(ring.a(layer) + box * kABoxBytes, offsetof(Params, a_map), params.p.a, ADenseK,
-               layer, tile.row + box * S::kConsumerRows);
+// Boxes wholly outside the tile are left out: TMA is slow to fill what is out of bounds. The others
+// run on into the next group, whose rows only give sums that are never stored.
+template <class S>
+ONEDNN_OPS_INLINE int count_a_boxes(const Params& params, const Tile<int32_t>& tile) {
+  return params.p.a_rows ? 0 : ceil_div(tile.rows, S::kBoxRows);
+}
+
+// The loading warp's work. `load_b(ring, tile, k, a's bytes)` tells the stage's barrier what to
+// expect in all, and loads b's part.
+template <class S, bool ADenseK, class LoadB>
+ONEDNN_OPS_INLINE void feed_ring(const Params& params, sycl::nd_item<1> item, Ring<S> ring,
+                                 LoadB load_b) {
+  constexpr int kBoxBytes = S::kBoxRows * kLineBytes;
+  bool early = S::kStartsEarly && params.starts_early;
+  if (!early) ptx::wait_for_earlier_kernel();
+
+  const auto feed = [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
+    const bool elected = ptx::elect();
+    if (elected) {
+      ring.wait_empty();
+      ring.tile() = tile;
     }
-  }
+    if (ADenseK && params.p.a_rows) ptx::sync_named(kGatherBarrier, 32 + kGatherers);
+    if (elected) {
+      const int boxes = count_a_boxes<S>(params, tile), a_bytes = S::kLayers * boxes * kBoxBytes;
+      int ahead = 0;  // how much of k has its b on the way
+      if (tile.depth == 0) {
+        ptx::arrive(ring.full());
+        ring.advance();
+      } else if (early) {
+#pragma nounroll
+        for (Ring<S> next = ring; ahead < lesser(tile.depth, S::kStages * S::kStep);
+             ahead += S::kStep, next.advance()) {
+          next.wait_empty();
+          load_b(next, tile, tile.k + ahead, a_bytes);
+        }
+        ptx::wait_for_earlier_kernel();
+        early = false;
+      }
+#pragma nounroll
+      for (int done = 0; done < tile.depth; done += S::kStep, ring.advance()) {
+        if (done >= ahead) {
+          ring.wait_empty();
+          load_b(ring, tile, tile.k + done, a_bytes);
+        }
+#pragma unroll
+        for (int layer = 0; layer < S::kLayers; ++layer)
+#pragma unroll
+          for (int box = 0; box < S::kRows / S::kBoxRows; ++box)
+            if (box < boxes)
+              load_box(ring.a(layer) + box * kBoxBytes, offsetof(Params, a_map), ADenseK,
+                       tile.k + done + layer * kLine, tile.row + box * S::kBoxRows,
+                       plane_of(params.p.a, tile), ring.full());
+      }
+    }
+    ptx::sync_warp();
+  };
+  const Tiling<int32_t> tiling{S::kRows, S::kCols >> params.paired, params.band};
+  for_each_claimed_tile(params.p, tiling, item, params.tile_counter,
+                        [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
+                          for_each_pass(params.p, tile, feed, params.paired);
+                        });
+  feed({});
+}
 
-  // Eight work-items copy a line, 16 bytes each, to where TMA's swizzle would put them.
-  // As in CUTLASS, the barrier alone orders these copies before wgmma's reads.
-  ONEDNN_OPS_INLINE void gather(Ring<S> ring, int warp) const {
-    constexpr int kAtOnce = kGatherers / 8, kEach = S::kRows / kAtOnce;
-    constexpr int kBatchRows = S::kRows / 2;
-    const Product& p = params.p;
-    const uint32_t pitch = p.a.row_stride * 2;
-    walk_tiles([&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      const int lane = ptx::lane(), line = 4 * warp + lane / 8, first = lane % 8 * 8;
-      const uint32_t place = line * kLineBytes + (lane % 8 ^ line) * 16;
-      uint32_t rows[kEach] = {};
-      const int32_t* picked = p.a_rows + tile.row;
+// Eight work-items copy a line, 16 bytes each, to where TMA's swizzle would put them.
+// As in CUTLASS, the barrier alone orders these copies before wgmma's reads.
+template <class S>
+ONEDNN_OPS_INLINE void gather_rows(const Product& p, Ring<S> ring, int warp) {
+  constexpr int kAtOnce = kGatherers / 8, kEach = S::kRows / kAtOnce;
+  const int lane = ptx::lane(), line = 4 * warp + lane / 8, first = lane % 8 * 8;
+  const uint32_t place = line * kLineBytes + (lane % 8 ^ line) * 16;
+  for (int rows = 1; rows > 0;) {
+    ptx::sync_named(kGatherBarrier, 32 + kGatherers);
+    const int row = ring.tile().row, depth = ring.tile().depth;
+    rows = ring.tile().rows;
+    // A copy holds its address register for a while, so one made in a temporary stalls the next.
+    const uint16_t* from[kEach] = {};
+    if (depth) {
 #pragma unroll
       for (int i = 0; i < kEach; ++i)  // past the tile's end, its last row is copied again
-        if (tile.depth) rows[i] = picked[uint32_t(lesser(line + i * kAtOnce, tile.rows - 1))];
-      int done = 0;
+        from[i] = static_cast<const uint16_t*>(p.a.data) + first +
+                  p.a_rows[row + lesser(line + i * kAtOnce, rows - 1)] * p.a.row_stride;
+    }
+    int left = depth;
 #pragma nounroll
-      do {
-        ring.wait_empty();
+    do {
+      ring.wait_empty();
 #pragma unroll
-        for (int layer = 0; layer < S::kLayers; ++layer) {
-          const int k = done + layer * kLine + first, bytes = 2 * clamp(tile.depth - k, 0, 8);
-          const char* from = static_cast<const char*>(p.a.data) + (bytes ? 2 * k : 0);
+      for (int half = 0; half < 2; ++half) {
+        if (depth == 0 || half * S::kRows / 2 >= rows) continue;
 #pragma unroll
-          for (int i = 0; i < kEach; ++i)
-            if (i * kAtOnce / kBatchRows * kBatchRows < tile.rows)
-              ptx::copy_16(ring.a(layer) + place + i * kAtOnce * kLineBytes, from, rows[i], pitch,
-                           bytes);
-        }
-        ptx::arrive_after_copies(ring.full());
-        ring.advance();
-      } while ((done += S::kStep) < tile.depth);
-    });
-    ptx::wait_for_copies();
+        for (int layer = 0; layer < S::kLayers; ++layer)
+#pragma unroll
+          for (int i = half * kEach / 2; i < (half + 1) * kEach / 2; ++i)
+            ptx::copy_16(ring.a(layer) + place + i * kAtOnce * kLineBytes, from[i] + layer * kLine,
+                         layer * kLine + first >= left);
+      }
+      ptx::arrive_after_copies(ring.full());
+      ring.advance();
+#pragma unroll
+      for (const uint16_t*& address : from) ptx::pin(address += S::kStep);
+    } while ((left -= S::kStep) > 0);
   }
-};
+  ptx::wait_for_copies();
+}
 
 }  // namespace onednn_ops::gpu::hopper

@@ -13,47 +13,45 @@ namespace onednn_ops::gpu::hopper {
 template <class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel {
   using Sums = float[S::kCols / 2];
-  using Feed = Producers<S, ADenseK, BDenseK>;
   Params params;
 
   [[intel::max_work_group_size(1, 1, S::kWorkItems),
     intel::min_work_groups_per_cu(S::kPerComputeUnit)]] void
   operator()(sycl::nd_item<1> item) const {
-    namespace syclex = sycl::ext::oneapi::experimental;
-    const auto scratch = syclex::static_address_cast<sycl::access::address_space::local_space>(
-        static_cast<char*>(syclex::get_work_group_scratch_memory()));
-    const uint32_t start = reinterpret_cast<std::uintptr_t>(scratch.get_decorated());
-    const Ring<S> ring{sycl::select_from_group(item.get_sub_group(), (start + 1023) & ~1023u, 0)};
-    const int id = item.get_local_id(0);
-    // The shuffle tells the compiler that the value is the same in every lane.
-    const int warp = sycl::select_from_group(item.get_sub_group(), id / 32, 0);
-
-    if (id < S::kStages) {
-      const Ring<S> own{ring.base, uint32_t(id)};
-      ptx::barrier_init(own.full(), Feed::gathers(params) ? 1 + Feed::kGatherers : 1);
-      ptx::barrier_init(own.empty(), 4 * S::kConsumers);
-      ptx::fence_async();
-    } else if (id == 32) {
-      if (!Feed::gathers(params)) ptx::prefetch_map(ptx::parameters() + offsetof(Params, a_map));
-      ptx::prefetch_map(ptx::parameters() + offsetof(Params, b_map));
-    }
-    sycl::group_barrier(item.get_group());
-    ptx::follow_earlier_kernel();
+    const bool gathers = ADenseK && params.p.a_rows;
+    const Ring<S> ring = open_ring<S>(params, item, gathers ? 1 + kGatherers : 1);
+    const int warp = ptx::uniform(item.get_local_id(0) / 32);
+    if (warp > 0) ptx::follow_earlier_kernel();
 
     if (warp < 4) {
       if constexpr (S::kConsumers > 1) ptx::give_up_registers<56>();
-      if (warp == 0) Feed{params, item}.load(ring);
-      if (warp >= 2 && Feed::gathers(params)) Feed{params, item}.gather(ring, warp - 2);
+      if (warp == 0)
+        feed_ring<S, ADenseK>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA { load_b(arguments...); });
+      if (warp >= 2 && gathers) gather_rows(params.p, ring, warp - 2);
     } else {
       if constexpr (S::kConsumers > 1) ptx::take_registers<224>();
-      consume(ring, item.get_sub_group(), warp - 4, id & 31);
+      consume(ring, warp - 4, item.get_local_id(0) & 31);
     }
   }
 
-  ONEDNN_OPS_INLINE void consume(Ring<S> ring, sycl::sub_group lanes, int warp, int lane) const {
+  ONEDNN_OPS_INLINE void load_b(const Ring<S>& ring, const Tile<int32_t>& tile, int k,
+                                int a_bytes) const {
+    const int boxes = count_pieces(params, tile.cols);
+    ptx::arrive_expecting(ring.full(), a_bytes + S::kLayers * boxes * kBlockBytes);
+#pragma unroll
+    for (int layer = 0; layer < S::kLayers; ++layer)
+#pragma unroll
+      for (int box = 0; box < S::kPieces; ++box)
+        if (box == 0 || box < boxes)
+          load_box(ring.b(layer) + box * kBlockBytes, offsetof(Params, b_map), BDenseK,
+                   k + layer * kLine, Piece(params, tile, box).col, plane_of(params.p.b, tile),
+                   ring.full());
+  }
+
+  ONEDNN_OPS_INLINE void consume(Ring<S> ring, int warp, int lane) const {
     const int consumer = warp / 4, first_row = warp * kWarpRows;
-    const uint32_t buffer = ring.base + S::kBuffersAt + warp * S::kWarpBufferBytes;
-    const auto uniform = [&](int value) { return sycl::select_from_group(lanes, value, 0); };
+    const uint32_t buffer = ring.base + S::kBuffersAt + warp * kWarpBufferBytes;
+    using ptx::uniform;
     Sums sums = {};
     while (true) {
       ring.wait_full();
@@ -62,7 +60,7 @@ struct ProductKernel {
       if (rows == 0) break;
 
       if (depth == 0 || rows <= consumer * kWarpGroupRows) {
-        skip(ring, greater(ceil_div(depth, S::kStep), 1), lane);
+        ring.skip(depth);
 #pragma unroll
         for (float& sum : sums) sum = 0;
       } else if (S::kCols > 128 && count_pieces(params, uniform(tile.cols)) <= S::kPieces / 2) {
@@ -84,15 +82,6 @@ struct ProductKernel {
     if (lane == 0) ptx::tma_store_wait<0>();
   }
 
-  ONEDNN_OPS_INLINE static void skip(Ring<S>& ring, int steps, int lane) {
-#pragma nounroll
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait_full();
-      ptx::sync_warp();
-      if (lane == 0) ptx::arrive(ring.empty());
-    }
-  }
-
   // Where the groups divide k, a stage's last lines are the next group's, and may even be NaN.
   // Each consumer zeroes all that it will read, so that neither waits for the other.
   ONEDNN_OPS_INLINE static void zero_lines(const Ring<S>& ring, int begin, int warp, int lane) {
@@ -104,7 +93,7 @@ struct ProductKernel {
         ptx::store_16_zero_bytes(ring.b() + block * kBlockBytes + at);
     }
     ptx::fence_async();
-    ptx::sync_warp_group(consumer);
+    ptx::sync_named(kConsumerBarriers + consumer, kWarpGroup);
   }
 
   template <int Cols>

@@ -24,9 +24,25 @@ ONEDNN_OPS_INLINE void take_registers() {
 
 // Every kernel is launched before the one ahead of it has ended, and must wait for it before it
 // touches global memory. The build starts all other kernels with these two instructions.
+ONEDNN_OPS_INLINE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Only then may the next kernel start, which can so rely on all that came before this one.
 ONEDNN_OPS_INLINE void follow_earlier_kernel() {
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  wait_for_earlier_kernel();
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
+
+template <class T>
+ONEDNN_OPS_INLINE T& local(uint32_t address) {
+  return *static_cast<T*>(reinterpret_cast<__attribute__((opencl_local)) T*>(uint64_t{address}));
+}
+
+ONEDNN_OPS_INLINE float from_lane(float value, int lane) {
+  return __nvvm_shfl_sync_idx_f32(0xffffffff, value, lane, 31);
+}
+
+// Tells the compiler that a value is the same in every lane.
+ONEDNN_OPS_INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(0xffffffff, value, 0, 31); }
 
 // True in one lane of the warp, and always the same one.
 ONEDNN_OPS_INLINE bool elect() {
@@ -38,8 +54,8 @@ ONEDNN_OPS_INLINE bool elect() {
 
 ONEDNN_OPS_INLINE void sync_warp() { asm volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
 
-ONEDNN_OPS_INLINE void sync_warp_group(uint32_t index) {
-  asm volatile("bar.sync %0, 128;" ::"r"(index + 1) : "memory");
+ONEDNN_OPS_INLINE void sync_named(uint32_t barrier, uint32_t work_items) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(work_items) : "memory");
 }
 
 ONEDNN_OPS_INLINE void barrier_init(uint32_t barrier, uint32_t arrivals) {
@@ -99,15 +115,46 @@ ONEDNN_OPS_INLINE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-// Copies `bytes` of 16 from a row to local memory, and zeroes the rest. It does not wait.
-// The address is made here, or the compiler would keep one for each row in registers.
-ONEDNN_OPS_INLINE void copy_16(uint32_t to, const void* row_0, uint32_t row, uint32_t pitch,
-                               uint32_t bytes) {
+// Copies 16 bytes to local memory, or zeroes them without reading. It does not wait.
+ONEDNN_OPS_INLINE void copy_16(uint32_t to, const void* from, bool zeroes) {
   asm volatile(
-      "{ .reg .u64 from; mad.wide.u32 from, %2, %3, %1;\n"
-      "cp.async.cg.shared.global.L2::128B [%0], [from], 16, %4; }" ::"r"(to),
-      "l"(row_0), "r"(row), "r"(pitch), "r"(bytes)
+      "{ .reg .pred zeroes; setp.ne.b32 zeroes, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeroes; }" ::"r"(to),
+      "l"(from), "r"(int{zeroes})
       : "memory");
+}
+
+// Keeps the compiler from working an address out anew at each use.
+template <class T>
+ONEDNN_OPS_INLINE void pin(T*& address) {
+  asm volatile("" : "+l"(address));
+}
+
+// An unsigned element of global memory. A miss also brings its neighbours into the L2 cache.
+template <class T>
+ONEDNN_OPS_INLINE uint32_t load_ahead(const T* address) {
+  uint32_t bits;
+  asm volatile("ld.global.L2::256B.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * sizeof(T)));
+  return bits;
+}
+
+template <int Bits>
+ONEDNN_OPS_INLINE uint32_t load_local(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bits) : "r"(address), "n"(Bits) : "memory");
+  return bits;
+}
+
+ONEDNN_OPS_INLINE uint32_t e4m3_to_halves(uint16_t pair) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+ONEDNN_OPS_INLINE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
 }
 
 ONEDNN_OPS_INLINE void arrive_after_copies(uint32_t barrier) {

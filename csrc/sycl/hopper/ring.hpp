@@ -2,10 +2,13 @@
 #pragma once
 #include <cstddef>
 
-#include "sycl/hopper/plan.hpp"
 #include "sycl/hopper/ptx.hpp"
+#include "sycl/hopper/shapes.hpp"
 
 namespace onednn_ops::gpu::hopper {
+
+// Named barriers: one for each consumer, and one at which the gathering warps get each tile.
+inline constexpr int kConsumerBarriers = 1, kGatherBarrier = 3;
 
 // A matrix that the groups share has one plane in its tensor map.
 ONEDNN_OPS_INLINE int plane_of(const Matrix& matrix, const Tile<int32_t>& tile) {
@@ -21,12 +24,11 @@ struct Ring {
     uint64_t full, empty;
   };
   static_assert(sizeof(Control) * S::kStages <= 1024);
-  using LocalControl = __attribute__((opencl_local)) Control;
 
   uint32_t base, stage = 0, lap = 0;
 
   ONEDNN_OPS_INLINE uint32_t a(int layer = 0) const {
-    return base + stage * S::kStageBytes + layer * S::kLayerBytes;
+    return base + (stage * S::kLayers + layer) * S::kLayerBytes;
   }
   ONEDNN_OPS_INLINE uint32_t b(int layer = 0) const { return a(layer) + S::kABytes; }
   ONEDNN_OPS_INLINE uint32_t control() const {
@@ -35,7 +37,7 @@ struct Ring {
   ONEDNN_OPS_INLINE uint32_t full() const { return control() + offsetof(Control, full); }
   ONEDNN_OPS_INLINE uint32_t empty() const { return control() + offsetof(Control, empty); }
   ONEDNN_OPS_INLINE Tile<int32_t>& tile() const {
-    return static_cast<Control*>(reinterpret_cast<LocalControl*>(uint64_t{control()}))->tile;
+    return ptx::local<Control>(control()).tile;
   }
 
   ONEDNN_OPS_INLINE void wait_full() const { ptx::wait(full(), lap); }
@@ -43,6 +45,17 @@ struct Ring {
   ONEDNN_OPS_INLINE void wait_empty() const { ptx::wait(empty(), lap ^ 1); }
   ONEDNN_OPS_INLINE void advance() {
     if (++stage == S::kStages) stage = 0, lap ^= 1;
+  }
+
+  // For a consumer warp that has no part in a tile.
+  ONEDNN_OPS_INLINE void skip(int depth) {
+#pragma nounroll
+    do {
+      wait_full();
+      ptx::sync_warp();
+      if (ptx::lane() == 0) ptx::arrive(empty());
+      advance();
+    } while ((depth -= S::kStep) > 0);
   }
 };
 
