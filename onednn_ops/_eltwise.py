@@ -97,3 +97,11 @@ def as_arguments(activation: Eltwise | str | None) -> tuple[str | None, float | 
     raise TypeError(
         f"activation must be an Eltwise, a name such as 'silu', or None; got {activation!r}"
     )
+
+
+def resolve_optional(name: str | None, alpha: float | None, beta: float | None) -> Activation:
+    if name is not None:
+        return resolve(name, alpha, beta)
+    if alpha is not None or beta is not None:
+        raise ValueError("alpha and beta belong to an activation, but activation is None")
+    return NO_ACTIVATION

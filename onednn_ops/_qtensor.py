@@ -19,7 +19,7 @@ from ._ops.checks import FLOATS, check_dtype, check_placement, check_python_type
 _ELEMENTS = (*FLOATS, E4M3, E5M2, torch.int8, torch.uint8)
 _SCALES = (*FLOATS, E4M3, E8M0)
 _ZERO_POINTS = (torch.uint8, torch.int8, torch.int32, torch.int64)
-_TENSORS = ("data", "scale", "zero_point", "tensor_scale")
+PARTS = ("data", "scale", "zero_point", "tensor_scale")
 
 
 class Layout(NamedTuple):
@@ -185,27 +185,30 @@ class QTensor:
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {"format": self.format, "block": self.block}
         state["shape"] = tuple(self.shape)
-        for name in _TENSORS:
+        for name in PARTS:
             if (tensor := getattr(self, name)) is not None:
                 saved = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
                 state[name] = saved, tensor.dtype
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = {name: _viewed(*state[name]) for name in _TENSORS if name in state}
+        saved = {name: _viewed(*state[name]) for name in PARTS if name in state}
         QTensor.__init__(self, **{**state, **saved})
 
 
 def schema(name: str) -> str:
     """Declares the arguments that `take_apart` gives for one operand."""
-    optional = ", ".join(f"Tensor? {name}_{part}" for part in _TENSORS[1:])
+    optional = ", ".join(f"Tensor? {name}_{part}" for part in PARTS[1:])
     return f"Tensor {name}, {optional}, int[] {name}_layout"
 
 
 def take_apart(operand: QTensor | Tensor) -> tuple[Any, ...]:
-    """data, scale, zero_point, tensor_scale and the layout. An e8m0 scale comes as uint8."""
+    """data, scale, zero_point, tensor_scale and the layout. A tensor's layout is empty.
+
+    An e8m0 scale comes as uint8.
+    """
     if isinstance(operand, Tensor):
-        return operand, None, None, None, _PLAIN
+        return operand, None, None, None, ()
     return (
         operand._data,
         operand._scale,
@@ -223,6 +226,11 @@ def put_together(*parts: Any) -> QTensor:
     return new
 
 
+def from_parts(*parts: Any) -> QTensor | Tensor:
+    """`put_together`, which also gives a plain tensor back."""
+    return put_together(*parts) if parts[-1] else parts[0]
+
+
 def layout_of(quantized: QTensor) -> Layout:
     return Layout(*quantized._layout)
 
@@ -237,9 +245,6 @@ def scale_type(quantized: QTensor) -> torch.dtype | None:
     if quantized._scale is None:
         return None
     return E8M0 if layout_of(quantized).e8m0_scale else quantized._scale.dtype
-
-
-_PLAIN = tuple(Layout())
 
 
 def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -385,7 +390,7 @@ def _checked_tensor_scale(tensor_scale: Tensor | None, shape: torch.Size) -> Ten
 
 def _flatten_with_keys(quantized: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
     *tensors, layout = take_apart(quantized)
-    present = {name: t for name, t in zip(_TENSORS, tensors, strict=True) if t is not None}
+    present = {name: t for name, t in zip(PARTS, tensors, strict=True) if t is not None}
     leaves = [(_pytree.GetAttrKey(f"_{name}"), tensor) for name, tensor in present.items()]
     return leaves, (tuple(present), layout)
 
@@ -397,7 +402,7 @@ def _flatten(quantized: QTensor) -> tuple[list[Any], Any]:
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> QTensor:
     present = dict(zip(context[0], leaves, strict=True))
-    return put_together(*[present.get(name) for name in _TENSORS], context[1])
+    return put_together(*[present.get(name) for name in PARTS], context[1])
 
 
 _pytree.register_pytree_node(

@@ -1,12 +1,22 @@
 """Argument checks that the operators share. They read no values, so fake tensors pass them too."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from .._eltwise import FLOAT32_MAX
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
+
+
+class Shaped(Protocol):
+    """A tensor or a QTensor."""
+
+    @property
+    def shape(self) -> torch.Size: ...
 
 
 def check_python_types(
@@ -39,7 +49,7 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype])
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}; got {dtype}")
 
 
-def check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
+def check_shape(name: str, tensor: Shaped, **sizes: int | None) -> None:
     """`sizes` names each dimension in turn, with the size that it must have or None for any."""
     shape = tensor.shape
     if len(shape) == len(sizes):
@@ -52,7 +62,31 @@ def check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
     raise ValueError(f"{name} must have shape [{expected}]; got {list(shape)}")
 
 
-def floats_beside(dtype: torch.dtype) -> Collection[torch.dtype]:
+def check_grouped_shapes(x: Shaped, weight: Shaped, offsets: Tensor, bias: Tensor | None) -> None:
+    check_shape("x", x, T=None, K=None)
+    check_shape("weight", weight, G=None, K=x.shape[1], N=None)
+    check_shape("offsets", offsets, G=weight.shape[0])
+    check_dtype("offsets", offsets.dtype, INDICES)
+    if bias is not None:
+        check_shape("bias", bias, G=weight.shape[0], N=weight.shape[2])
+
+
+def check_terms(shape: Sequence[int], residual_scale: float, **terms: Tensor | None) -> None:
+    """A dense product's epilogue, whose tensors broadcast to the result's `shape`."""
+    for name, term in terms.items():
+        if term is None:
+            continue
+        pairs = zip(reversed(term.shape), reversed(shape), strict=False)
+        if term.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
+            raise ValueError(
+                f"{name} must broadcast to the result's shape {list(shape)}, each size being the "
+                f"result's, 1 or missing; got {list(term.shape)}"
+            )
+    if not abs(residual_scale) <= FLOAT32_MAX:
+        raise ValueError(f"residual_scale must be finite in float32; got {residual_scale}")
+
+
+def floats_beside(dtype: torch.dtype) -> Sequence[torch.dtype]:
     """float64 has a backend of its own, and mixes with nothing."""
     return FLOATS[3:] if dtype == torch.float64 else FLOATS[:3]
 

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._eltwise import NO_ACTIVATION, Eltwise, as_arguments, resolve
-from . import checks, dense_native
+from .._backends.problems import Operand
+from .._eltwise import FLOAT32_MAX, Eltwise, as_arguments, resolve_optional
+from .._qtensor import QTensor, take_apart
+from . import checks, dense_native, dense_quantized, operands
 from .dense_forms import FORMS
 from .registry import autocast, backward_owns, composite, first_order, needs_autograd
 
@@ -71,12 +73,11 @@ def _register(name: str) -> Callable[..., Tensor]:
         beta: float | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        if activation is not None:
-            epilogue = residual_scale, *resolve(activation, alpha, beta)
-        elif alpha is None and beta is None:
-            epilogue = residual_scale, *NO_ACTIVATION
-        else:
-            raise ValueError("alpha and beta belong to an activation, but activation is None")
+        if not operands.all_floats(a, b, out_dtype):
+            inputs = *take_apart(a), *take_apart(b), bias, residual, None, None
+            options = residual_scale, activation, alpha, beta, out_dtype, None
+            return dense_quantized.OPERATORS[name](*inputs, *options)[0]
+        epilogue = residual_scale, *resolve_optional(activation, alpha, beta)
         a, b, bias = autocast(a, b, bias)
         if needs_autograd(a, b, bias, residual):
             return _Dense.apply(a, b, bias, residual, (name, epilogue, out_dtype))
@@ -88,23 +89,62 @@ def _register(name: str) -> Callable[..., Tensor]:
 _OPERATORS = {name: _register(name) for name in FORMS}
 
 
+def _as_out_scale(value: object, device: torch.device) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not isinstance(value, (float, int)):
+        raise TypeError(f"out_scale must be a number or a tensor; got {type(value).__name__}")
+    if not 2.0**-149 <= abs(value) <= FLOAT32_MAX:
+        raise ValueError(f"out_scale must be finite and not 0 in float32; got {value}")
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _as_out_zero_point(value: object, device: torch.device) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not isinstance(value, int):
+        raise TypeError(
+            f"out_zero_point must be an integer or a tensor; got {type(value).__name__}"
+        )
+    if not -(2**31) <= value < 2**31:
+        raise ValueError(f"out_zero_point must fit int32; got {value}")
+    return torch.full((), value, dtype=torch.int32, device=device)
+
+
 def _call(
     name: str,
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     bias: Tensor | None,
     residual: Tensor | None,
     residual_scale: float,
     activation: Eltwise | str | None,
     out_dtype: torch.dtype | None,
-) -> Tensor:
+    out_scale: Tensor | float | None,
+    out_zero_point: Tensor | int | None,
+    out_format: str | None,
+) -> Any:
     first, second = FORMS[name].names
-    checks.check_python_types(
-        {first: a, second: b}, {"bias": bias, "residual": residual}, out_dtype
+    quantized = isinstance(a, QTensor) or isinstance(b, QTensor)
+    data = (
+        {first: operands.data_of(a), second: operands.data_of(b)}
+        if quantized
+        else {first: a, second: b}
     )
+    checks.check_python_types(data, {"bias": bias, "residual": residual}, out_dtype)
     if not isinstance(residual_scale, (float, int)):
         raise TypeError(f"residual_scale must be a number; got {type(residual_scale).__name__}")
     activation, alpha, beta = as_arguments(activation)
+    if quantized or not (out_scale is None and out_zero_point is None and out_format is None):
+        operands.check_out_format(out_format)
+        device = a.device
+        scaling = _as_out_scale(out_scale, device), _as_out_zero_point(out_zero_point, device)
+        inputs = *take_apart(a), *take_apart(b), bias, residual, *scaling
+        options = residual_scale, activation, alpha, beta, out_dtype, out_format
+        results = dense_quantized.OPERATORS[name](*inputs, *options)
+        if out_format is None:
+            return results[0]
+        return operands.as_quantized(results, out_format, FORMS[name].result_shape(a, b)[-1])
     return _OPERATORS[name](
         a,
         b,
@@ -119,60 +159,111 @@ def _call(
 
 
 def gemm(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     bias: Tensor | None = None,
     *,
     residual: Tensor | None = None,
     residual_scale: float = 1.0,
     activation: Eltwise | str | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """`activation(a @ b + bias + residual_scale * residual)`, in one kernel.
+    out_scale: Tensor | float | None = None,
+    out_zero_point: Tensor | int | None = None,
+    out_format: str | None = None,
+) -> Any:
+    """`activation(a @ b + bias + residual_scale * residual) / out_scale + out_zero_point`.
 
     Args:
-        a: `[...,M,K]` or `[K]`; float32, bfloat16, float16 or float64.
-        b: `[...,K,N]` or `[K]`, in a's type. Batch dimensions broadcast as in `torch.matmul`.
-            Either operand may be a transposed view, which is read in place.
+        a: `[...,M,K]` or `[K]`; float32, bfloat16, float16, float64, int8, uint8, fp8 or a
+            QTensor.
+        b: `[...,K,N]` or `[K]`. Two float tensors must have one type. Batch dimensions
+            broadcast as in `torch.matmul`, and a transposed view is read in place.
         bias: Broadcasts to the result. It may be float32 beside 16-bit operands.
         residual: Likewise.
         residual_scale: Multiplies the residual.
         activation: An `Eltwise` or a name such as `"gelu"`.
-        out_dtype: The result's type, by default a's. Sums are float32 and are rounded once.
+        out_dtype: By default a's float type; int32 for integers without scales, whose sums are
+            exact; and otherwise float32. Integer and fp8 results saturate.
+        out_scale: A number, or a float tensor that broadcasts to the result.
+        out_zero_point: An integer, or an integer tensor that broadcasts likewise.
+        out_format: mxfp8, mxfp8_e5m2, mxfp4 or nvfp4. The result is then a QTensor, as
+            `quantize(float32 result, out_format, tensor_scale=False)` would give.
 
     Returns:
         `[...,M,N]`, contiguous, without the M or N of a 1-D operand.
     """
-    return _call("gemm", a, b, bias, residual, residual_scale, activation, out_dtype)
+    return _call(
+        "gemm",
+        a,
+        b,
+        bias,
+        residual,
+        residual_scale,
+        activation,
+        out_dtype,
+        out_scale,
+        out_zero_point,
+        out_format,
+    )
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Operand,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
     residual: Tensor | None = None,
     residual_scale: float = 1.0,
     activation: Eltwise | str | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
+    out_scale: Tensor | float | None = None,
+    out_zero_point: Tensor | int | None = None,
+    out_format: str | None = None,
+) -> Any:
     """`gemm(x, weight.T, ...)`: x `[...,K]` and weight `[N,K]` give `[...,N]`."""
-    return _call("linear", x, weight, bias, residual, residual_scale, activation, out_dtype)
+    return _call(
+        "linear",
+        x,
+        weight,
+        bias,
+        residual,
+        residual_scale,
+        activation,
+        out_dtype,
+        out_scale,
+        out_zero_point,
+        out_format,
+    )
 
 
 def inner_product(
-    x: Tensor,
-    weight: Tensor,
+    x: Operand,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
     residual: Tensor | None = None,
     residual_scale: float = 1.0,
     activation: Eltwise | str | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
+    out_scale: Tensor | float | None = None,
+    out_zero_point: Tensor | int | None = None,
+    out_format: str | None = None,
+) -> Any:
     """`linear(x.flatten(1), weight.flatten(1), ...)`: `[M,C,*S]` and `[N,C,*S]` give `[M,N]`.
 
     Both have 2 to 5 dimensions, in any memory order. Where their orders agree, as when both are
     channels-last, neither is copied. Otherwise the smaller one is.
     """
-    return _call("inner_product", x, weight, bias, residual, residual_scale, activation, out_dtype)
+    return _call(
+        "inner_product",
+        x,
+        weight,
+        bias,
+        residual,
+        residual_scale,
+        activation,
+        out_dtype,
+        out_scale,
+        out_zero_point,
+        out_format,
+    )

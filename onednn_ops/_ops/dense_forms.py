@@ -5,27 +5,27 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .checks import check_shape
+from .checks import Shaped, check_shape
 
 
 class Form(NamedTuple):
     names: tuple[str, str]
-    result_shape: Callable[[Tensor, Tensor], Sequence[int]]  # it checks the operands' shapes
+    result_shape: Callable[[Shaped, Shaped], Sequence[int]]  # it checks the operands' shapes
     # Views of the operands that line up as contraction.py needs, with the summed dimensions last.
     line_up: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
     summed_rank: Callable[[Tensor], int] = lambda a: 1
 
 
-def _gemm_shape(a: Tensor, b: Tensor) -> Sequence[int]:
-    if not a.dim():
+def _gemm_shape(a: Shaped, b: Shaped) -> Sequence[int]:
+    if not len(a.shape):
         raise ValueError("a must have shape [..., M, K] or [K]; got []")
     depth = a.shape[-1]
-    if not b.dim() or b.shape[max(b.dim() - 2, 0)] != depth:
+    if not len(b.shape) or b.shape[max(len(b.shape) - 2, 0)] != depth:
         raise ValueError(
             f"b must have shape [..., K={depth}, N] or [K={depth}]; got {list(b.shape)}"
         )
-    rank = max(a.dim(), b.dim())
-    a_batch, b_batch = ((1,) * (rank - max(t.dim(), 2)) + tuple(t.shape[:-2]) for t in (a, b))
+    rank = max(len(a.shape), len(b.shape))
+    a_batch, b_batch = ((1,) * (rank - max(len(t.shape), 2)) + tuple(t.shape[:-2]) for t in (a, b))
     batch = []
     for a_size, b_size in zip(a_batch, b_batch, strict=True):
         if a_size != 1 and b_size != 1 and a_size != b_size:
@@ -34,7 +34,7 @@ def _gemm_shape(a: Tensor, b: Tensor) -> Sequence[int]:
                 f"them 1 or missing; got {list(a.shape[:-2])} and {list(b.shape[:-2])}"
             )
         batch.append(b_size if a_size == 1 else a_size)
-    return *batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ())
+    return *batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())
 
 
 def _line_up_gemm(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,24 +43,24 @@ def _line_up_gemm(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return (a, b.mT) if a.dim() == 1 else (a.unsqueeze(-2), b.mT.unsqueeze(-3))
 
 
-def _linear_shape(x: Tensor, weight: Tensor) -> Sequence[int]:
-    if not x.dim():
+def _linear_shape(x: Shaped, weight: Shaped) -> Sequence[int]:
+    if not len(x.shape):
         raise ValueError("x must have shape [..., K]; got []")
     check_shape("weight", weight, N=None, K=x.shape[-1])
     return *x.shape[:-1], weight.shape[0]
 
 
-def check_features(name: str, first: str, tensor: Tensor) -> None:
-    if not 2 <= tensor.dim() <= 5:
+def check_features(name: str, first: str, tensor: Shaped) -> None:
+    if not 2 <= len(tensor.shape) <= 5:
         raise ValueError(
             f"{name} must have shape [{first}, C, *S], with 2 to 5 dimensions; "
             f"got {list(tensor.shape)}"
         )
 
 
-def _inner_product_shape(x: Tensor, weight: Tensor) -> Sequence[int]:
+def _inner_product_shape(x: Shaped, weight: Shaped) -> Sequence[int]:
     check_features("x", "M", x)
-    names = "C", *"DHW"[5 - x.dim() :]
+    names = "C", *"DHW"[5 - len(x.shape) :]
     check_shape("weight", weight, N=None, **dict(zip(names, x.shape[1:], strict=True)))
     return x.shape[0], weight.shape[0]
 

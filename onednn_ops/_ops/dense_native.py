@@ -7,22 +7,13 @@ import torch
 from torch import Tensor
 
 from .._backends.problems import EltwiseBackward, Plan, Problem, Product, Steps, copied
-from .._eltwise import FLOAT32_MAX, Activation
+from .._eltwise import Activation
 from . import checks
 from .broadcast_sum import broadcast_sum
 from .contraction import contract
 from .dense_forms import FORMS, Form
 from .merging import merged, merged_input, with_dense_rows
 from .registry import native
-
-
-def _check_broadcasts(name: str, term: Tensor, shape: Sequence[int]) -> None:
-    pairs = zip(reversed(term.shape), reversed(shape), strict=False)
-    if term.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
-        raise ValueError(
-            f"{name} must broadcast to the result's shape {list(shape)}, each size being the "
-            f"result's, 1 or missing; got {list(term.shape)}"
-        )
 
 
 def _lined_up(form: Form, a: Tensor, like_result: Tensor) -> Tensor:
@@ -45,13 +36,9 @@ def _plan_forward(
     """The result and, if `keep`, the pre-activation."""
     shape = form.result_shape(a, b)
     checks.check_product_types(form.names, a, b, bias, out_dtype)
-    if bias is not None:
-        _check_broadcasts("bias", bias, shape)
+    checks.check_terms(shape, residual_scale, bias=bias, residual=residual)
     if residual is not None:
-        _check_broadcasts("residual", residual, shape)
         checks.check_dtype("residual", residual.dtype, checks.floats_beside(a.dtype))
-    if not abs(residual_scale) <= FLOAT32_MAX:
-        raise ValueError(f"residual_scale must be finite in float32; got {residual_scale}")
     out = a.new_empty(shape, dtype=out_dtype)
     kept = a.new_empty(shape, dtype=torch.promote_types(a.dtype, out.dtype)) if keep else None
     yield [out] if kept is None else [out, kept]

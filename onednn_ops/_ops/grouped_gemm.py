@@ -1,8 +1,12 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .._eltwise import NO_ACTIVATION, Eltwise, as_arguments, resolve
-from . import checks
+from .._backends.problems import Operand
+from .._eltwise import Eltwise, as_arguments, resolve_optional
+from .._qtensor import QTensor, take_apart
+from . import checks, grouped_gemm_quantized, operands
 from .product import product
 from .registry import autocast, composite
 
@@ -23,16 +27,12 @@ def _grouped_gemm(
     beta: float | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
+    if not operands.all_floats(x, weight, out_dtype):
+        inputs = *take_apart(x), *take_apart(weight), offsets, bias
+        return grouped_gemm_quantized.operator(*inputs, activation, alpha, beta, out_dtype, None)[0]
     checks.check_placement(x=x, weight=weight, offsets=offsets, bias=bias)
-    checks.check_shape("x", x, T=None, K=None)
-    checks.check_shape("weight", weight, G=None, K=x.shape[1], N=None)
-    checks.check_shape("offsets", offsets, G=weight.shape[0])
-    checks.check_dtype("offsets", offsets.dtype, checks.INDICES)
-    if bias is not None:
-        checks.check_shape("bias", bias, G=weight.shape[0], N=weight.shape[2])
-    if activation is None and not (alpha is None and beta is None):
-        raise ValueError("alpha and beta belong to an activation, but activation is None")
-    eltwise = NO_ACTIVATION if activation is None else resolve(activation, alpha, beta)
+    checks.check_grouped_shapes(x, weight, offsets, bias)
+    eltwise = resolve_optional(activation, alpha, beta)
 
     x, weight = autocast(x, weight)
     checks.check_product_types(("x", "weight"), x, weight, bias, out_dtype)
@@ -40,31 +40,42 @@ def _grouped_gemm(
 
 
 def grouped_gemm(
-    x: Tensor,
-    weight: Tensor,
+    x: Operand,
+    weight: Operand,
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
     activation: Eltwise | str | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
+    out_format: str | None = None,
+) -> Any:
     """`activation(x[rows of g] @ weight[g] + bias[g])` for every group g.
 
     Args:
-        x: `[T,K]`, the groups' rows one after another; float32, bfloat16, float16 or float64.
-        weight: `[G,K,N]` in x's type. It is read in place, so pass `w.mT` for a `[G,N,K]` one.
+        x: `[T,K]`, the groups' rows one after another, in any type that `gemm` takes.
+        weight: `[G,K,N]`, likewise. It is read in place, so pass `w.mT` for a `[G,N,K]` one.
         offsets: `[G]`, int32 or int64. Each group's end row: sizes 3, 0, 2 give 3, 3, 5.
         bias: `[G,N]`.
         activation: An `Eltwise` or a name such as `"silu"`.
-        out_dtype: The result's type, by default x's. Sums are float32 and are rounded once.
+        out_dtype: The result's type, by default as in `gemm`. Sums are rounded once.
+        out_format: Makes the result a QTensor, as in `gemm`.
 
     Returns:
         `[T,N]`. Rows past the last offset are zeros.
     """
+    quantized = isinstance(x, QTensor) or isinstance(weight, QTensor)
+    rows, stack = (operands.data_of(x), operands.data_of(weight)) if quantized else (x, weight)
     checks.check_python_types(
-        {"x": x, "weight": weight, "offsets": offsets}, {"bias": bias}, out_dtype
+        {"x": rows, "weight": stack, "offsets": offsets}, {"bias": bias}, out_dtype
     )
     name, alpha, beta = as_arguments(activation)
+    if quantized or out_format is not None:
+        operands.check_out_format(out_format)
+        inputs = *take_apart(x), *take_apart(weight), offsets, bias
+        results = grouped_gemm_quantized.operator(*inputs, name, alpha, beta, out_dtype, out_format)
+        if out_format is None:
+            return results[0]
+        return operands.as_quantized(results, out_format, weight.shape[2])
     return _grouped_gemm(
-        x, weight, offsets, bias, activation=name, alpha=alpha, beta=beta, out_dtype=out_dtype
+        rows, stack, offsets, bias, activation=name, alpha=alpha, beta=beta, out_dtype=out_dtype
     )

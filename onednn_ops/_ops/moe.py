@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from .. import _eltwise, _gate
+from .._backends.problems import Operand
 from .._eltwise import Activation, Eltwise
 from .._gate import Gate, Gating
-from . import checks, moe_native
+from .._qtensor import QTensor, take_apart
+from . import checks, moe_native, moe_quantized, operands
 from .registry import autocast, composite, first_order, needs_autograd
 
 _PLAIN_GATE = Gate()
@@ -53,6 +55,12 @@ def _moe(
     limit: float | None = None,
     linear_offset: float = 0.0,
 ) -> Tensor:
+    if not operands.all_floats(x, up, down.dtype):
+        parts = *take_apart(x), *take_apart(up), *take_apart(down)
+        options = activation, alpha, beta, gate, limit, linear_offset
+        return moe_quantized.operator(
+            *parts, expert_ids, expert_weights, up_bias, down_bias, *options
+        )
     eltwise = _eltwise.resolve(activation, alpha, beta)
     gating = _gate.resolve(gate, limit, linear_offset)
     x, up, down = autocast(x, up, down)
@@ -63,11 +71,11 @@ def _moe(
 
 
 def moe(
-    x: Tensor,
+    x: Operand,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Operand,
+    down: Operand,
     *,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -79,11 +87,11 @@ def moe(
     `hidden` is `activation(g) * u`, where g and u are the halves of `up[e] @ x + up_bias[e]`.
 
     Args:
-        x: `[T,H]`; float32, bfloat16, float16 or float64.
+        x: `[T,H]`; float32, bfloat16, float16 or float64. A QTensor is dequantized first.
         expert_ids: `[T,top_k]`, int32 or int64. An id outside `[0, E)` is skipped.
         expert_weights: `[T,top_k]`. It may be float32 beside 16-bit data, as may the biases.
         up: `[E,2I,H]`, or `[E,I,H]` without a gate. Transposed views are read in place.
-        down: `[E,H,I]`.
+        down: `[E,H,I]`. Each of the two has x's type, or is int8, uint8, fp8 or a QTensor.
         up_bias: `[E,2I]`, or `[E,I]` without a gate.
         down_bias: `[E,H]`.
         activation: An `Eltwise` or a name.
@@ -92,21 +100,32 @@ def moe(
     Returns:
         `[T,H]` in x's type.
     """
-    required = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights}
+    quantized = isinstance(up, QTensor) or isinstance(down, QTensor) or isinstance(x, QTensor)
+    rows, first, second = map(operands.data_of, (x, up, down)) if quantized else (x, up, down)
+    required = {"x": rows, "expert_ids": expert_ids, "expert_weights": expert_weights}
     checks.check_python_types(
-        {**required, "up": up, "down": down}, {"up_bias": up_bias, "down_bias": down_bias}, None
+        {**required, "up": first, "down": second},
+        {"up_bias": up_bias, "down_bias": down_bias},
+        None,
     )
     name, alpha, beta = _eltwise.as_arguments(activation)
     layout, limit, linear_offset = _gate.as_arguments(gate)
+    name = "linear" if name is None else name
+    if quantized:
+        parts = *take_apart(x), *take_apart(up), *take_apart(down)
+        options = name, alpha, beta, layout, limit, linear_offset
+        return moe_quantized.operator(
+            *parts, expert_ids, expert_weights, up_bias, down_bias, *options
+        )
     return _moe(
-        x,
+        rows,
         expert_ids,
         expert_weights,
-        up,
-        down,
+        first,
+        second,
         up_bias=up_bias,
         down_bias=down_bias,
-        activation="linear" if name is None else name,
+        activation=name,
         alpha=alpha,
         beta=beta,
         gate=layout,

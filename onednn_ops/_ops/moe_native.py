@@ -1,6 +1,7 @@
-"""The MoE layer's two private operators. Each is one native call."""
+"""The MoE layer's private operators. Each is one native call."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +12,14 @@ from .._backends.problems import (
     GateBackward,
     Gather,
     GroupSums,
+    Operand,
     Plan,
     Product,
     Route,
     split_routing,
 )
-from . import checks
+from .._qtensor import schema
+from . import checks, operands
 from .registry import native
 
 # Rows are numbered in 32 bits, with room to step past the last.
@@ -25,7 +28,9 @@ _PARAMETERS = "Tensor expert_weights, Tensor up, Tensor down, Tensor? up_bias, T
 _OPTIONS = "str algorithm, float alpha, float beta, str gate, float limit, float linear_offset"
 
 
-def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, gated: bool) -> None:
+def _check(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Operand, down: Operand, gated: bool
+) -> None:
     checks.check_shape("x", x, T=None, H=None)
     checks.check_shape("expert_ids", ids, T=x.shape[0], top_k=None)
     checks.check_shape("expert_weights", weights, T=x.shape[0], top_k=ids.shape[1])
@@ -33,8 +38,7 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, ga
     width = {"2I": 2 * down.shape[2]} if gated else {"I": down.shape[2]}
     checks.check_shape("up", up, E=down.shape[0], **width, H=x.shape[1])
     checks.check_dtype("expert_ids", ids.dtype, checks.INDICES)
-    checks.check_product_types(("x", "up"), x, up, None, None)
-    checks.check_product_types(("x", "down"), x, down, None, None)
+    operands.check_operands({"x": x, "up": up, "down": down})
     checks.check_dtype("expert_weights", weights.dtype, checks.floats_beside(x.dtype))
 
 
@@ -53,17 +57,12 @@ def _for_each_expert(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.unsqueeze(1)
 
 
-@native(
-    f"_moe(Tensor x, Tensor expert_ids, {_PARAMETERS}, {_OPTIONS}, bool training) -> Tensor[]",
-    "moe",
-    _check_ids,
-)
-def forward(
+def _plan_forward(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Operand,
+    down: Operand,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     algorithm: str,
@@ -124,27 +123,22 @@ def _weight_gradient(out: Tensor, grad: Tensor, inputs: Tensor, offsets: Tensor)
     return Product(out.mT, inputs.T, grad, offsets)
 
 
-def _gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> Iterator[Tensor | None]:
+def _gradients(inputs: Sequence[Operand | None], wanted: Sequence[bool]) -> Iterator[Tensor | None]:
     for tensor, needed in zip(inputs, wanted, strict=True):
-        if tensor is None or not needed:
+        if not (needed and isinstance(tensor, Tensor)):
             yield None
         else:
             yield _empty_like_stack(tensor) if tensor.dim() == 3 else tensor.new_empty(tensor.shape)
 
 
-@native(
-    f"_moe_backward(Tensor grad, Tensor x, Tensor pre_activation, Tensor routing, {_PARAMETERS}, "
-    f"{_OPTIONS}, bool[6] wanted) -> Tensor[]",
-    "moe_backward",
-)
-def backward(
+def _plan_backward(
     grad: Tensor,
     x: Tensor,
     pre_activation: Tensor,
     routing: Tensor,
     weights: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Operand,
+    down: Operand,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     algorithm: str,
@@ -204,3 +198,46 @@ def backward(
     if d_x is not None:
         yield Product(rows, d_z, up, offsets)
         yield Combine(d_x, rows, row_of_slot.view(weights.shape))
+
+
+def _plan_floats(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, *others: Any
+) -> Plan:
+    checks.check_product_types(("x", "up"), x, up, None, None)
+    checks.check_product_types(("x", "down"), x, down, None, None)
+    return _plan_forward(x, ids, weights, up, down, *others)
+
+
+forward = native(
+    f"_moe(Tensor x, Tensor expert_ids, {_PARAMETERS}, {_OPTIONS}, bool training) -> Tensor[]",
+    "moe",
+    _check_ids,
+)(_plan_floats)
+backward = native(
+    f"_moe_backward(Tensor grad, Tensor x, Tensor pre_activation, Tensor routing, {_PARAMETERS}, "
+    f"{_OPTIONS}, bool[6] wanted) -> Tensor[]",
+    "moe_backward",
+)(_plan_backward)
+
+# The same plans. A schema begins with the operands that it takes apart.
+_EXPERTS = f"{schema('up')}, {schema('down')}"
+_ROUTED = "Tensor expert_weights, Tensor? up_bias, Tensor? down_bias"
+quantized_forward = native(
+    f"_moe_quantized({_EXPERTS}, Tensor x, Tensor expert_ids, {_ROUTED}, {_OPTIONS}, bool training)"
+    " -> Tensor[]",
+    "moe",
+    lambda *args: _check_ids(*args[2 * operands.WIDTH :][:3], args[0]),
+)(
+    operands.taking_operands(
+        2, lambda up, down, *rest: _plan_forward(*rest[:3], up, down, *rest[3:])
+    )
+)
+quantized_backward = native(
+    f"_moe_quantized_backward({_EXPERTS}, Tensor grad, Tensor x, Tensor pre_activation, "
+    f"Tensor routing, {_ROUTED}, {_OPTIONS}, bool[6] wanted) -> Tensor[]",
+    "moe_backward",
+)(
+    operands.taking_operands(
+        2, lambda up, down, *rest: _plan_backward(*rest[:5], up, down, *rest[5:])
+    )
+)

@@ -5,15 +5,16 @@ from torch import Tensor
 
 from .._backends.choice import is_set
 from .._backends.problems import EltwiseBackward, GroupSums, Plan, Product, dense
+from .checks import Shaped
 from .registry import native
 
 
-def check_offsets(operator: str, a: Tensor, b: Tensor, offsets: Tensor | None, *_: object) -> None:
+def check_offsets(operator: str, a: Shaped, b: Shaped, offsets: Tensor | None, *_: object) -> None:
     """On a GPU, reading the offsets would sync with the host, so the kernels clamp them."""
     if offsets is None or not (offsets.is_cpu or is_set("ONEDNN_OPS_CHECK")):
         return
     name = "offs" if operator.startswith("grouped_mm") else "offsets"
-    before, size = 0, a.shape[0 if b.dim() == 3 else 1]
+    before, size = 0, a.shape[0 if len(b.shape) == 3 else 1]
     for group, end in enumerate(offsets.tolist()):
         if not before <= end <= size:
             raise ValueError(

@@ -27,7 +27,7 @@ def _grad_of_a(name: str, grad: Tensor, a: Tensor, b: Tensor, offsets: Tensor | 
     return _bare(name, grad, b.mT, offsets, a.dtype)
 
 
-def _grad_of_b(name: str, grad: Tensor, a: Tensor, b: Tensor, offsets: Tensor | None) -> Tensor:
+def grad_of_b(name: str, grad: Tensor, a: Tensor, b: Tensor, offsets: Tensor | None) -> Tensor:
     if b.dim() == 2:
         return _bare(name, a.mT, grad, offsets, b.dtype)
     return _in_layout_of(name, b, a.mT, grad, offsets)
@@ -75,7 +75,7 @@ class _Product(torch.autograd.Function):
             grad = grad.to(a.dtype)
         name = ctx.operator
         grad_a = _grad_of_a(f"{name}_backward_data", grad, a, b, offsets) if needs_a else None
-        grad_b = _grad_of_b(f"{name}_backward_weights", grad, a, b, offsets) if needs_b else None
+        grad_b = grad_of_b(f"{name}_backward_weights", grad, a, b, offsets) if needs_b else None
         return grad_a, grad_b, grad_bias, None, None, None, None
 
 

@@ -47,6 +47,34 @@ def _with_workspace(p: Quantize) -> Quantize:
     return p._replace(ranges=p.out.new_empty(blocks, parts, 2, dtype=torch.int32))
 
 
+def _one_for_each(like: Tensor, shape: Sequence[int], block: Block, dtype: torch.dtype) -> Tensor:
+    counts = [count_blocks(shape[dim], block[dim]) for dim in (-2, -1)[-len(shape) :]]
+    return like.new_empty(*shape[:-2], *counts, dtype=stored_type(dtype))
+
+
+def new_blocks(
+    like: Tensor, shape: Sequence[int], format: str, block: Block
+) -> tuple[Tensor, Tensor]:
+    """A QTensor's data and scale, unset."""
+    known = FORMATS[format]
+    data = _one_for_each(like, shape, (1, 2 if known.packed else 1), known.element)
+    return data, _one_for_each(like, shape, block, known.scale)
+
+
+def as_qtensor(results: Sequence[Tensor], format: str, sizes: Block, cols: int) -> QTensor:
+    """Of an operator's results, for a tensor whose last dimension has `cols` elements."""
+    known, (data, scale, *rest) = FORMATS[format], results
+    affine = known.element == UINT4
+    zero_point, second_level = (rest[0], None) if affine else (None, rest[0] if rest else None)
+    padding = 1 if known.packed and cols % 2 else 0
+    layout = (
+        *(NAMES.index(format), -1 if known.packed else 0, padding, int(known.scale == E8M0)),
+        *sizes,
+        *(sizes if affine else (ALL, ALL)),
+    )
+    return put_together(data, scale, zero_point, second_level, layout)
+
+
 @native(
     "_quantize(Tensor x, str format, int block_rows, int block_cols, bool ceil, bool two_levels)"
     " -> Tensor[]",
@@ -59,16 +87,11 @@ def _plan(
     checks.check_dtype("x", x.dtype, checks.FLOATS)
     if x.dim() == 0:
         raise ValueError("x must have one or more dimensions; got a scalar")
-    known, block = FORMATS[format], (block_rows, block_cols)
-
-    def one_for_each(block: Block, dtype: torch.dtype) -> Tensor:
-        counts = [count_blocks(x.shape[dim], block[dim]) for dim in (-2, -1)[-x.dim() :]]
-        return x.new_empty(*x.shape[:-2], *counts, dtype=stored_type(dtype))
-
-    data = one_for_each((1, 2 if known.packed else 1), known.element)
-    scale = one_for_each(block, known.scale)
-    zero_point = one_for_each(block, torch.uint8) if known.element == UINT4 else None
-    tensor_scale = one_for_each((ALL, ALL), torch.float32) if two_levels else None
+    block = block_rows, block_cols
+    data, scale = new_blocks(x, x.shape, format, block)
+    affine = FORMATS[format].element == UINT4
+    zero_point = _one_for_each(x, x.shape, block, torch.uint8) if affine else None
+    tensor_scale = _one_for_each(x, x.shape, (ALL, ALL), torch.float32) if two_levels else None
     yield [result for result in (data, scale, zero_point, tensor_scale) if result is not None]
 
     stack = yield from _as_stack(x)
@@ -133,15 +156,5 @@ def quantize(
         raise TypeError(f"rounding must be 'floor' or 'ceil'; got {rounding!r}")
     if not isinstance(tensor_scale, bool):
         raise TypeError(f"tensor_scale must be True or False; got {tensor_scale!r}")
-    data, scale, *rest = _quantize(
-        x, format, block=sizes, rounding=rounding, tensor_scale=tensor_scale
-    )
-    affine = known.element == UINT4
-    zero_point, second_level = (rest[0], None) if affine else (None, rest[0] if rest else None)
-    padding = 1 if known.packed and x.shape[-1] % 2 else 0
-    layout = (
-        *(NAMES.index(format), -1 if known.packed else 0, padding, int(known.scale == E8M0)),
-        *sizes,
-        *(sizes if affine else (ALL, ALL)),
-    )
-    return put_together(data, scale, zero_point, second_level, layout)
+    results = _quantize(x, format, block=sizes, rounding=rounding, tensor_scale=tensor_scale)
+    return as_qtensor(results, format, sizes, x.shape[-1])

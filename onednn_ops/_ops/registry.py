@@ -16,8 +16,8 @@ from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
 from .. import _backends
-from .._backends.problems import Plan
-from .checks import check_placement
+from .._backends.problems import Operand, Plan
+from .checks import FLOATS, check_placement
 
 _LIBRARY = torch.library.Library("onednn_ops", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -103,8 +103,11 @@ def native(
     return register
 
 
-def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
-    """Casts as autocast casts a matrix product's operands. The first tensor names the device."""
+def autocast(*tensors: Operand | None) -> tuple[Any, ...]:
+    """Casts as autocast casts a matrix product's operands. The first names the device.
+
+    QTensors, fp8 and float64 stay as they are.
+    """
     if not torch._C._is_any_autocast_enabled():
         return tensors
     device = tensors[0].device.type  # type: ignore[union-attr]
@@ -112,16 +115,15 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(
-        t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
-        for t in tensors
+        t.to(dtype) if isinstance(t, Tensor) and t.dtype in FLOATS[:3] else t for t in tensors
     )
 
 
-def needs_autograd(*tensors: Tensor | None) -> bool:
+def needs_autograd(*arguments: Any) -> bool:
     # A Function refuses forward-mode tangents, which a native operator would drop in silence.
     if forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
 def backward_owns(saved: Tensor) -> bool:

@@ -1,0 +1,88 @@
+"""The mixture-of-experts layer with low-precision operands: its autograd and its operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _eltwise, _gate
+from .._backends.problems import Operand
+from .._qtensor import schema, take_apart
+from . import checks, moe_native, operands
+from .registry import autocast, composite, first_order, needs_autograd
+
+
+class _Moe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], *inputs: Any) -> Tensor:
+        out, pre_activation, routing = moe_native.quantized_forward(*inputs, *options, True)
+        *parts, x, _, weights, up_bias, down_bias = inputs
+        tensors = x, pre_activation, routing, weights, up_bias, down_bias
+        operands.save_for_backward(ctx, parts, *tensors)
+        ctx.options = options
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor, *saved: Tensor | None) -> tuple[Tensor | None, ...]:
+        up, down, *tensors = operands.restored(ctx, saved)
+        # Where x, the routing weights, up, down and the two biases are among the inputs.
+        places = -5, -3, 1, 1 + operands.WIDTH, -2, -1
+        wanted = tuple(ctx.needs_input_grad[at] for at in places)
+        arguments = *take_apart(up), *take_apart(down), grad, *tensors, *ctx.options, wanted
+        results = iter(moe_native.quantized_backward(*arguments))
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        for at, needed in zip(places, wanted, strict=True):
+            gradients[at] = next(results) if needed else None
+        return tuple(gradients)
+
+
+def _apply(
+    x: Operand,
+    up: Operand,
+    down: Operand,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    alpha: float | None = None,
+    beta: float | None = None,
+    gate: str = "halves",
+    limit: float | None = None,
+    linear_offset: float = 0.0,
+) -> Tensor:
+    options = *_eltwise.resolve(activation, alpha, beta), *_gate.resolve(gate, limit, linear_offset)
+    x, up, down = autocast(x, up, down)
+    if not operands.is_float(x):
+        operands.check_operands({"x": x, "up": up, "down": down})
+        if torch.is_grad_enabled():
+            operands.check_frozen(x=x)
+        dtype = operands.default_dtype(x, up)
+        x = operands.as_float(x, dtype if dtype in checks.FLOATS else torch.float32)
+    inputs = *take_apart(up), *take_apart(down), x, expert_ids, expert_weights, up_bias, down_bias
+    if not needs_autograd(*inputs):
+        return moe_native.quantized_forward(*inputs, *options, False)[0]
+    operands.check_frozen(up=up, down=down)
+    return _Moe.apply(options, *inputs)
+
+
+@composite(
+    "moe_quantized(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down, *, "
+    "Tensor? up_bias=None, Tensor? down_bias=None, str activation='silu', float? alpha=None, "
+    "float? beta=None, str gate='halves', float? limit=None, float linear_offset=0.0, "
+    f"{operands.public_schema('x', 'up', 'down')}) -> Tensor"
+)
+def _public(
+    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, up: Tensor, down: Tensor, **keywords: Any
+) -> Tensor:
+    named = {"x": x, "up": up, "down": down}.items()
+    rows, first, second = (operands.from_keywords(name, data, keywords) for name, data in named)
+    return _apply(rows, first, second, expert_ids, expert_weights, **keywords)
+
+
+operator = composite(
+    f"_moe_of_parts({schema('x')}, {schema('up')}, {schema('down')}, Tensor expert_ids, "
+    "Tensor expert_weights, Tensor? up_bias, Tensor? down_bias, str activation, float? alpha, "
+    "float? beta, str gate, float? limit, float linear_offset) -> Tensor"
+)(operands.taking_operands(3, _apply))
