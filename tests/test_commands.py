@@ -47,7 +47,11 @@ def one_wrong_element(monkeypatch):
     def faulty(program, tensors):
         results = call(program, tensors)
         if program.backend == "cpu" and results:
-            results[0][(0,) * results[0].dim()] += 0.25 * results[0].abs().max()
+            first = (0,) * results[0].dim()
+            if results[0].itemsize == 1:
+                results[0].view(torch.uint8)[first] ^= 1
+            else:
+                results[0][first] += 0.25 * results[0].abs().max()
         return results
 
     monkeypatch.setattr(Program, "__call__", faulty)
@@ -56,7 +60,7 @@ def one_wrong_element(monkeypatch):
 def test_check_finds_a_planted_fault(one_wrong_element, monkeypatch, capsys):
     monkeypatch.setattr(check, "find_targets", lambda: [Target("cpu", "cpu")])
     assert check.main(argparse.Namespace(emulated=False)) == 1
-    assert "\n0 passed" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("WRONG") == 3 * len(check.CHECKS)
 
 
 def tiny_bench(monkeypatch, *options):

@@ -4,37 +4,22 @@ import argparse
 import contextlib
 import io
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterator
-from itertools import accumulate, product
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from .. import grouped_gemm, grouped_mm
 from .._backends import tuning
 from .._backends.targets import Target, find_targets
 from .._backends.xmx import SelfTestWarning
+from .check_cases import CHECKS, Call, Check
 from .hardware import describe
 from .info import versions
 
-_Operator = Callable[[Tensor, Tensor, Tensor], Tensor]
-_OPERATORS: dict[str, _Operator] = {
-    "grouped_gemm": grouped_gemm,
-    "grouped_gemm, bias and silu": lambda x, w, o: grouped_gemm(
-        x, w, o, w[:, 0].detach(), activation="silu"
-    ),
-    "grouped_mm, 2-D by 2-D": lambda x, w, o: grouped_mm(x.mT, x.detach(), offs=o),
-    "grouped_mm, 3-D by 3-D": lambda x, w, o: grouped_mm(x.expand(len(w), -1, -1), w),
-}
-# A tile shape to force, group sizes, K and N. No matrix engine takes the last.
-_CASES = [
-    ("decode", [1, 0, 2, 11], 264, 136),
-    ("medium", [70, 0, 33], 72, 136),
-    ("large", [260, 0, 65, 1], 200, 328),
-    ("auto", [5, 20, 0], 37, 19),
-]
+_REFERENCE = Target("reference", "cpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,44 +30,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _problems(dtype: torch.dtype) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
-    for (shape, sizes, k, n), transposed in product(_CASES, (False, True)):
-        x = torch.randn(sum(sizes) + 2, k, generator=generator)
-        weight = torch.randn(len(sizes), k, n, generator=generator) / k**0.5
-        weight = weight.mT.contiguous().mT if transposed else weight
-        yield shape, x.to(dtype), weight.to(dtype), torch.tensor(list(accumulate(sizes)))
+def _placed(value: Any, target: Target) -> Any:
+    """The reference works in float64."""
+    if target is _REFERENCE and isinstance(value, Tensor) and value.is_floating_point():
+        return value.double()
+    return value.to(target.device)
 
 
-def _results(
-    target: Target, operator: _Operator, x: Tensor, weight: Tensor, offsets: Tensor
-) -> list[Tensor]:
-    inputs = [t.detach().to(target.device).requires_grad_() for t in (x, weight)]
-    with target.forced():
-        out = operator(inputs[0], inputs[1], offsets.to(target.device))
-        grad = (torch.arange(out.numel(), device=out.device) % 7 - 3).view(out.shape).to(out.dtype)
-        grads = torch.autograd.grad(out, inputs, grad, materialize_grads=True)
-    return [t.detach().cpu().double() for t in (out, *grads)]
+def _results(target: Target, call: Call) -> list[Tensor]:
+    trained = [_placed(tensor, target).detach().requires_grad_() for tensor in call.trained]
+    with target.forced(), tuning.forced(call.tile_shape):
+        out = call.function(*trained, *(_placed(value, target) for value in call.fixed))
+        results = [out] if isinstance(out, Tensor) else list(out)
+        if trained:
+            (out,) = results
+            grad = (torch.arange(out.numel(), device=out.device) % 7 - 3).view(out.shape)
+            results += torch.autograd.grad(out, trained, grad.to(out.dtype), materialize_grads=True)
+    return [result.detach().cpu().double() for result in results]
 
 
-def worst_error(target: Target, operator: _Operator, dtype: torch.dtype) -> float:
+def worst_error(target: Target, check: Check, dtype: torch.dtype) -> float:
     """The largest error of any element, as a share of what rounding can explain."""
     # A few roundings of 16-bit values, or a float32 sum of some hundred terms.
-    allowed = max(2 * torch.finfo(dtype).eps, 1e-5)
+    allowed = 0.0 if check.exact else max(2 * torch.finfo(dtype).eps, 1e-5)
     errors = []
-    for shape, x, weight, offsets in _problems(dtype):
-        wanted = _results(
-            Target("reference", "cpu"), operator, x.double(), weight.double(), offsets
-        )
-        with tuning.forced(shape):
-            results = _results(target, operator, x, weight, offsets)
-        for got, want in zip(results, wanted, strict=True):
-            scale = want.abs() + want.abs().max() / 2 + 1e-30
-            errors.append(((got - want).abs() / (allowed * scale)).max())
+    torch.manual_seed(0)
+    for call in check.calls(dtype):
+        for got, want in zip(_results(target, call), _results(_REFERENCE, call), strict=True):
+            bound = allowed * (want.abs() + want.abs().max() / 2)
+            errors.append(torch.where(got == want, 0, (got - want).abs() / bound).max())
     return float(torch.stack(errors).max())
 
 
-def _verdict(target: Target, operator: _Operator, dtype: torch.dtype) -> str:
+def _verdict(target: Target, check: Check, dtype: torch.dtype) -> str:
     with (
         contextlib.redirect_stderr(io.StringIO()) as log,
         mock.patch.dict(os.environ, ONEDNN_OPS_VERBOSE="1"),
@@ -90,16 +70,16 @@ def _verdict(target: Target, operator: _Operator, dtype: torch.dtype) -> str:
     ):
         warnings.simplefilter("always", SelfTestWarning)
         try:
-            error = worst_error(target, operator, dtype)
+            error = worst_error(target, check, dtype)
         except RuntimeError as failure:
             return f"FAILED ({failure})"
     if refused := [str(w.message) for w in caught if w.category is SelfTestWarning]:
         return f"FAILED ({refused[0]})"
     if not error <= 1:
-        return f"WRONG ({error:.3g} times the bound)"
+        return "WRONG (other bits)" if check.exact else f"WRONG ({error:.3g} times the bound)"
     # Matrix engines leave float32 to the portable one.
-    expected = target.engine != "auto" and dtype != torch.float32
-    if expected and f",{target.backend},{target.engine}" not in log.getvalue():
+    expected = check.multiplies and target.engine != "auto" and dtype != torch.float32
+    if expected and not re.search(rf",{target.backend},[^,]*\b{target.engine}\b", log.getvalue()):
         return f"FAILED ({target.engine} never ran)"
     return "ok"
 
@@ -115,10 +95,10 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"  not run: {target.missing}")
             failed += target.backend == "cpu"
             continue
-        for name, operator in _OPERATORS.items():
+        for name, check in CHECKS.items():
             verdicts = []
             for dtype in torch.float32, torch.bfloat16, torch.float16:
-                verdict = _verdict(target, operator, dtype)
+                verdict = _verdict(target, check, dtype)
                 passed += verdict == "ok"
                 failed += verdict != "ok"
                 verdicts.append(f"{str(dtype).removeprefix('torch.')} {verdict}")
