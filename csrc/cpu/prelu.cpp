@@ -11,6 +11,7 @@ namespace {
 
 // A tile takes about this many neighbouring elements at a time, which keeps prefetchers going.
 constexpr int kStrip = 1024;
+constexpr int kWideRun = 64;  // two whole vectors of 16-bit elements, and a usual count of channels
 constexpr int64_t kTaskElements = 1 << 14;
 
 struct Tiling {
@@ -34,6 +35,18 @@ struct Tiling {
 template <int N>
 ONEDNN_OPS_INLINE auto& run_at(float* values) {
   return *reinterpret_cast<float (*)[N]>(values);
+}
+
+// prelu_run for whole runs of dense rows, whose values never leave the registers.
+template <bool Backward, int N, class T>
+ONEDNN_OPS_INLINE void dense_run(const T* x, const T* grad, T* out, const float* slopes,
+                                 float* sums) {
+  ONEDNN_OPS_EACH_LANE
+  for (int i = 0; i < N; ++i) {
+    const float input = widen(x[i]), value = Backward ? widen(grad[i]) : input;
+    narrow(prelu_scaled(input, value, slopes[i]), out[i]);
+    if constexpr (Backward) sums[i] += prelu_term(input, value);
+  }
 }
 
 template <bool Backward>
@@ -75,13 +88,42 @@ class PreluTile {
  private:
   template <bool ColsShare>
   ONEDNN_OPS_INLINE void take(int64_t row, int64_t first, int64_t count) {
-    for (int g = 0; g < groups_; ++g)
-      for_each_run(count, [&](int64_t col, auto length) ONEDNN_OPS_INLINE_LAMBDA {
+    const bool dense = p.out.data && p.x.col_stride == 1 && (!Backward || p.grad.col_stride == 1);
+    const int64_t whole = dense ? count / kShortRun * kShortRun : 0;
+    for (int g = 0; g < groups_; ++g) {
+      if (whole)
+        with_float_type(p.x.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+          take_dense<ColsShare, decltype(type)>(g, row, first, whole);
+        });
+      for_each_run(count - whole, [&](int64_t rest, auto length) ONEDNN_OPS_INLINE_LAMBDA {
+        const int64_t col = whole + rest;
         const int slot = g * pitch_ + (ColsShare ? 0 : col);
         prelu_run<Backward, length>(p, starts_[g], row, first + col,
                                     lesser<int64_t>(length, count - col), slopes_ + slot,
                                     sums_ + slot);
       });
+    }
+  }
+
+  // x, the gradient and the result always have one type.
+  template <bool ColsShare, class T>
+  ONEDNN_OPS_INLINE void take_dense(int g, int64_t row, int64_t first, int64_t count) {
+    PreluOffsets at = starts_[g];
+    row = move_along(p.inner_rows, row, at);
+    const auto start = [&](const Matrix& matrix, int64_t offset) {
+      return static_cast<T*>(matrix.data) + offset + row * matrix.row_stride + first;
+    };
+    const T *const x = start(p.x, at.x), *const grad = Backward ? start(p.grad, at.grad) : x;
+    T* const out = start(p.out, at.out);
+    const auto run = [&](int64_t col, auto length) ONEDNN_OPS_INLINE_LAMBDA {
+      const int slot = g * pitch_ + (ColsShare ? 0 : col);
+      dense_run<Backward, length>(x + col, grad + col, out + col, slopes_ + slot, sums_ + slot);
+    };
+    int64_t col = 0;
+    if (pitch_ >= kWideRun)
+      for (; col + kWideRun <= count; col += kWideRun)
+        run(col, std::integral_constant<int, kWideRun>{});
+    for (; col < count; col += kShortRun) run(col, std::integral_constant<int, kShortRun>{});
   }
 
   void store_sums() {

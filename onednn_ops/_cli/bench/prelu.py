@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ... import prelu, prelu_backward
-from .measure import OURS, Case, Contender, can_capture
+from .measure import OURS, Case, Contender, can_capture, verify_close
 
 _ORDERS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
+_PEERS_ROUNDINGS = 16
 
 
 class Inputs(NamedTuple):
@@ -37,6 +38,12 @@ def _torch_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Sequence[Tensor]
     """What autograd runs for torch.prelu."""
     grad_x, terms = torch.ops.aten._prelu_kernel_backward(grad, x, weight.view(1, -1, 1, 1))
     return grad_x, terms.sum((0, 2, 3))
+
+
+def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+    """torch rounds each term of the slopes' gradient before it adds them up."""
+    verify_close(name, got[:1], want[:1])
+    verify_close(name, got[1:], want[1:], roundings=1 if name == OURS else _PEERS_ROUNDINGS)
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ class Row:
             flops=x.numel() * (3 if backward else 1),
             bytes=x.nbytes * (3 if backward else 2),
             captured=list(contenders) if can_capture(device) else (),
+            verify=_verify,
             yardsticks=bare if backward and device.type == "cpu" else {},
         )
 
