@@ -282,6 +282,8 @@ ONEDNN_OPS_API const char* onednn_ops_product(const OnednnOpsProduct*, OnednnOps
 
 /* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512. */
 ONEDNN_OPS_API int32_t onednn_ops_cpu_level(void);
+/* Likewise: advises Linux on a result that torch is about to write. */
+ONEDNN_OPS_API void onednn_ops_prefer_huge_pages(void* data, int64_t bytes);
 
 /* The SYCL library alone: an in-order queue on the CPU device, and a wait for a queue's work. */
 ONEDNN_OPS_API const char* onednn_ops_cpu_queue(void** queue);

@@ -1,8 +1,20 @@
 """The rule by which `auto` hands a product to torch."""
 
+from functools import partial
+
 import pytest
 import torch
-from support import assert_matches, assert_matches_loop, operands
+import torch.nn.functional as F
+from support import (
+    assert_equals_golden,
+    assert_matches,
+    assert_matches_loop,
+    assert_rounded,
+    each_layout,
+    loop,
+    operands,
+    with_gradients,
+)
 
 from onednn_ops import gemm, grouped_gemm, linear
 from onednn_ops._backends import sycl, tuning, vendor
@@ -27,7 +39,7 @@ def test_large_groups_are_handed_over_and_keep_the_contracts(backends, with_bias
 
 def test_all_else_stays(backends, monkeypatch):
     x, weight, offsets = operands([150, 70], 256, 256, torch.bfloat16, "cpu")
-    grouped_gemm(x, weight, offsets, activation="relu")
+    grouped_gemm(x, weight, offsets, activation="mish")
     grouped_gemm(x, weight, offsets, out_dtype=torch.float32)
     grouped_gemm(x.half(), weight.half(), offsets)
     grouped_gemm(x[:4], weight, offsets.clamp(max=4))
@@ -59,7 +71,10 @@ def test_large_dense_products_are_handed_over_and_round_once(backends, case):
 
 def test_other_dense_products_stay(backends, monkeypatch):
     x, weight = torch.randn(40, 256).bfloat16(), torch.randn(256, 256).bfloat16()
-    linear(x, weight, activation="relu")
+    linear(x, weight, activation="mish")
+    linear(x, weight, activation="quick_gelu")
+    linear(x, weight, x[:, :1], activation="gelu")
+    linear(x, weight.repeat(1, 2)[:, :256], activation="gelu")
     linear(x, weight, residual=x)
     linear(x, weight, x[0].float())
     linear(x, weight, out_dtype=torch.float32)
@@ -67,7 +82,58 @@ def test_other_dense_products_stay(backends, monkeypatch):
     linear(x[:4], weight)
     monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
     linear(x, weight)
-    assert backends() == ["cpu"] * 7
+    assert backends() == ["cpu"] * 10
+
+
+def test_a_huge_weight_is_handed_over_from_fewer_rows(backends):
+    x, weight = torch.ones(13, 1024).bfloat16(), torch.ones(1024, 1024).bfloat16()
+    linear(x, weight), linear(x[:12], weight), linear(x, weight[:512]), gemm(x.T, x)
+    assert backends() == ["vendor", "cpu", "cpu", "cpu"]
+
+
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": F.sigmoid,
+    "tanh": F.tanh,
+    "relu": F.relu,
+}
+needs_fused_linear = pytest.mark.skipif(
+    not torch.backends.mkldnn.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    reason="torch has no fused bf16 linear for this CPU",
+)
+
+
+@needs_fused_linear
+@each_layout
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_is_handed_over_and_rounds_once(backends, name, transposed):
+    x, weight, offsets = operands([70, 0, 50], 256, 264, torch.bfloat16, "cpu", tail=2)
+    weight = (weight.mT.contiguous().mT if transposed else weight) / 16
+    bias = torch.randn(3, 264, 2).bfloat16()[..., 1]
+    wide = [t.double() for t in (x, weight, bias)]
+    want = loop(*wide[:2], offsets, wide[2], ACTIVATIONS[name])
+    sizes = loop(wide[0].abs(), wide[1].abs(), offsets, wide[2].abs())
+    assert_rounded(grouped_gemm(x, weight, offsets, bias, activation=name), want, sizes, 256)
+    x[70, 0] = torch.nan
+    got = gemm(x[70:120], weight[2], bias[2], activation=name)
+    assert got[0].isnan().all()
+    assert_rounded(got[1:], want[71:120], sizes[71:120], 256)
+    assert backends() == ["vendor"] * 2
+
+
+@needs_fused_linear
+@pytest.mark.parametrize("name", ["gelu", "relu"])
+def test_a_handed_over_activation_has_our_kernels_gradients(backends, monkeypatch, name):
+    # Every pre-activation is exact, so only the last rounding of each gradient may differ.
+    inputs = [torch.randint(-1, 2, s).bfloat16() / 4 for s in ((40, 256), (264, 256), (264,))]
+    layer, grad = partial(linear, activation=name), torch.randn(40, 264).bfloat16()
+    got = with_gradients(layer, inputs, grad)
+    monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
+    for mine, theirs in zip(got, with_gradients(layer, inputs, grad), strict=True):
+        assert_equals_golden(mine, theirs)
+    assert backends() == ["vendor", "vendor", "cpu", "cpu"]
 
 
 def test_a_handed_over_call_ignores_autocast_and_autograd(backends, monkeypatch):

@@ -17,6 +17,10 @@ void run_all(const std::vector<Step>& steps, Context& context) {
 
 ONEDNN_OPS_EXPORT_RUN(onednn_ops::cpu::run_all)
 
+void onednn_ops_prefer_huge_pages(void* data, int64_t bytes) {
+  onednn_ops::cpu::prefer_huge_pages(data, bytes);
+}
+
 int32_t onednn_ops_cpu_level() {
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;

@@ -22,13 +22,16 @@ inline std::vector<Span<int64_t>> spans_of(const Groups& groups, int64_t count, 
 }
 
 // A large result is fresh memory, and faulting it in 4 KiB pages can cost more than computing it.
-inline void prefer_huge_pages(const Matrix& dense, int64_t elements) {
+inline void prefer_huge_pages(void* data, int64_t bytes) {
   constexpr std::uintptr_t kHugePage = 2 << 20;
-  const auto begin = reinterpret_cast<std::uintptr_t>(dense.data);
+  const auto begin = reinterpret_cast<std::uintptr_t>(data);
   const auto first = ceil_div(begin, kHugePage) * kHugePage;
-  const auto last = (begin + elements * float_bytes(dense.type)) / kHugePage * kHugePage;
-  if (dense.data && last > first)
-    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  const auto last = (begin + bytes) / kHugePage * kHugePage;
+  if (data && last > first) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+}
+
+inline void prefer_huge_pages(const Matrix& dense, int64_t elements) {
+  prefer_huge_pages(dense.data, elements * float_bytes(dense.type));
 }
 
 }  // namespace onednn_ops::cpu

@@ -1,5 +1,6 @@
 """The `cpu` backend: SIMD kernels for the best instruction set that this processor has."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 
@@ -24,6 +25,12 @@ def variants() -> tuple[str, ...]:
         for name, needed in VARIANTS.items()
         if needed <= level and library.path_of(f"cpu_{name}").exists()
     )
+
+
+def prefer_huge_pages(result: Tensor) -> None:
+    """As the kernels do for their own results."""
+    advise = library.load("cpu_baseline").functions.onednn_ops_prefer_huge_pages
+    advise(ctypes.c_void_p(result.data_ptr()), ctypes.c_int64(result.nbytes))
 
 
 def runner(problems: Sequence[Problem], locate: Locate, engine: str) -> Runner:

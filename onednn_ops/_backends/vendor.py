@@ -1,30 +1,57 @@
-"""The cases in which `auto` hands a float product whose epilogue is at most a bias to torch.
+"""The cases in which `auto` hands a float product to torch.
 
-- On a CPU with AMX, large bf16 products: our kernels multiply in float32 vectors.
+The epilogue is at most a bias, or on a CPU an activation that torch applies without a second
+rounding.
+
+- On a CPU with AMX or AVX-512 BF16, large bf16 products: our kernels multiply in float32 vectors.
 - On CUDA, dense products that only the portable engine could run.
 - On XPU, dense products, until `bench --tune` has shown ours ahead on that card.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import sycl, tuning
+from .._eltwise import resolve
+from . import cpu, sycl, tuning
 from .buffers import Buffers, Runner, tensors_of
 from .problems import Problem, Product, Ragged
+from .reference.eltwise import split
 from .reference.product import dense_products, finish
 
 # The mean rows of a group from which torch was measured to be faster; see docs/performance.md.
 _LARGE_GROUP = {Ragged.NONE: 32, Ragged.ROWS: 32, Ragged.DEPTH: 128}
 _LARGE_MATRIX = 256 * 256  # below this, the loop's own cost would undo the gain
+# A dense weight of this size is worth handing over as soon as our kernel would have to pack it.
+_HUGE_MATRIX, _STREAMED_ROWS = 1024 * 1024, 12
+
+# The post-op and its algorithm in torch's fused linear. Its ReLU is of no use, as it drops NaN.
+_POST_OPS = {
+    resolve(name, None, None): post_op
+    for name, post_op in {
+        "gelu": ("gelu", "none"),
+        "gelu_tanh": ("gelu", "tanh"),
+        "silu": ("swish", ""),
+        "sigmoid": ("sigmoid", ""),
+        "tanh": ("tanh", ""),
+    }.items()
+}
+_RELU = resolve("relu", None, None)  # the same before a rounding as after it
+_SILU = resolve("silu", None, None)
 
 
 @functools.cache
 def _has_matrix_hardware() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
+    """Whether torch multiplies bf16 as it is. ONEDNN_MAX_CPU_ISA may forbid that."""
+    return (
+        torch.backends.mkldnn.is_available()
+        and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def _is_faster_on_cpu(p: Product) -> bool:
@@ -33,6 +60,8 @@ def _is_faster_on_cpu(p: Product) -> bool:
     ):
         return False
     if p.offsets is None:
+        if min(p.out.shape[-2:]) > _STREAMED_ROWS and p.b.shape[-2:].numel() >= _HUGE_MATRIX:
+            return True
         # A weight's gradient is thin in its depth, so the smallest side stands for the rows.
         rows, *matrix = sorted((*p.out.shape[-2:], p.a.shape[-1]))
         return rows >= _LARGE_GROUP[p.ragged] and matrix[0] * matrix[1] >= _LARGE_MATRIX
@@ -51,12 +80,28 @@ def _is_faster_on_gpu(p: Product, device: torch.device) -> bool:
     return engine == "portable" or p.a.dtype == torch.float32
 
 
+def _is_one_row(bias: Tensor) -> bool:
+    return bias.shape[-2] == 1 or not bias.stride(-2)
+
+
+def _rounds_once(p: Product, device: torch.device) -> bool:
+    if not p.activation[0]:
+        return True
+    if device.type != "cpu":
+        return False
+    # The fused linear is slow on a weight with gaps.
+    dense_weight = p.b.stride()[-2:] in ((p.b.shape[-1], 1), (1, p.b.shape[-2]))
+    is_linear = p.a.dim() == 2 and dense_weight and (p.bias is None or _is_one_row(p.bias))
+    return p.activation == _RELU or (p.activation in _POST_OPS and is_linear)
+
+
 def is_faster(p: Problem, device: torch.device) -> bool:
     if not isinstance(p, Product) or p.residual is not None:
         return False
+    if any(t is not None and t.dtype != p.a.dtype for t in (p.out, p.b, p.bias)):
+        return False
     # Only an MoE layer gathers, and it may round its pre-activation.
-    rounds_twice = p.activation[0] and p.a_rows is None
-    if rounds_twice or any(t is not None and t.dtype != p.a.dtype for t in (p.out, p.b, p.bias)):
+    if p.a_rows is None and not _rounds_once(p, device):
         return False
     if device.type == "cpu":
         return _is_faster_on_cpu(p)
@@ -69,24 +114,50 @@ def _call_for(p: Product) -> tuple[Callable[..., Tensor], list[Tensor]]:
         return torch.mm if p.a.dim() == 2 else torch.bmm, [p.a, p.b]
     if p.a.dim() == 3:
         return torch.baddbmm, [p.bias, p.a, p.b]
-    one_row = len(p.bias) == 1 or not p.bias.stride(0)  # torch fuses only a 1-D bias
-    return torch.addmm, [p.bias[0] if one_row else p.bias, p.a, p.b]
+    # torch fuses only a 1-D bias.
+    return torch.addmm, [p.bias[0] if _is_one_row(p.bias) else p.bias, p.a, p.b]
+
+
+def _fused_linear(p: Product) -> Tensor:
+    post_op, algorithm = _POST_OPS[p.activation]
+    bias = None if p.bias is None else p.bias[0].contiguous()
+    return torch.ops.mkldnn._linear_pointwise(p.a, p.b.T, bias, post_op, [], algorithm)
+
+
+def _gate(p: Product, value: Tensor) -> None:
+    """SwiGLU takes a third of the passes over memory that the general gate does."""
+    if p.activation != _SILU or p.gate[0] == "none" or p.gate[1:] != (math.inf, 0):
+        finish(p._replace(pre_activation=None), value.float())
+        return
+    g, u = split(value, p.gate)
+    p.out.copy_(torch.nn.functional.silu(g.float(), inplace=True).mul_(u.float()))
 
 
 def solve(problem: Product) -> None:
+    for result in problem.out, problem.pre_activation:
+        if result is not None and result.is_cpu:
+            cpu.prefer_huge_pages(result)
     for p in dense_products(problem):
         function, arguments = _call_for(p)
-        if problem.a_rows is None:
+        if problem.a_rows is not None:
+            _gate(p, function(*arguments, out=p.pre_activation))
+        elif not p.activation[0]:
             function(*arguments, out=p.out)
+        elif p.activation == _RELU:
+            value = p.out if p.pre_activation is None else p.pre_activation
+            torch.clamp(function(*arguments, out=value), min=0, out=p.out)
         else:
-            finish(p, function(*arguments).float())
+            p.out.copy_(_fused_linear(p))
+            if p.pre_activation is not None:  # two of torch's products take no longer than ours
+                function(*arguments, out=p.pre_activation)
 
 
 def runner(problems: Sequence[Any], buffers: Buffers) -> Runner:
     """Dense products may be small, so all that can be is settled before they run."""
     calls = []
     for p in problems:
-        if p.offsets is not None or any(t.storage_offset() for t in tensors_of(p).values()):
+        is_one_call = p.offsets is None and not p.activation[0]
+        if not is_one_call or any(t.storage_offset() for t in tensors_of(p).values()):
             return buffers.in_torch(problems, solve)
         function, arguments = _call_for(p)
         views = [(buffers.locate(t)[0], tuple(t.shape), t.stride()) for t in (p.out, *arguments)]
@@ -97,6 +168,8 @@ def runner(problems: Sequence[Any], buffers: Buffers) -> Runner:
         with torch._C._AutoDispatchBelowADInplaceOrView():
             for function, views in calls:
                 out, *arguments = [real[i].as_strided(shape, steps) for i, shape, steps in views]
+                if out.is_cpu:
+                    cpu.prefer_huge_pages(out)
                 function(*arguments, out=out)
         return "torch"
 

@@ -30,7 +30,8 @@ def dense_products(p: Product) -> Iterator[Product]:
     for group, part in enumerate(parts):
         where = part if by_rows else group
         if by_rows:
-            a, b = p.a[part if p.a_rows is None else p.a_rows[part]], p.b[group]
+            a = p.a[part] if p.a_rows is None else p.a.index_select(0, p.a_rows[part])
+            b = p.b[group]
         else:
             a, b = p.a[:, part], p.b[part]
         kept = None if p.pre_activation is None else p.pre_activation[where]
