@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/prelu_integers.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/runs.hpp"
 
@@ -155,6 +156,10 @@ void run(const Prelu& p, int threads) {
   const int64_t elements = p.groups * p.rows * p.cols;
   prefer_huge_pages(p.out, elements);
   if (elements < kSerialWork) threads = 1;
+  if (has_integers(p))
+    return share_runs(
+        threads, p.groups * p.rows, p.cols, 1,
+        [&](int64_t line, int64_t col, auto length) { prelu_integers<length>(p, line, col); });
   const Tiling tiling(p);
   const int64_t tiles = p.chunks * tiling.blocks * tiling.strips;
   const int64_t per_task = ceil_div(kTaskElements, ceil_div(elements, tiles));

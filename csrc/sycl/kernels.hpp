@@ -5,5 +5,6 @@
 #include "sycl/portable/decode.hpp"
 #include "sycl/portable/tiled.hpp"
 #include "sycl/prelu.hpp"
+#include "sycl/prelu_integers.hpp"
 #include "sycl/quantize.hpp"
 #include "sycl/route.hpp"

@@ -5,6 +5,7 @@
 
 #include "common/access.hpp"
 #include "sycl/launch.hpp"
+#include "sycl/prelu_integers_plan.hpp"
 
 namespace onednn_ops::gpu {
 
@@ -86,6 +87,7 @@ void launch_prelu(Launcher& launcher, const Prelu& p) {
 
 template <class Launcher>
 void plan(Launcher& launcher, const Prelu& p) {
+  if (has_integers(p)) return launch_prelu_integers(launcher, p);
   const char* e = getenv("PV");
   const int v = e ? atoi(e) : 2;                                                 // TUNE
   if constexpr (Launcher::kCuda) {                                               // TUNE

@@ -10,11 +10,10 @@ from .._backends.problems import Operand
 from .._formats import E4M3, E5M2, FORMATS
 from .._qtensor import PARTS, QTensor, from_parts, take_apart
 from . import checks
-from .checks import FLOATS
+from .checks import FLOATS, INTEGERS
 from .quantize import as_qtensor, new_blocks
 
 BYTES = (torch.int8, torch.uint8, E4M3, E5M2)
-_INTEGERS = (torch.int8, torch.uint8, torch.int32)
 _OUT_FORMATS = tuple(name for name, known in FORMATS.items() if known.microscaled)
 WIDTH = len(PARTS) + 1  # an operand's tensors, and its layout
 _FLOAT_SET = frozenset((*FLOATS, None))
@@ -66,7 +65,7 @@ def from_keywords(name: str, data: Tensor, keywords: dict[str, Any]) -> Operand:
 def default_dtype(a: Operand, b: Operand) -> torch.dtype:
     def is_bare_integer(operand: Operand) -> bool:
         data, scale, _, tensor_scale, _ = take_apart(operand)
-        return data.dtype in _INTEGERS and scale is None and tensor_scale is None
+        return data.dtype in INTEGERS and scale is None and tensor_scale is None
 
     first, second = data_of(a).dtype, data_of(b).dtype
     if first in FLOATS:
@@ -169,7 +168,8 @@ def check_frozen(**inputs: Operand | None) -> None:
 
 
 def check_float_result(out_dtype: torch.dtype | None, out_format: str | None) -> None:
-    if out_format is not None or out_dtype not in _FLOAT_SET:
+    """A type that no result can have is left to the plan, which says so."""
+    if out_format is not None or out_dtype in (*BYTES, *INTEGERS):
         raise RuntimeError(
             f"an input requires grad, but no gradient passes through a result in "
             f"{out_format or out_dtype}: ask for a float one, or use torch.no_grad()"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, prelu_native
+from . import checks, operands, prelu_native
 from .registry import autocast, composite, needs_autograd
 
 _Gradients = tuple[Tensor | None, ...]
@@ -67,6 +67,7 @@ class _PreluBackward(torch.autograd.Function):
 def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     (x,) = autocast(x)
     if needs_autograd(x, weight):
+        operands.check_float_result(x.dtype, None)
         return _Prelu.apply(x, weight)
     return prelu_native.forward(x, weight)[0]
 
@@ -81,9 +82,10 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
     """`x` where it is above 0, and `x * weight` elsewhere.
 
     Args:
-        x: Any shape; float32, bfloat16, float16 or float64.
+        x: Any shape; float32, bfloat16, float16 or float64. int8, uint8 and int32 have no
+            gradient, and their products are rounded and saturated.
         weight: One value; `[C]`, for dimension 1 of x; or of x's rank, with each size x's or 1.
-            It may be float32 beside 16-bit data.
+            It may be float32 beside 16-bit data, and any of these but float64 beside integers.
 
     Returns:
         A tensor of x's shape, type and memory order.

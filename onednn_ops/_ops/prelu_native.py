@@ -46,9 +46,10 @@ def aligned(weight: Tensor, rank: int) -> Tensor:
     return weight.view([weight.numel() if dim == 1 else 1 for dim in range(rank)])
 
 
-def _check(x: Tensor, weight: Tensor) -> None:
-    checks.check_dtype("x", x.dtype, checks.FLOATS)
-    checks.check_dtype("weight", weight.dtype, checks.floats_beside(x.dtype))
+def _check(x: Tensor, weight: Tensor, integers: Sequence[torch.dtype] = ()) -> None:
+    checks.check_dtype("x", x.dtype, (*checks.FLOATS, *integers))
+    slopes = (*checks.floats_beside(x.dtype), *(integers if x.dtype in integers else ()))
+    checks.check_dtype("weight", weight.dtype, slopes)
     if weight.dim() == x.dim():
         pairs = zip(weight.shape, x.shape, strict=True)
         fits = all(size == full or size == 1 for size, full in pairs)
@@ -142,9 +143,11 @@ def _steps(tensors: _Tensors) -> Iterator[Problem]:
 
 @native("_prelu(Tensor x, Tensor weight) -> Tensor[]", "prelu")
 def forward(x: Tensor, weight: Tensor) -> Plan:
-    _check(x, weight)
+    _check(x, weight, checks.INTEGERS)
     out = torch.empty_like(x)
     yield [out]
+    if not weight.is_floating_point():
+        weight = yield from copied(weight, torch.float32)
     yield from _steps(_Tensors(x, aligned(weight, x.dim()), None, out, None))
 
 

@@ -4,6 +4,7 @@ import torch
 
 from ..problems import Prelu
 from .base import solve, wide
+from .recipes import narrow
 
 
 @solve.register
@@ -12,7 +13,10 @@ def _prelu(p: Prelu) -> None:
     if p.scaled is not None:
         # One product needs no more than the float32 that the kernels use.
         slopes = p.weight.to(torch.promote_types(p.weight.dtype, torch.float32))
-        p.scaled.copy_(torch.where(positive, value, value * slopes))
+        products = value * slopes
+        if not value.is_floating_point():
+            products = narrow(products, value.dtype)
+        p.scaled.copy_(torch.where(positive, value, products))
     if p.sums is not None:
         terms = torch.where(positive, 0, wide(value) * p.x)
         p.sums.zero_()[:, :, :, :1] = terms.sum_to_size(p.weight.shape)
