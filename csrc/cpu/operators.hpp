@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/access.hpp"
+#include "common/numbers.hpp"
 #include "common/tiles.hpp"
 
 namespace onednn_ops::cpu {
@@ -26,7 +26,7 @@ inline void prefer_huge_pages(const Matrix& dense, int64_t elements) {
   constexpr std::uintptr_t kHugePage = 2 << 20;
   const auto begin = reinterpret_cast<std::uintptr_t>(dense.data);
   const auto first = ceil_div(begin, kHugePage) * kHugePage;
-  const auto last = (begin + elements * float_bytes(dense.type)) / kHugePage * kHugePage;
+  const auto last = (begin + elements * bits_of(dense.type) / 8) / kHugePage * kHugePage;
   if (dense.data && last > first)
     madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }

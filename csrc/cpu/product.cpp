@@ -29,7 +29,7 @@ Scratch& thread_scratch() {
 
 void store_empty_sums(const Product& p, const CpuTile& tile) {
   for (int row = 0; row < tile.rows; ++row) {
-    if (!has_epilogue(p)) {
+    if (!has_epilogue(p) && !p.low_precision) {
       std::memset(address_of(p.out, offset_of(p.out, tile.group, tile.row + row, tile.col)), 0,
                   tile.cols * float_bytes(p.out.type));
       continue;
@@ -44,7 +44,9 @@ void store_empty_sums(const Product& p, const CpuTile& tile) {
 void compute(const Product& p, const CpuTile& tile) {
   if (tile.depth == 0) return store_empty_sums(p, tile);
   Scratch& scratch = thread_scratch();
-  if (streaming::suits(p, tile))
+  if (p.low_precision)
+    multiply_any(p, tile, scratch.sums);
+  else if (streaming::suits(p, tile))
     streaming::multiply(p, tile, scratch.streaming, scratch.sums);
   else
     blocked::multiply(p, tile, scratch.blocked, scratch.sums);
