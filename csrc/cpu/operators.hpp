@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/access.hpp"
+#include "common/numbers.hpp"
 #include "common/tiles.hpp"
 
 namespace onednn_ops::cpu {
@@ -31,7 +31,7 @@ inline void prefer_huge_pages(void* data, int64_t bytes) {
 }
 
 inline void prefer_huge_pages(const Matrix& dense, int64_t elements) {
-  prefer_huge_pages(dense.data, elements * float_bytes(dense.type));
+  prefer_huge_pages(dense.data, elements * bits_of(dense.type) / 8);
 }
 
 }  // namespace onednn_ops::cpu
