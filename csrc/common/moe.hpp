@@ -14,15 +14,12 @@ ONEDNN_OPS_INLINE int32_t expert_of(const Route& p, int32_t token, int32_t choic
   return id >= 0 && id < p.experts ? id : kSkipped;
 }
 
-// Past the last row, that one is copied again.
-template <int N, class Runs = AnyRuns, int Rows = 1>
-ONEDNN_OPS_INLINE void gather_run(const Gather& p, int64_t first, int64_t col) {
+template <int N, class Runs = AnyRuns>
+ONEDNN_OPS_INLINE void gather_run(const Gather& p, int64_t row, int64_t col) {
   const int count = lesser<int64_t>(N, p.cols - col);
-  float values[Rows][N];
-#pragma GCC unroll 4
-  for (int i = 0; i < Rows; ++i) Runs::load(p.in, p.in_rows[lesser(first + i, p.rows - 1)], col, count, values[i]);
-#pragma GCC unroll 4
-  for (int i = 0; i < Rows; ++i) Runs::store(p.out, lesser(first + i, p.rows - 1), col, count, values[i]);
+  float values[N];
+  Runs::load(p.in, p.in_rows[row], col, count, values);
+  Runs::store(p.out, row, col, count, values);
 }
 
 // Adds `Slots` of a token's rows. A skipped slot reads row 0, so that no load waits on a branch.

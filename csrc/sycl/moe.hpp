@@ -12,12 +12,10 @@ struct GatherKernel {
   using S = RunShape;
   Gather p;
 
-  ONEDNN_OPS_RUN_KERNEL(5) void operator()(sycl::nd_item<1> item) const {
-    // Several rows at once, since each load waits for its row's number.
-    const auto gather = [&](int64_t batch, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-      gather_run<S::kRun, Runs, kGatheredAtOnce>(p, batch * kGatheredAtOnce, col);
-    };
-    for_each_run(item, ceil_div(p.rows, kGatheredAtOnce), p.cols, gather);
+  ONEDNN_OPS_RUN_KERNEL(8) void operator()(sycl::nd_item<1> item) const {
+    for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+      gather_run<S::kRun, Runs>(p, row, col);
+    });
   }
 };
 
@@ -40,7 +38,7 @@ struct CombineKernel {
   using S = RunShape;
   Combine p;
 
-  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_RUN_KERNEL(3) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.tokens, p.cols, [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
       combine_run<S::kRun, Runs>(p, token, col);
     });
@@ -52,7 +50,7 @@ struct GateBackwardKernel {
   using S = RunShape;
   GateBackward p;
 
-  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_RUN_KERNEL(2) void operator()(sycl::nd_item<1> item) const {
     const sycl::sub_group lanes = item.get_sub_group();
     const int first = lanes.get_local_linear_id() * S::kRun;
     const int step = lanes.get_local_linear_range() * S::kRun;

@@ -14,8 +14,6 @@ struct CombineKernel;
 template <class Runs>
 struct GateBackwardKernel;
 
-inline constexpr int kGatheredAtOnce = 4;
-
 struct RouteShape {
   // More experts than local memory holds counters for are taken a window at a time.
   static constexpr int kWorkItems = 256, kWindow = 1024;
@@ -30,8 +28,8 @@ void plan(Launcher& launcher, const Route& p) {
 
 template <class Launcher>
 void plan(Launcher& launcher, const Gather& p) {
-  if (!p.in_rows) return launcher.template launch<ExpandKernel>(p, grid_for_runs(launcher, p.rows, p.cols));
-  const Grid grid = grid_for_runs(launcher, ceil_div(p.rows, kGatheredAtOnce), p.cols);
+  const Grid grid = grid_for_runs(launcher, p.rows, p.cols);
+  if (!p.in_rows) return launcher.template launch<ExpandKernel>(p, grid);
   launch_on_runs<GatherKernel>(launcher, p, grid, {p.in, p.out});
 }
 

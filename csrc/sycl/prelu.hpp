@@ -6,13 +6,13 @@
 
 namespace onednn_ops::gpu {
 
-template <bool Backward, bool IsPacked, int V>
+template <bool Backward, bool IsPacked>
 struct PreluKernel {
   using S = PreluShape;
   using Packed = uint32_t __attribute__((ext_vector_type(S::kPackedBytes / 4)));
   using Sums = float[S::kLongestRun];
   // Runs that a work-item loads before it uses the first.
-  static constexpr int kInFlight = V;
+  static constexpr int kInFlight = 2;
   PreluParams q;
 
   // Where a work-item is in its tile, and how many turns remain from there.

@@ -1,6 +1,5 @@
 // Deals PReLU's tiles to teams of work-items, and launches it.
 #pragma once
-#include <cstdlib>  //TUNE
 #include <initializer_list>
 
 #include "common/access.hpp"
@@ -9,7 +8,7 @@
 
 namespace onednn_ops::gpu {
 
-template <bool Backward, bool IsPacked, int V>
+template <bool Backward, bool IsPacked>
 struct PreluKernel;
 
 struct PreluShape {
@@ -68,7 +67,7 @@ inline PreluParams prelu_params(const Prelu& p, bool packed) {
   return q;
 }
 
-template <bool IsPacked, int V, class Launcher>
+template <bool IsPacked, class Launcher>
 void launch_prelu(Launcher& launcher, const Prelu& p) {
   // A loop over tiles in the kernel would hold a third more registers. SYCL counts work-items in
   // 31 bits, so a vast problem takes several launches.
@@ -79,25 +78,19 @@ void launch_prelu(Launcher& launcher, const Prelu& p) {
     const Grid grid{int(lesser(ceil_div(tiles - q.first_tile, q.teams), kMostGroups)),
                     PreluShape::kWorkItems};
     if (p.grad.data)
-      launcher.template launch<PreluKernel<true, IsPacked, V>>(q, grid);
+      launcher.template launch<PreluKernel<true, IsPacked>>(q, grid);
     else
-      launcher.template launch<PreluKernel<false, IsPacked, V>>(q, grid);
+      launcher.template launch<PreluKernel<false, IsPacked>>(q, grid);
   }
 }
 
 template <class Launcher>
 void plan(Launcher& launcher, const Prelu& p) {
   if (has_integers(p)) return launch_prelu_integers(launcher, p);
-  const char* e = getenv("PV");
-  const int v = e ? atoi(e) : 2;                                                 // TUNE
-  if constexpr (Launcher::kCuda) {                                               // TUNE
-    if (v == 1 && has_whole_runs(p)) return launch_prelu<true, 1>(launcher, p);  // TUNE
-    if (v == 4 && has_whole_runs(p)) return launch_prelu<true, 4>(launcher, p);  // TUNE
-  }  // TUNE
   if (has_whole_runs(p))
-    launch_prelu<true, 2>(launcher, p);
+    launch_prelu<true>(launcher, p);
   else
-    launch_prelu<false, 2>(launcher, p);
+    launch_prelu<false>(launcher, p);
 }
 
 }  // namespace onednn_ops::gpu

@@ -20,6 +20,8 @@ from .problems import Gather, Operand, Problem, Product, Route, with_dense_lines
 
 # From this many results on, a product has enough tiles for work-groups to claim them as they go.
 _CLAIM_TILES_FROM = 1 << 22
+# Gathering slows Hopper's loads by a tenth, which from this many rows and columns exceeds a copy.
+_COPY_ROWS_FROM = 4096
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.
 _CHUNK_SLOTS, _MOST_CHUNKS = 512, 64
 
@@ -118,7 +120,9 @@ def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
     a = p.a
     if p.a_rows is not None:
         assert isinstance(a, Tensor)
-        if engine in XMX_ENGINES or a.stride(1) != 1 or a.shape[1] % 8 or low_precision:
+        can_gather = engine == "hopper" and a.stride(1) == 1 and a.shape[1] % 8 == 0
+        is_large = min(len(p.a_rows), p.b.shape[-1]) >= _COPY_ROWS_FROM
+        if not can_gather or is_large or low_precision:
             a = a.new_empty(len(p.a_rows), a.shape[1])
             yield Gather(a, p.a, p.a_rows)
             p = p._replace(a_rows=None)

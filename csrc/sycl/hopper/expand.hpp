@@ -1,157 +1,125 @@
 // Turns a block of b, as it is stored, into wgmma's first operand in a warp group's registers.
-//
-// A warp has 16 of the block's columns, and lane 4 g + t has two of them. Of each 16 of k it has
-// 2t, 2t + 1, 2t + 8 and 2t + 9. It reads those as four pairs, whose two elements are neighbours in
-// memory and share their scale.
+// block_values.hpp says which elements a lane has.
 #pragma once
-#include "common/scaling.hpp"
-#include "sycl/hopper/ptx.hpp"
-#include "sycl/hopper/shapes.hpp"
+#include "sycl/hopper/block_values.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
-// Within the warp's 16.
-template <bool DenseK>
-ONEDNN_OPS_INLINE int column_of(int lane, int which) {
-  return DenseK ? lane / 4 + 8 * which : lane / 4 * 2 + which;
-}
+using Fragments = uint32_t[kSlices][4];
 
-// A warp's scales or zero points for kLine of k. Each lane loads two, a step ahead of their use.
-template <bool DenseK>
-class BlockValues {
- public:
-  ONEDNN_OPS_INLINE BlockValues(const Blocks& blocks, const Product& p, int group, int warp_col,
-                                int lane)
-      : blocks_(blocks) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int col = lesser<int>(warp_col + (DenseK ? column_of<true>(lane, i) : 0), p.n - 1);
-      starts_[i] = !blocks.values.data ? 0 : offset_of(blocks, group, 0, col);
-    }
-  }
+// How scales and zero points are applied. In pairs of bfloat16 takes a third fewer instructions,
+// and rounds alike where they are exact in that type.
+enum class Scaled { kNot, kInPairs, kInFloats };
 
-  // The plan lets through only blocks whose size along k is a power of two.
-  ONEDNN_OPS_INLINE void load(int k, int last_k, int lane) {
-    const Matrix& values = blocks_.values;
-    if (!values.data) return;
-    const int shift = lesser(__builtin_ctzll(blocks_.rows), 31), bits = bits_of(values.type);
-    const auto load_as = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t at = lesser(k + (DenseK ? lane % 4 * 16 : lane + 32 * i), last_k) >> shift;
-        bits_[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) + starts_[i] +
-                                   at * uint32_t(values.row_stride));
-      }
-    };
-    bits == 8 ? load_as(uint8_t{}) : bits == 16 ? load_as(uint16_t{}) : load_as(uint32_t{});
-  }
-
-  ONEDNN_OPS_INLINE void widen_to(float (&values)[2], float absent) const {
-    values[0] = values[1] = absent;
-    if (blocks_.values.data) widen_bits(blocks_.values.type, bits_, values);
-  }
-
-  // The value for a slice's pair, from the lane that holds it.
-  ONEDNN_OPS_INLINE static float pick(const float (&values)[2], int lane, int slice, int pair) {
-    if (DenseK) return ptx::from_lane(values[pair % 2], lane / 4 * 4 + slice);
-    return ptx::from_lane(values[slice / 2], slice % 2 * 16 + pair / 2 * 8 + lane % 4 * 2 + pair % 2);
-  }
-
- private:
-  const Blocks& blocks_;
-  uint32_t starts_[2], bits_[2] = {};
-};
-
-// A pair's bits as two floats. An integer comes with kIntegerBias added, which costs no conversion.
-inline constexpr float kIntegerBias = 0x1p23f;
-
-template <int32_t Stored>
-ONEDNN_OPS_INLINE void widen_pair(uint32_t pair, float (&values)[2]) {
-  constexpr int kBits = bits_of(Stored);
-  using Half = std::conditional_t<Stored == kBFloat16, BFloat16, Float16>;
-  if constexpr (Stored == kUInt4 || Stored == kUInt8) {
-    values[0] = bit_cast<float>(bit_cast<uint32_t>(kIntegerBias) | (pair & ((1 << kBits) - 1)));
-    values[1] = bit_cast<float>(bit_cast<uint32_t>(kIntegerBias) + (pair >> kBits));
-  } else {
-    if (Stored == kFloat8E4M3) pair = ptx::e4m3_to_halves(pair);
-    if (Stored == kFloat8E5M2) pair = (pair & 0xff) << 8 | (pair & 0xff00) << 16;
-    // In float16's lowest exponents, the codes stand for 2^-14 of their values.
-    if (Stored == kFloat4E2M1)
-      pair = ptx::multiply_halves((pair * (0x1001 << 9) & 0x0e000e00) | (pair * (0x1001 << 12) & 0x80008000), 0x74007400);
-    values[0] = widen(Half{uint16_t(pair)}), values[1] = widen(Half{uint16_t(pair >> 16)});
-  }
-}
-
-template <int32_t Type, bool DenseK>
+// int8 goes as uint8: with its top bit flipped, it has a zero point of 128.
+template <int32_t Type, bool DenseK, int32_t Stored, Scaled How>
 struct Expansion {
-  static constexpr int kSlices = kLine / 16;
-  using Values = BlockValues<DenseK>;
-  uint32_t fragments[kSlices][4];
+  static constexpr int kBits = bits_of(Stored);
+  static constexpr bool kInteger = Stored == kUInt4 || Stored == kUInt8, kScaled = How != Scaled::kNot;
+  // An integer is widened with this added, which takes no conversion.
+  static constexpr float kBias = 0x1p23f;
+  const bool is_signed;
+
+  ONEDNN_OPS_INLINE static float scale_entry(float scale) {
+    return How == Scaled::kInPairs ? bit_cast<float>(narrow_pair(scale, scale, BFloat16{})) : scale;
+  }
+  ONEDNN_OPS_INLINE float zero_point_entry(float zero_point) const {
+    return How == Scaled::kInPairs ? scale_entry(zero_point) : kBias + (flip() ? 128 : 0) + zero_point;
+  }
 
   // `block` is a local address, and `warp` counts within the warp group.
-  template <int MostBits>
-  ONEDNN_OPS_INLINE void expand(int32_t stored, uint32_t block, int warp, int lane,
-                                const float (&scales)[2], const float (&zero_points)[2]) {
-    const auto as = [&](auto kind) ONEDNN_OPS_INLINE_LAMBDA { expand_as<kind>(block, warp, lane, scales, zero_points, stored == kInt8); };
-    if (stored == kUInt4)
-      as(std::integral_constant<int32_t, kUInt4>{});
-    else if (stored == kFloat4E2M1)
-      as(std::integral_constant<int32_t, kFloat4E2M1>{});
-    else if (stored == kFloat8E4M3)
-      as(std::integral_constant<int32_t, kFloat8E4M3>{});
-    else if (stored == kFloat8E5M2)
-      as(std::integral_constant<int32_t, kFloat8E5M2>{});
-    else if (MostBits == 16 && stored == Type)
-      as(std::integral_constant<int32_t, Type>{});
-    else
-      as(std::integral_constant<int32_t, kUInt8>{});
+  ONEDNN_OPS_INLINE void operator()(uint32_t block, int warp, int lane, const float (&scales)[kPairs],
+                                    const float (&zero_points)[kPairs], Fragments& fragments) const {
+    const uint32_t col = 16 * warp + column_of<DenseK>(lane, 0), k = lane % 4 * 2;
+    const uint32_t start = block + (DenseK ? swizzled(col, k) : swizzled(k, col));
+    uint32_t pairs[kPairs];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const uint32_t place = DenseK ? swizzled(i % 2 * 8, i / 2 * 8) : swizzled(i / 2 * 8 + i % 2, 0);
+      pairs[i] = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70));
+    }
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if constexpr (How == Scaled::kInPairs)
+        pairs[i] = in_pairs(pairs[i], bit_cast<uint32_t>(scales[i]), bit_cast<uint32_t>(zero_points[i]));
+      else if constexpr (Stored != Type)
+        pairs[i] = in_floats(pairs[i], kScaled ? scales[i] : 1, kScaled ? zero_points[i] : zero_point_entry(0));
+    }
+    // wgmma's pairs lie along k.
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      fragments[i / 4][i % 4] = DenseK ? pairs[i] : __nvvm_prmt(pairs[i & ~1], pairs[i | 1], i % 2 ? 0x7632 : 0x5410);
   }
 
  private:
+  ONEDNN_OPS_INLINE uint32_t flip() const { return Stored == kUInt8 && is_signed ? 0x80 : 0; }
+
   // The place of an element of a line, in TMA's swizzle. It is linear in the bits of both.
-  template <int Bits>
   ONEDNN_OPS_INLINE static constexpr uint32_t swizzled(uint32_t line, uint32_t element) {
-    const uint32_t offset = (line * kLine + element) * Bits / 8;
-    return offset ^ (offset >> 7 & (Bits / 2 - 1)) << 4;
+    const uint32_t offset = (line * kLine + element) * kBits / 8;
+    return offset ^ (offset >> 7 & (kBits / 2 - 1)) << 4;
   }
 
-  // Flipping the top bit makes an int8 a uint8 with a zero point of 128.
-  template <int32_t Stored>
-  ONEDNN_OPS_INLINE void expand_as(uint32_t block, int warp, int lane, const float (&scales)[2],
-                                   const float (&zero_points)[2], bool is_signed) {
-    constexpr int kBits = bits_of(Stored);
-    constexpr bool kInteger = Stored == kUInt4 || Stored == kUInt8;
-    const uint32_t col = 16 * warp + column_of<DenseK>(lane, 0), k = lane % 4 * 2;
-    const uint32_t start = block + (DenseK ? swizzled<kBits>(col, k) : swizzled<kBits>(k, col));
-    const uint32_t flip = Stored == kUInt8 && is_signed ? 0x8080 : 0;
-    const float bias = kIntegerBias + (flip ? 128 : 0);
-    const float offsets[2] = {bias + zero_points[0], bias + zero_points[1]};
+  // Two e2m1 codes, in the lowest exponents of a 16-bit type.
+  template <int MantissaBits>
+  ONEDNN_OPS_INLINE static uint32_t spread_e2m1(uint32_t byte) {
+    constexpr int kShift = MantissaBits - 1;
+    return ptx::mask_into(byte * (0x1001 << kShift), 0x70007 << kShift, byte * (0x1001 << 12) & 0x80008000);
+  }
 
-    uint32_t pairs[kSlices][4];
-#pragma unroll
-    for (int i = 0; i < kSlices * 4; ++i) {
-      const uint32_t place = DenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
-      pairs[i / 4][i % 4] = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70)) ^ flip;
+  ONEDNN_OPS_INLINE static uint32_t in_pairs(uint32_t byte, uint32_t scale, uint32_t zero_point) {
+    constexpr uint32_t k128 = 0x43004300, k2To126 = 0x7e807e80;
+    const uint32_t values =
+        kInteger ? ptx::subtract_pairs(ptx::subtract_pairs(ptx::mask_into(byte * 0x1001, 0xf000f, k128), k128), zero_point)
+                 : ptx::multiply_pairs(spread_e2m1<7>(byte), k2To126);
+    return ptx::multiply_pairs(values, scale);
+  }
+
+  ONEDNN_OPS_INLINE uint32_t in_floats(uint32_t pair, float scale, float zero_point) const {
+    float low, high;
+    if constexpr (kInteger) {
+      const uint32_t bias = bit_cast<uint32_t>(kBias) | flip();
+      low = bit_cast<float>((pair & ((1 << kBits) - 1)) ^ bias) - zero_point;
+      high = bit_cast<float>(pair >> kBits ^ bias) - zero_point;
+    } else {
+      if (Stored == kFloat8E4M3) pair = ptx::e4m3_to_halves(pair);
+      if (Stored == kFloat8E5M2) pair = __nvvm_prmt(pair, 0, 0x1404);
+      if (Stored == kFloat4E2M1) pair = spread_e2m1<10>(pair);
+      const float unit = Stored == kFloat4E2M1 ? 0x1p14f : 1.f;
+      low = widen(Float16{uint16_t(pair)}) * unit, high = widen(Float16{uint16_t(pair >> 16)}) * unit;
     }
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      float values[4][2], scale[4], offset[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const bool same = DenseK && i >= 2;  // the same column, 8 further along k
-        scale[i] = same ? scale[i % 2] : kBits == 16 ? 1.f : Values::pick(scales, lane, slice, i);
-        offset[i] = same ? offset[i % 2] : kInteger ? Values::pick(offsets, lane, slice, i) : 0.f;
-        widen_pair<Stored>(pairs[slice][i], values[i]);
-#pragma unroll
-        for (float& value : values[i]) value = (value - offset[i]) * scale[i];
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        fragments[slice][i] =
-            DenseK ? narrow_pair(values[i][0], values[i][1], Element<Type>{})
-                   : narrow_pair(values[i / 2 * 2][i % 2], values[i / 2 * 2 + 1][i % 2], Element<Type>{});
-    }
+    return narrow_pair(low * scale, high * scale, Element<Type>{});
   }
 };
+
+// Calls `body(expansion)`, so that the loop in it has no choice left to make.
+template <int32_t Type, bool DenseK, int MostBits, class Body>
+ONEDNN_OPS_INLINE void with_expansion(const Product& p, Body body) {
+  const Matrix &scale = p.b_scaling.scale.values, &zero_point = p.b_scaling.zero_point.values;
+  const bool scaled = is_scaled(p.b_scaling), is_signed = p.b.type == kInt8;
+  const bool exact = (!scale.data || (scale.type != kFloat32 && scale.type != kFloat16)) &&
+                     (!zero_point.data || zero_point.type != kInt32);
+  const bool in_pairs = Type == kBFloat16 && exact;
+  if (p.b.type == kUInt4 && in_pairs)
+    body(Expansion<Type, DenseK, kUInt4, Scaled::kInPairs>{});
+  else if (p.b.type == kUInt4)
+    body(Expansion<Type, DenseK, kUInt4, Scaled::kInFloats>{});
+  else if (p.b.type == kFloat4E2M1 && Type == kBFloat16)  // its formats' scales are all exact
+    body(Expansion<Type, DenseK, kFloat4E2M1, Scaled::kInPairs>{});
+  else if (p.b.type == kFloat4E2M1)
+    body(Expansion<Type, DenseK, kFloat4E2M1, Scaled::kInFloats>{});
+  else if (p.b.type == kFloat8E4M3 && !scaled && DenseK)
+    body(Expansion<Type, DenseK, kFloat8E4M3, Scaled::kNot>{});
+  else if (p.b.type == kFloat8E4M3)
+    body(Expansion<Type, DenseK, kFloat8E4M3, Scaled::kInFloats>{});
+  else if (p.b.type == kFloat8E5M2)
+    body(Expansion<Type, DenseK, kFloat8E5M2, Scaled::kInFloats>{});
+  else if (MostBits == 16 && p.b.type == Type)
+    body(Expansion<Type, DenseK, Type, Scaled::kNot>{});
+  else if (!scaled && DenseK)
+    body(Expansion<Type, DenseK, kUInt8, Scaled::kNot>{is_signed});
+  else
+    body(Expansion<Type, DenseK, kUInt8, Scaled::kInFloats>{is_signed});
+}
 
 }  // namespace onednn_ops::gpu::hopper

@@ -1,22 +1,20 @@
 // The Hopper product for low precision: 16-bit rows of a, by a b that stays packed in local memory.
 // wgmma can take its first operand from registers, so this works out the transposed product. Each
-// weight is expanded once for all of a tile's rows, while the other consumer multiplies.
+// weight is expanded once for all of a tile's rows, while the step before it is multiplied.
 #pragma once
 #include <sycl/sycl.hpp>
 
 #include "sycl/hopper/expand.hpp"
+#include "sycl/hopper/packed_stores.hpp"
 #include "sycl/hopper/producers.hpp"
 #include "sycl/hopper/wgmma.hpp"
-#include "sycl/staged_sums.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
 template <class S, int32_t Type, bool BDenseK>
 struct PackedKernel {
   using Sums = float[S::kRows / 2];
-  static constexpr int kStagedRows = lesser(S::kRows, 32);
-  using Staged = StagedSums<kStagedRows, kLine, S::kSplitsDepth ? 2 : 8>;
-  static_assert(S::kBuffersAt + 2 * sizeof(Staged) == S::kControlAt);
+  using Stores = PackedStores<S, Type, BDenseK>;
   Params params;
 
   [[intel::max_work_group_size(1, 1, S::kWorkItems),
@@ -38,7 +36,7 @@ struct PackedKernel {
   // The tensor map counts bytes.
   ONEDNN_OPS_INLINE void load_b(const Ring<S>& ring, const Tile<int32_t>& tile, int k,
                                 int a_bytes) const {
-    const int bits = bits_of(params.p.b.type), pieces = ceil_div(tile.cols, kLine);
+    const int bits = bits_of(params.p.b.type), pieces = count_pieces(params, tile.cols);
     const auto along = [&](bool dense, int index) { return dense ? index / 8 * bits : index; };
     ptx::arrive_expecting(ring.full(), a_bytes + S::kLayers * pieces * kLine * kLine / 8 * bits);
 #pragma unroll
@@ -47,12 +45,11 @@ struct PackedKernel {
       for (int piece = 0; piece < S::kPieces; ++piece)
         if (piece < pieces)
           load_box(ring.b(layer) + piece * S::kBBytes, offsetof(Params, b_map), BDenseK,
-                   along(BDenseK, k + layer * kLine), along(!BDenseK, tile.col + piece * kLine),
+                   along(BDenseK, k + layer * kLine), along(!BDenseK, Piece(params, tile, piece).col),
                    plane_of(params.p.b, tile), ring.full());
   }
 
   ONEDNN_OPS_INLINE void consume(Ring<S> ring, int consumer, int warp) const {
-    const int first_col = S::kSplitsDepth ? 0 : consumer * kLine;
     while (true) {
       ring.wait_full();
       const Tile<int32_t> tile = ring.tile();
@@ -60,85 +57,81 @@ struct PackedKernel {
       if (rows == 0) break;
 
       Sums sums = {};
-      const bool outside = first_col >= ptx::uniform(tile.cols);
-      if (depth == 0 || outside)
+      if (depth == 0 || (!S::kSplitsDepth && consumer >= count_pieces(params, ptx::uniform(tile.cols))))
         ring.skip(depth);
-      else if (S::kRows == 256 && rows <= 128)
-        multiply<lesser(S::kRows, 128)>(ring, tile, depth, consumer, warp, sums);
       else
-        multiply<S::kRows>(ring, tile, depth, consumer, warp, sums);
-      if (!outside) finish(ring, tile, consumer, warp, sums);
+        with_expansion<Type, BDenseK, S::kMostBits>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
+          multiply(ring, tile, rows, depth, consumer, warp, expansion, sums);
+        });
+
+      Stores::sync_consumers();  // the sums are staged where the tables were
+      const Stores store{params, tile, &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt), consumer, warp, ptx::lane()};
+      if (!S::kSplitsDepth && params.fused_store)
+        store.fused(sums);
+      else
+        store.finished(sums);
     }
   }
 
-  template <int Rows>
-  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int depth, int consumer,
-                                  int warp, Sums& sums) const {
-    constexpr int kApart = S::kSplitsDepth ? S::kConsumers : 1;
+  template <class Expansion>
+  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int rows, int depth,
+                                  int consumer, int warp, Expansion expansion, Sums& sums) const {
     const Product& p = params.p;
-    const int lane = ptx::lane(), piece = S::kSplitsDepth ? 0 : consumer;
-    const int first_layer = S::kSplitsDepth ? consumer : 0, col = tile.col + piece * kLine + 16 * warp;
-    BlockValues<BDenseK> scales(p.b_scaling.scale, p, tile.group, col, lane);
-    BlockValues<BDenseK> zero_points(p.b_scaling.zero_point, p, tile.group, col, lane);
-    const auto load_values = [&](int k) ONEDNN_OPS_INLINE_LAMBDA {
-      scales.load(k, depth - 1, lane);
-      zero_points.load(k, depth - 1, lane);
+    const int lane = ptx::lane(), piece = S::kSplitsDepth ? 0 : consumer, layer = consumer - piece;
+    const int col = Piece(params, tile, piece).col + 16 * warp;
+    const uint32_t table = ring.base + S::kBuffersAt + (4 * consumer + warp) * kTableBytes;
+    BlockValues<BDenseK> scales(p.b_scaling.scale, p, tile.group, col, table);
+    BlockValues<BDenseK> zero_points(p.b_scaling.zero_point, p, tile.group, col, table + kTableBytes / 2);
+    const auto load_values = [&](int done) ONEDNN_OPS_INLINE_LAMBDA {
+      if (Expansion::kScaled) scales.load(done + layer * kLine, S::kStep, depth - 1);
+      if (Expansion::kScaled && Expansion::kInteger) zero_points.load(done + layer * kLine, S::kStep, depth - 1);
     };
-    load_values(first_layer * kLine);
+    load_values(0);
+
+    Fragments fragments = {};
+    uint32_t previous_empty = 0;
+    wgmma::pin(sums);
     __builtin_assume(depth > 0);
 #pragma nounroll
     for (int done = 0; done < depth; done += S::kStep, ring.advance()) {
+      float scale[kPairs] = {}, zero_point[kPairs] = {};
+      if constexpr (Expansion::kScaled) {
+        const int step = unsigned(done) / S::kStep % kTableSteps;
+        if (step == 0) {
+          ptx::sync_warp();
+          scales.publish(1, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.scale_entry(value); });
+          if (Expansion::kInteger)
+            zero_points.publish(0, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.zero_point_entry(value); });
+          ptx::sync_warp();
+          load_values(done + kTableSteps * S::kStep);
+        }
+        scales.read(step, lane, scale);
+        if (Expansion::kInteger) zero_points.read(step, lane, zero_point);
+      }
       ring.wait_full();
-#pragma nounroll
-      for (int layer = first_layer; layer < S::kLayers; layer += kApart) {
-        float scale[2], zero_point[2];
-        scales.widen_to(scale, 1);
-        zero_points.widen_to(zero_point, 0);
-        load_values(done + (layer + kApart) * kLine);
-        Expansion<Type, BDenseK> b;
-        b.template expand<S::kMostBits>(p.b.type, ring.b(layer) + piece * S::kBBytes, warp, lane, scale, zero_point);
-        wgmma::pin(b.fragments);
-        wgmma::pin(sums);
+      Fragments next;
+      expansion(ring.b(layer) + piece * S::kBBytes, warp, lane, scale, zero_point, next);
+
+      wgmma::pin(next);
+      wgmma::wait<0>();  // the step before is done with its stage and its fragments
+      if (done > 0 && lane == 0) ptx::arrive(previous_empty);
+      previous_empty = ring.empty();
+      wgmma::replace(fragments, next);
+      const auto issue = [&](auto height) ONEDNN_OPS_INLINE_LAMBDA {
         wgmma::begin();
 #pragma unroll
-        for (int slice = 0; slice < b.kSlices; ++slice)
-          wgmma::multiply<Rows, Type>(sums, b.fragments[slice], {ring.a(layer)}, slice);
+        for (int slice = 0; slice < kSlices; ++slice)
+          wgmma::multiply<height, Type>(sums, fragments[slice], {ring.a(layer)}, slice);
         wgmma::commit();
-        wgmma::wait<0>();
-        wgmma::pin(sums);
-      }
-      if (lane == 0) ptx::arrive(ring.empty());
+      };
+      if (S::kRows > 128 && rows <= 128)
+        issue(std::integral_constant<int, lesser(S::kRows, 128)>{});
+      else
+        issue(std::integral_constant<int, S::kRows>{});
     }
-  }
-
-  // The sums are transposed on their way through local memory.
-  ONEDNN_OPS_INLINE void finish(const Ring<S>& ring, const Tile<int32_t>& tile, int consumer,
-                                int warp, const Sums& sums) const {
-    constexpr int kEach = kStagedRows / 2, kTogether = S::kSplitsDepth ? 2 * kWarpGroup : kWarpGroup;
-    const int lane = ptx::lane(), team = S::kSplitsDepth ? 0 : consumer;
-    Staged* const both = &ptx::local<Staged>(ring.base + S::kBuffersAt);
-    const auto barrier = [&]() ONEDNN_OPS_INLINE_LAMBDA { ptx::sync_named(kConsumerBarriers + team, kTogether); };
-    const auto place = [&](Staged& staged, int i) ONEDNN_OPS_INLINE_LAMBDA -> float& {
-      return staged.at[i / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + column_of<BDenseK>(lane, i / 2 % 2)];
-    };
-#pragma nounroll
-    for (int first_row = 0; first_row < tile.rows; first_row += kStagedRows) {
-      // Registers cannot be indexed, so each part has a branch of its own.
-#pragma unroll
-      for (int part = 0; part < S::kRows / kStagedRows; ++part) {
-        if (part * kStagedRows != first_row) continue;
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) place(both[consumer], i) = ptx::copy(sums[part * kEach + i]);
-      }
-      if constexpr (S::kSplitsDepth) {
-        barrier();
-#pragma unroll
-        for (int i = 0; i < kEach; ++i)
-          if (consumer == 0) place(both[0], i) += place(both[1], i);
-      }
-      const int id = (consumer - team) * kWarpGroup + 32 * warp + lane;
-      both[team].finish(params.p, tile, first_row, team * kLine, id, kTogether, barrier);
-    }
+    wgmma::wait<0>();
+    wgmma::pin(sums);
+    if (lane == 0) ptx::arrive(previous_empty);
   }
 };
 

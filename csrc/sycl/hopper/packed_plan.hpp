@@ -40,10 +40,17 @@ inline bool supports_packed(const Product& p) {
          (integers || !scaling.zero_point.values.data);
 }
 
+inline bool fuses_packed(const Product& p) {
+  return fuses<PackedLarge>(p) && !p.sum_scales[kRowScale].data && !p.sum_scales[kTensorScaleOfA].data &&
+         !p.out_scale.data && !p.out_zero_point.data;
+}
+
 template <class S, int32_t Type, bool BDenseK, class Launcher>
 void launch_packed(Launcher& launcher, const Product& p) {
   Params params{};
   params.p = p;
+  params.fused_store = !S::kSplitsDepth && fuses_packed(p);
+  params.paired = params.fused_store && p.gate.layout == kGateHalves;
   TensorMapSpec b = map_of(packed_lines(p), p.groups.count, kLine);
   b.element_bytes = 1, b.line_bytes = kLine * bits_of(p.b.type) / 8;
   launcher.encode(params.b_map, b);

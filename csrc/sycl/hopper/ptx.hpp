@@ -37,10 +37,6 @@ ONEDNN_OPS_INLINE T& local(uint32_t address) {
   return *static_cast<T*>(reinterpret_cast<__attribute__((opencl_local)) T*>(uint64_t{address}));
 }
 
-ONEDNN_OPS_INLINE float from_lane(float value, int lane) {
-  return __nvvm_shfl_sync_idx_f32(0xffffffff, value, lane, 31);
-}
-
 // Tells the compiler that a value is the same in every lane.
 ONEDNN_OPS_INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(0xffffffff, value, 0, 31); }
 
@@ -151,10 +147,23 @@ ONEDNN_OPS_INLINE uint32_t e4m3_to_halves(uint16_t pair) {
   return halves;
 }
 
-ONEDNN_OPS_INLINE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+// These two are for pairs of bfloat16.
+ONEDNN_OPS_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   return product;
+}
+ONEDNN_OPS_INLINE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
+}
+
+// (bits & mask) | others, in one instruction.
+ONEDNN_OPS_INLINE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+  return result;
 }
 
 ONEDNN_OPS_INLINE void arrive_after_copies(uint32_t barrier) {
@@ -188,6 +197,12 @@ ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
 
 ONEDNN_OPS_INLINE void store_2(uint32_t address, const float* values) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(values[0]), "f"(values[1])
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_4(uint32_t address, const float* values) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
                : "memory");
 }
 

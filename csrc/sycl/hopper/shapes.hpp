@@ -40,12 +40,14 @@ using Narrow = Shape<128, 64, 2, 4, 1>;
 using Small = Shape<64, 64, 2, 6, 1>;
 using Decode = Shape<16, 64, 2, 5, 2>;
 
+inline constexpr int kTableBytes = 2048;  // a warp's scales and zero points
+
 // For low-precision products. b stays as it is stored, in blocks of kLine x kLine elements of up to
 // `MostBits`. Two consumers take a block each: side by side, or else of every other layer.
 template <int Rows, int Cols, int Layers, int MostBits, int Stages, int PerComputeUnit>
 struct PackedShape
     : LocalMemory<Stages * Layers * (Rows * kLineBytes + Cols * kLine * MostBits / 8),
-                  2 * lesser(Rows, 32) * (kLine + 4) * sizeof(float), PerComputeUnit> {
+                  8 * kTableBytes + 1024, PerComputeUnit> {
   static constexpr int kRows = Rows, kCols = Cols, kStages = Stages, kPieces = Cols / kLine;
   static constexpr int kLayers = Layers, kStep = Layers * kLine, kMostBits = MostBits;
   static constexpr int kConsumers = 2, kBoxRows = lesser(Rows, kLine);
@@ -57,7 +59,7 @@ struct PackedShape
   static constexpr int kLayerBytes = kABytes + kPieces * kBBytes;
 };
 using PackedLarge = PackedShape<256, 128, 1, 16, 4, 1>;
-using PackedDecode = PackedShape<16, 64, 4, 8, 4, 2>;
+using PackedDecode = PackedShape<16, 64, 2, 8, 7, 2>;
 
 struct alignas(64) TensorMap {
   uint64_t opaque[16];

@@ -42,6 +42,13 @@ ONEDNN_OPS_INLINE void pin(uint32_t (&fragments)[N][4]) {
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
 }
 
+template <int N>
+ONEDNN_OPS_INLINE void replace(uint32_t (&fragments)[N][4], const uint32_t (&next)[N][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i)
+    asm volatile("mov.b32 %0, %1;" : "+r"(fragments[i / 4][i % 4]) : "r"(next[i / 4][i % 4]) : "memory");
+}
+
 // clang-format off
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)

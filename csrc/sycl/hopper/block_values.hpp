@@ -1,0 +1,89 @@
+// A consumer warp's scales and zero points. Reading a run-time type takes many branches and a long
+// wait, so the warp loads four steps' worth ahead of time, and then keeps them in a table.
+//
+// A step is kLine of k. A warp has 16 of b's columns, and lane 4 g + t has two of them. Of each
+// slice of 16 of k it has 2t, 2t + 1, 2t + 8 and 2t + 9. It reads those as four pairs, whose two
+// elements are neighbours in memory and share their values.
+#pragma once
+#include "common/scaling.hpp"
+#include "sycl/hopper/ptx.hpp"
+#include "sycl/hopper/shapes.hpp"
+
+namespace onednn_ops::gpu::hopper {
+
+inline constexpr int kSlices = kLine / 16, kPairs = 4 * kSlices, kTableSteps = 4;
+
+// Within the warp's 16.
+template <bool DenseK>
+ONEDNN_OPS_INLINE int column_of(int lane, int which) {
+  return DenseK ? lane / 4 + 8 * which : lane / 4 * 2 + which;
+}
+
+template <bool DenseK>
+class BlockValues {
+ public:
+  static constexpr int kEach = 8, kStepBytes = 8 * kEach * sizeof(float);
+  static_assert(2 * kTableSteps * kStepBytes == kTableBytes);
+
+  ONEDNN_OPS_INLINE BlockValues(const Blocks& blocks, const Product& p, int group, int warp_col,
+                                uint32_t table)
+      : blocks_(blocks), table_(table) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int col = lesser<int>(warp_col + (DenseK ? column_of<true>(ptx::lane(), i) : 0), p.n - 1);
+      starts_[i] = !blocks.values.data ? 0 : offset_of(blocks, group, 0, col);
+    }
+  }
+
+  // Lane 4 g + t loads for the step at k + t * apart. Blocks along k are a power of two.
+  ONEDNN_OPS_INLINE void load(int k, int apart, int last_k) {
+    const Matrix& values = blocks_.values;
+    if (!values.data) return;
+    const int lane = ptx::lane(), first = k + lane % 4 * apart + (DenseK ? 0 : lane / 8 * 2 + lane / 4 % 2 * 32);
+    const int shift = lesser(__builtin_ctzll(blocks_.rows), 31), bits = bits_of(values.type);
+    const auto load_as = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const uint32_t block = lesser(first + (DenseK ? i % 4 * 16 : i / 2 * 8 + i % 2), last_k) >> shift;
+        const uint32_t offset = starts_[i / 4] + block * uint32_t(values.row_stride);
+        if (!repeats(i)) bits_[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) + offset);
+      }
+    };
+    bits == 8 ? load_as(uint8_t{}) : bits == 16 ? load_as(uint16_t{}) : load_as(uint32_t{});
+  }
+
+  // Puts `entry(value)` in the table, for what was last loaded.
+  template <class Entry>
+  ONEDNN_OPS_INLINE void publish(float absent, Entry entry) const {
+    float values[kEach];
+#pragma unroll
+    for (float& value : values) value = absent;
+    if (blocks_.values.data) widen_bits(blocks_.values.type, bits_, values);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[i] = repeats(i) ? values[i & ~1] : entry(values[i]);
+    const int lane = ptx::lane();
+    const uint32_t place = table_ + lane % 4 * kStepBytes + lane / 4 * sizeof(values);
+    ptx::store_4(place, values);
+    ptx::store_4(place + 16, values + 4);
+  }
+
+  // The entry for each of the lane's pairs.
+  ONEDNN_OPS_INLINE void read(int step, int lane, float (&entries)[kPairs]) const {
+    constexpr int kCount = DenseK ? kEach : kPairs;
+    const uint32_t place = table_ + step * kStepBytes + (DenseK ? lane / 4 : lane % 4) * kCount * 4;
+    float own[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) ptx::load_4(place + 4 * i, own + i);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) entries[i] = own[DenseK ? i % 2 * 4 + i / 4 : i];
+  }
+
+ private:
+  ONEDNN_OPS_INLINE bool repeats(int i) const { return DenseK && i % 2 && blocks_.rows > 16; }
+
+  const Blocks& blocks_;
+  const uint32_t table_;
+  uint32_t starts_[2], bits_[kEach] = {};
+};
+
+}  // namespace onednn_ops::gpu::hopper
