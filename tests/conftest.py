@@ -60,8 +60,9 @@ def run_on(found, monkeypatch):
     allocate, execute = Buffers.allocate, Program.execute
 
     def poisoned(buffers, device):
+        # As an index this is far out of range, and as two 4-bit elements it is not zeros.
         return [
-            t.fill_(torch.nan if t.is_floating_point() else torch.iinfo(t.dtype).max // 2 + 1)
+            t.fill_(torch.nan if t.is_floating_point() else torch.iinfo(t.dtype).max // 3 * 2)
             for t in allocate(buffers, device)
         ]
 

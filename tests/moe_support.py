@@ -211,7 +211,7 @@ def _gated(layer, z):
     return value * factor, backward
 
 
-def expected(layer, grad=None):
+def expected(layer, grad=None, rounded_weights=False):
     """As `Layer.run`. What passes between two products may be rounded to x's type."""
     dtype, top_k = layer.x.dtype, layer.expert_ids.shape[1]
     ids, all_weights = layer.expert_ids.flatten(), layer.expert_weights.flatten()
@@ -228,6 +228,8 @@ def expected(layer, grad=None):
         tokens = slots // top_k
         x, weights = Noisy(layer.x[tokens]), Noisy(all_weights[slots, None])
         up, down = Noisy(layer.up[expert]), Noisy(layer.down[expert])
+        if rounded_weights:
+            up, down = up.rounded(dtype), down.rounded(dtype)
         up_bias, down_bias = (
             Noisy(x.value.new_zeros(1) if bias is None else bias[expert])
             for bias in (layer.up_bias, layer.down_bias)

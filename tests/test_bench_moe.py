@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import each_float
 
-from onednn_ops._cli.bench import layers, measure, report
+from onednn_ops._cli.bench import layers, measure, moe_quantized, report
 from onednn_ops._cli.bench import moe as rows
 
 CPU = torch.device("cpu")
@@ -18,7 +18,7 @@ def _tiny_layers(monkeypatch):
     for name, layer in layers.LAYERS.items():
         tiny = dataclasses.replace(layer, hidden=64, intermediate=48, experts=16)
         monkeypatch.setitem(layers.LAYERS, name, tiny)
-    for module in layers, rows:
+    for module in layers, rows, moe_quantized:
         monkeypatch.setattr(module, "ROTATED_BYTES", 1 << 19)
     monkeypatch.setattr(measure, "time_in_turns", lambda runs, _: dict.fromkeys(runs, 1.0))
 
@@ -63,3 +63,12 @@ def test_the_check_refuses_a_fault_in_any_result(spoil):
         spoil(got[index])
         with pytest.raises(measure.WrongResultError):
             case.verify(measure.OURS, got, want)
+
+
+@pytest.mark.parametrize("layer", ["mixtral", "gpt-oss"])
+def test_quantized_rows_are_checked_and_have_float_weights_for_a_peer(layer):
+    for row in moe_quantized.rows(CPU, [layer], [1, 40], ["skewed"]):
+        case = row.prepare(CPU, torch.bfloat16, False)
+        seconds, not_run = measure.time_contenders(case, CPU)
+        assert (list(seconds), not_run) == (["onednn_ops", "float weights"], {})
+        assert case.inputs[0][0].parameters[0].format == row.format

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import Gate, gemm, grouped_gemm, grouped_mm, inner_product, linear, moe, prelu, quantize
 from .._formats import FORMATS
-from .._qtensor import take_apart
+from .._qtensor import QTensor, take_apart
 
 
 class Call(NamedTuple):
@@ -34,6 +34,11 @@ _PRODUCTS = [
     ("medium", [70, 0, 33], 72, 136),
     ("large", [260, 0, 65, 1], 200, 328),
     ("auto", [5, 20, 0], 37, 19),
+]
+_QUANTIZED_PRODUCTS = [
+    ("decode", [1, 0, 5], 256, 128),
+    ("large", [140, 0, 3], 128, 256),
+    _PRODUCTS[-1],
 ]
 
 
@@ -109,14 +114,70 @@ def _moe(dtype: torch.dtype) -> Iterator[Call]:
         yield Call(partial(layer, gate), trained, [ids], tile_shape)
 
 
+def _as_bytes(result: Tensor | QTensor) -> list[Tensor]:
+    parts = take_apart(result)
+    return [part.flatten().view(torch.uint8) for part in parts if isinstance(part, Tensor)]
+
+
 def _quantize(dtype: torch.dtype) -> Iterator[Call]:
     def stored(format: str, x: Tensor) -> list[Tensor]:
-        parts = take_apart(quantize(x, format))
-        return [part.flatten().view(torch.uint8) for part in parts if isinstance(part, Tensor)]
+        return _as_bytes(quantize(x, format))
 
     for format, cols in product(FORMATS, (256, 37)):
         x = torch.randn(2, 19, cols) * torch.logspace(-3, 3, 19).unsqueeze(1)
         yield Call(partial(stored, format), (), [x.to(dtype)])
+
+
+def _quantized_weights(dtype: torch.dtype) -> Iterator[Call]:
+    def layer(x: Tensor, bias: Tensor, weight: QTensor, offsets: Tensor) -> Tensor:
+        return grouped_gemm(x, weight, offsets, bias, activation="silu")
+
+    schemes = [*((format, None) for format in FORMATS), ("fp8", (128, 128)), ("int4", (1, 128))]
+    for (format, block), (tile_shape, sizes, k, n) in product(schemes, _QUANTIZED_PRODUCTS):
+        x, bias = (
+            torch.randn(sum(sizes) + 2, k, dtype=dtype),
+            torch.randn(len(sizes), n, dtype=dtype),
+        )
+        weight = quantize(_weight(dtype, len(sizes), k, n).mT, format, block=block).mT
+        yield Call(layer, [x, bias], [weight, torch.tensor(list(accumulate(sizes)))], tile_shape)
+
+
+def _quantized_moe(dtype: torch.dtype) -> Iterator[Call]:
+    def layer(x: Tensor, weights: Tensor, ids: Tensor, up: QTensor, down: QTensor) -> Tensor:
+        return moe(x, ids, weights, up, down)
+
+    for format, (tile_shape, sizes, hidden, inner) in product(
+        ("fp8", "mxfp4"), _QUANTIZED_PRODUCTS
+    ):
+        tokens, experts = sum(sizes) // 2, len(sizes)
+        trained = [torch.randn(tokens, cols, dtype=dtype) for cols in (hidden, 2)]
+        up, down = (
+            quantize(_weight(dtype, experts, *matrix).mT, format)
+            for matrix in ((hidden, 2 * inner), (inner, hidden))
+        )
+        yield Call(layer, trained, [torch.randint(-1, experts, (tokens, 2)), up, down], tile_shape)
+
+
+def _narrow_operands(dtype: torch.dtype) -> Iterator[Call]:
+    for format, (tile_shape, sizes, k, n) in product(("int8", "fp8", "mxfp8"), _QUANTIZED_PRODUCTS):
+        pair = (
+            quantize(torch.randn(sum(sizes), k), format),
+            quantize(_weight(dtype, k, n).T, format),
+        )
+        yield Call(partial(linear, out_dtype=dtype), (), pair, tile_shape)
+
+
+def _narrow_results(dtype: torch.dtype) -> Iterator[Call]:
+    """Small integers make the sums exact, so that every backend must give the same bits."""
+
+    def stored(options: dict[str, Any], x: Tensor, weight: Tensor) -> list[Tensor]:
+        return _as_bytes(linear(x.to(dtype), weight.to(dtype), **options))
+
+    results: list[dict[str, Any]] = [{"out_format": f} for f in ("mxfp8", "mxfp4", "nvfp4")]
+    results += [{"out_dtype": t, "out_scale": 4} for t in (torch.int8, torch.float8_e4m3fn)]
+    for options, (tile_shape, sizes, k, n) in product(results, _QUANTIZED_PRODUCTS):
+        pair = [torch.randint(-4, 5, (rows, k)) for rows in (sum(sizes), n)]
+        yield Call(partial(stored, options), (), pair, tile_shape)
 
 
 CHECKS = {
@@ -132,4 +193,8 @@ CHECKS = {
     "prelu": Check(_prelu, multiplies=False),
     "moe": Check(_moe),
     "quantize": Check(_quantize, multiplies=False, exact=True),
+    "grouped_gemm, quantized": Check(_quantized_weights),
+    "moe, quantized": Check(_quantized_moe),
+    "linear, both quantized": Check(_narrow_operands),
+    "linear, quantized results": Check(_narrow_results, exact=True),
 }

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from ..._formats import FORMATS
 from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
 from ..progress import progress
-from . import dense, grouped_gemm, moe, prelu, quantize, report, tune
+from . import dense, grouped_gemm, moe, moe_quantized, prelu, quantize, report, tune
 from .layers import LAYERS, ROUTINGS
 from .measure import measure_case, measure_limits
 
@@ -26,6 +27,7 @@ _OPERATORS: dict[str, Callable[..., Sequence[Any]]] = {
     "linear": dense.linear_rows,
     "prelu": prelu.rows,
     "moe": moe.rows,
+    "moe_quantized": moe_quantized.rows,
     "quantize": quantize.rows,
 }
 
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
     add("--tokens", nargs="+", type=positive, help="the rows; default: 1 16 512, and more on a GPU")
     add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
+    add("--formats", nargs="+", choices=list(FORMATS), help="the weights of moe_quantized")
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
     add("--liger", action="store_true", help="add Liger-Kernel's moe, which tunes for minutes")
     add("--tune", action="store_true", help="instead, find and store this GPU's best tile shapes")
@@ -84,6 +87,8 @@ def main(arguments: argparse.Namespace) -> int:
         rows = _OPERATORS[name](device, layers, tokens, arguments.routing)
         if name == "moe" and arguments.liger:
             rows = moe.rows(device, layers, tokens, arguments.routing, liger=True)
+        if name == "moe_quantized" and arguments.formats:
+            rows = moe_quantized.rows(device, layers, tokens, arguments.routing, arguments.formats)
         results = []
         for row in progress(rows, lambda row: " ".join(row.labels().values())):
             try:

@@ -22,7 +22,7 @@ _ROUNDINGS = 9
 _PEERS_SLACK = 32
 
 
-def _ours(layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
+def our_layer(layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
     up, down, *biases = parameters
     up_bias, down_bias = biases or (None, None)
     return moe(
@@ -53,7 +53,7 @@ def _pass(forward: Forward, layer: Layer, inputs: Inputs) -> Sequence[Tensor]:
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
-def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+def verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
     """Roundings between the products add up as noise, so both its level and its peak are held."""
     norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
     slack = 1 if name.startswith(OURS) else _PEERS_SLACK
@@ -84,11 +84,16 @@ def _saved_bytes(contender: Contender, inputs: Inputs) -> int:
     return sum(sizes.values())
 
 
-@functools.lru_cache(maxsize=1)
-def _parameter_sets(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[list[Tensor]]:
+def random_parameters(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     first = [layer.random_weight(name, device, dtype).mT for name in ("up", "down")]
     if layer.biased:
         first += [weight.new_empty(weight.shape[:2]).normal_(std=0.25) for weight in first]
+    return first
+
+
+@functools.lru_cache(maxsize=1)
+def _parameter_sets(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[list[Tensor]]:
+    first = random_parameters(layer, device, dtype)
     count = math.ceil(ROTATED_BYTES / sum(tensor.nbytes for tensor in first))
     return [first, *([tensor.clone() for tensor in first] for _ in range(1, count))]
 
@@ -119,7 +124,7 @@ class Row:
             for index, ids in enumerate(routings)
         ]
 
-        forwards: dict[str, Forward] = {OURS: _ours, "torch": moe_peers.stock}
+        forwards: dict[str, Forward] = {OURS: our_layer, "torch": moe_peers.stock}
         if compiled:
             forwards |= {f"{name} compiled": _compiled(f) for name, f in forwards.items()}
         if self.liger:
@@ -146,7 +151,7 @@ class Row:
             flops=2 * self.tokens * layer.top_k * expert_size * (3 if training else 1),
             bytes=experts_moved * expert_bytes + (5 if training else 2) * x.nbytes,
             captured=capturable(device, dtype, contenders if self.tokens <= DECODE_TOKENS else ()),
-            verify=_verify,
+            verify=verify,
             saved_bytes=saved_bytes,
         )
 
