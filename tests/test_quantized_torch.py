@@ -175,11 +175,11 @@ def test_the_released_schemas_take_integers():
     torch.library.opcheck(OPS.gemm, (a, b))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "int4"])
+@pytest.mark.parametrize("format", ["mxfp4", "int4"])
 def test_opcheck(format):
-    # opcheck cannot compare fp8 tensors, so their bytes stand in for nvfp4's scales.
+    # opcheck cannot compare fp8 tensors, so bytes stand in for e8m0 scales.
     def parts(name, operand):
-        scale = operand.scale.view(torch.uint8) if format == "nvfp4" else operand.scale
+        scale = operand.scale.view(torch.uint8) if format == "mxfp4" else operand.scale
         return keywords(name, operand) | {f"{name}_scale": scale}
 
     x, bias = torch.randn(5, 33, requires_grad=True), torch.randn(2, 6, requires_grad=True)

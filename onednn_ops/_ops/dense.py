@@ -126,7 +126,7 @@ def _call(
 ) -> Any:
     first, second = FORMS[name].names
     quantized = isinstance(a, QTensor) or isinstance(b, QTensor)
-    data = (
+    data: dict[str, object] = (
         {first: operands.data_of(a), second: operands.data_of(b)}
         if quantized
         else {first: a, second: b}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ def _gradient_of(name: str, own: Tensor, grad: Tensor, other: Operand) -> Tensor
     """`grad @ other`, summed over the batch dimensions along which `own` was broadcast."""
     if not grad.is_cpu:  # matrix hardware multiplies operands of one type
         grad = grad.to(own.dtype)
-    sums = grad.shape[:-2].numel() != own.shape[:-2].numel()
+    sums = prod(grad.shape[:-2]) != prod(own.shape[:-2])
     dtype = torch.promote_types(own.dtype, torch.float32) if sums else own.dtype
     gradient = quantized_native.gradient(f"{name}_backward", grad, other, None, dtype)
     return gradient.sum_to_size(own.shape).to(own.dtype) if sums else gradient.view(own.shape)
@@ -53,7 +54,7 @@ class _Dense(torch.autograd.Function):
         if out_scale is not None:
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / out_scale
         if kept:
-            rows = kept[0].shape[:-1].numel(), kept[0].shape[-1:].numel()
+            rows = prod(grad.shape[:-1]), prod(grad.shape[-1:])
             [inner] = native.eltwise_backward(kept[0].view(rows), grad.reshape(rows), *activation)
             grad = inner.view(grad.shape)
 

@@ -64,7 +64,8 @@ def grouped_gemm(
         `[T,N]`. Rows past the last offset are zeros.
     """
     quantized = isinstance(x, QTensor) or isinstance(weight, QTensor)
-    rows, stack = (operands.data_of(x), operands.data_of(weight)) if quantized else (x, weight)
+    tensors: Any = x, weight
+    rows, stack = map(operands.data_of, tensors) if quantized else tensors
     checks.check_python_types(
         {"x": rows, "weight": stack, "offsets": offsets}, {"bias": bias}, out_dtype
     )

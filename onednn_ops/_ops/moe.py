@@ -101,7 +101,8 @@ def moe(
         `[T,H]` in x's type.
     """
     quantized = isinstance(up, QTensor) or isinstance(down, QTensor) or isinstance(x, QTensor)
-    rows, first, second = map(operands.data_of, (x, up, down)) if quantized else (x, up, down)
+    tensors: Any = x, up, down
+    rows, first, second = map(operands.data_of, tensors) if quantized else tensors
     required = {"x": rows, "expert_ids": expert_ids, "expert_weights": expert_weights}
     checks.check_python_types(
         {**required, "up": first, "down": second},

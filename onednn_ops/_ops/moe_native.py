@@ -1,6 +1,6 @@
 """The MoE layer's private operators. Each is one native call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -219,7 +219,14 @@ backward = native(
     "moe_backward",
 )(_plan_backward)
 
-# The same plans. A schema begins with the operands that it takes apart.
+
+def _with_experts_first(plan: Callable[..., Plan], place: int) -> Callable[..., Plan]:
+    """A schema begins with the operands that it takes apart. The plan has them at `place`."""
+    return operands.taking_operands(
+        2, lambda up, down, *rest: plan(*rest[:place], up, down, *rest[place:])
+    )
+
+
 _EXPERTS = f"{schema('up')}, {schema('down')}"
 _ROUTED = "Tensor expert_weights, Tensor? up_bias, Tensor? down_bias"
 quantized_forward = native(
@@ -227,17 +234,9 @@ quantized_forward = native(
     " -> Tensor[]",
     "moe",
     lambda *args: _check_ids(*args[2 * operands.WIDTH :][:3], args[0]),
-)(
-    operands.taking_operands(
-        2, lambda up, down, *rest: _plan_forward(*rest[:3], up, down, *rest[3:])
-    )
-)
+)(_with_experts_first(_plan_forward, 3))
 quantized_backward = native(
     f"_moe_quantized_backward({_EXPERTS}, Tensor grad, Tensor x, Tensor pre_activation, "
     f"Tensor routing, {_ROUTED}, {_OPTIONS}, bool[6] wanted) -> Tensor[]",
     "moe_backward",
-)(
-    operands.taking_operands(
-        2, lambda up, down, *rest: _plan_backward(*rest[:5], up, down, *rest[5:])
-    )
-)
+)(_with_experts_first(_plan_backward, 5))
