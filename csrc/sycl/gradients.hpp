@@ -35,11 +35,14 @@ struct GroupSumsKernel {
          task += item.get_group_range(0)) {
       const auto [group, strip] = divide(task, strips);
       const int64_t col = strip * S::kCols;
-      // A group begins at the greatest of the ends before it.
-      for (int64_t earlier = groups_seen + id; earlier < group; earlier += S::kWorkItems)
-        begin = greater(begin, stored_end(p.groups, earlier, p.rows));
-      begin = sycl::reduce_over_group(item.get_group(), begin, sycl::maximum<int64_t>());
-      groups_seen = group;
+      if (p.groups.ends) {  // a group begins at the greatest of the ends before it
+        for (int64_t earlier = groups_seen + id; earlier < group; earlier += S::kWorkItems)
+          begin = greater(begin, stored_end(p.groups, earlier, p.rows));
+        begin = sycl::reduce_over_group(item.get_group(), begin, sycl::maximum<int64_t>());
+        groups_seen = group;
+      } else {
+        begin = group * p.groups.step;
+      }
 
       float sums[S::kRun] = {};
       if (col + first < p.cols)

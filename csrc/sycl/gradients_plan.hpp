@@ -24,8 +24,11 @@ template <class Launcher>
 void plan(Launcher& launcher, const GroupSums& p) {
   using S = GroupSumsShape;
   const int64_t wanted = p.groups.count * ceil_div(p.cols, S::kCols);
-  launch_on_runs<GroupSumsKernel>(launcher, p,
-                                  {resident_groups(launcher, wanted, 16), S::kWorkItems}, {p.in});
+  const Grid grid{resident_groups(launcher, wanted, 16), S::kWorkItems};
+  // Partial sums are float32.
+  if (p.in.type == kFloat32 && has_whole_runs(p.cols, {p.in}))
+    return launcher.template launch<GroupSumsKernel<WholeRuns<float>>>(p, grid);
+  launch_on_runs<GroupSumsKernel>(launcher, p, grid, {p.in});
 }
 
 }  // namespace onednn_ops::gpu

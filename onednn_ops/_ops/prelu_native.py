@@ -13,7 +13,6 @@ from .registry import native
 
 _AXES = 3  # of groups, and of rows
 _CHUNK_ELEMENTS = 1 << 14
-_FORWARD_ELEMENTS = 1 << 14  # TUNE
 # A chunk has a sum for each of its slopes, so this keeps the sums a small fraction of x.
 _LEAST_CHUNK_ROWS = 128
 # One work-group adds up a column of sums. More than this many are added in two steps.
@@ -128,7 +127,7 @@ def _steps(tensors: _Tensors) -> Iterator[Problem]:
     assert x is not None
     assert weight is not None
     row_count = math.prod(axis.size for axis in rows)
-    chunks = -(-row_count * cols.size // (_FORWARD_ELEMENTS if grad is None else _CHUNK_ELEMENTS))
+    chunks = -(-row_count * cols.size // _CHUNK_ELEMENTS)
     if not cols.shared:
         chunks = min(chunks, -(-row_count // (1 if sums is None else _LEAST_CHUNK_ROWS)))
     if grad_weight is None or sums is None or chunks == 1:

@@ -5,6 +5,7 @@
 #include "common/exports.hpp"
 #include "sycl/hopper/packed.hpp"
 #include "sycl/hopper/product.hpp"
+#include "sycl/hopper/streaming.hpp"
 #include "sycl/kernels.hpp"
 #include "sycl/plan.hpp"
 

@@ -5,8 +5,7 @@
 // slice of 16 of k it has 2t, 2t + 1, 2t + 8 and 2t + 9. It reads those as four pairs, whose two
 // elements are neighbours in memory and share their values.
 #pragma once
-#include "common/scaling.hpp"
-#include "sycl/hopper/ptx.hpp"
+#include "sycl/hopper/expand.hpp"
 #include "sycl/hopper/shapes.hpp"
 
 namespace onednn_ops::gpu::hopper {
@@ -27,38 +26,30 @@ class BlockValues {
 
   ONEDNN_OPS_INLINE BlockValues(const Blocks& blocks, const Product& p, int group, int warp_col,
                                 uint32_t table)
-      : blocks_(blocks), table_(table) {
+      : loaded_{blocks}, table_(table) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int col = lesser<int>(warp_col + (DenseK ? column_of<true>(ptx::lane(), i) : 0), p.n - 1);
-      starts_[i] = !blocks.values.data ? 0 : offset_of(blocks, group, 0, col);
+      starts_[i] = loaded_.start_of(group, col);
     }
   }
 
-  // Lane 4 g + t loads for the step at k + t * apart. Blocks along k are a power of two.
-  ONEDNN_OPS_INLINE void load(int k, int apart, int last_k) {
-    const Matrix& values = blocks_.values;
-    if (!values.data) return;
-    const int lane = ptx::lane(), first = k + lane % 4 * apart + (DenseK ? 0 : lane / 8 * 2 + lane / 4 % 2 * 32);
-    const int shift = lesser(__builtin_ctzll(blocks_.rows), 31), bits = bits_of(values.type);
-    const auto load_as = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        const uint32_t block = lesser(first + (DenseK ? i % 4 * 16 : i / 2 * 8 + i % 2), last_k) >> shift;
-        const uint32_t offset = starts_[i / 4] + block * uint32_t(values.row_stride);
-        if (!repeats(i)) bits_[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) + offset);
-      }
-    };
-    bits == 8 ? load_as(uint8_t{}) : bits == 16 ? load_as(uint16_t{}) : load_as(uint32_t{});
+  // Lane 4 g + t loads for step t from k on.
+  ONEDNN_OPS_INLINE void load(int k, int last_k) {
+    const int lane = ptx::lane();
+    const int first = k + lane % 4 * kLine + (DenseK ? 0 : lane / 8 * 2 + lane / 4 % 2 * 32);
+    loaded_.load([&](int i, uint32_t& start, uint32_t& at) ONEDNN_OPS_INLINE_LAMBDA {
+      start = starts_[i / 4];
+      at = lesser(first + (DenseK ? i % 4 * 16 : i / 2 * 8 + i % 2), last_k);
+      return !repeats(i);
+    });
   }
 
   // Puts `entry(value)` in the table, for what was last loaded.
   template <class Entry>
   ONEDNN_OPS_INLINE void publish(float absent, Entry entry) const {
     float values[kEach];
-#pragma unroll
-    for (float& value : values) value = absent;
-    if (blocks_.values.data) widen_bits(blocks_.values.type, bits_, values);
+    loaded_.widen_to(values, absent);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) values[i] = repeats(i) ? values[i & ~1] : entry(values[i]);
     const int lane = ptx::lane();
@@ -79,11 +70,11 @@ class BlockValues {
   }
 
  private:
-  ONEDNN_OPS_INLINE bool repeats(int i) const { return DenseK && i % 2 && blocks_.rows > 16; }
+  ONEDNN_OPS_INLINE bool repeats(int i) const { return DenseK && i % 2 && loaded_.blocks.rows > 16; }
 
-  const Blocks& blocks_;
+  BlockBits<kEach> loaded_;
   const uint32_t table_;
-  uint32_t starts_[2], bits_[kEach] = {};
+  uint32_t starts_[2];
 };
 
 }  // namespace onednn_ops::gpu::hopper

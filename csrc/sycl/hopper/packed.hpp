@@ -1,6 +1,6 @@
 // The Hopper product for low precision: 16-bit rows of a, by a b that stays packed in local memory.
 // wgmma can take its first operand from registers, so this works out the transposed product. Each
-// weight is expanded once for all of a tile's rows, while the step before it is multiplied.
+// weight is expanded once for all of a tile's rows.
 #pragma once
 #include <sycl/sycl.hpp>
 
@@ -11,10 +11,11 @@
 
 namespace onednn_ops::gpu::hopper {
 
-template <class S, int32_t Type, bool BDenseK>
+template <int32_t Type, bool BDenseK>
 struct PackedKernel {
+  using S = Packed;
   using Sums = float[S::kRows / 2];
-  using Stores = PackedStores<S, Type, BDenseK>;
+  using Stores = PackedStores<Type, BDenseK>;
   Params params;
 
   [[intel::max_work_group_size(1, 1, S::kWorkItems),
@@ -23,11 +24,11 @@ struct PackedKernel {
     const Ring<S> ring = open_ring<S>(params, item, 1);
     const int warp = ptx::uniform(item.get_local_id(0) / 32);
     if (warp >= 4 * S::kConsumers) {
-      if constexpr (!S::kSplitsDepth) ptx::give_up_registers<56>();
+      ptx::give_up_registers<56>();
       if (warp == 4 * S::kConsumers)
         feed_ring<S, true>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA { load_b(arguments...); });
     } else {
-      if constexpr (!S::kSplitsDepth) ptx::take_registers<224>();
+      ptx::take_registers<224>();
       ptx::follow_earlier_kernel();
       consume(ring, warp / 4, warp % 4);
     }
@@ -38,15 +39,12 @@ struct PackedKernel {
                                 int a_bytes) const {
     const int bits = bits_of(params.p.b.type), pieces = count_pieces(params, tile.cols);
     const auto along = [&](bool dense, int index) { return dense ? index / 8 * bits : index; };
-    ptx::arrive_expecting(ring.full(), a_bytes + S::kLayers * pieces * kLine * kLine / 8 * bits);
+    ptx::arrive_expecting(ring.full(), a_bytes + pieces * kLine * kLine / 8 * bits);
 #pragma unroll
-    for (int layer = 0; layer < S::kLayers; ++layer)
-#pragma unroll
-      for (int piece = 0; piece < S::kPieces; ++piece)
-        if (piece < pieces)
-          load_box(ring.b(layer) + piece * S::kBBytes, offsetof(Params, b_map), BDenseK,
-                   along(BDenseK, k + layer * kLine), along(!BDenseK, Piece(params, tile, piece).col),
-                   plane_of(params.p.b, tile), ring.full());
+    for (int piece = 0; piece < S::kPieces; ++piece)
+      if (piece < pieces)
+        load_box(ring.b() + piece * kBlockBytes, offsetof(Params, b_map), BDenseK, along(BDenseK, k),
+                 along(!BDenseK, Piece(params, tile, piece).col), plane_of(params.p.b, tile), ring.full());
   }
 
   ONEDNN_OPS_INLINE void consume(Ring<S> ring, int consumer, int warp) const {
@@ -57,16 +55,16 @@ struct PackedKernel {
       if (rows == 0) break;
 
       Sums sums = {};
-      if (depth == 0 || (!S::kSplitsDepth && consumer >= count_pieces(params, ptx::uniform(tile.cols))))
+      if (depth == 0 || consumer >= count_pieces(params, ptx::uniform(tile.cols)))
         ring.skip(depth);
       else
-        with_expansion<Type, BDenseK, S::kMostBits>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
+        with_expansion<Type, BDenseK, true>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
           multiply(ring, tile, rows, depth, consumer, warp, expansion, sums);
         });
 
       Stores::sync_consumers();  // the sums are staged where the tables were
       const Stores store{params, tile, &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt), consumer, warp, ptx::lane()};
-      if (!S::kSplitsDepth && params.fused_store)
+      if (params.fused_store)
         store.fused(sums);
       else
         store.finished(sums);
@@ -77,18 +75,16 @@ struct PackedKernel {
   ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int rows, int depth,
                                   int consumer, int warp, Expansion expansion, Sums& sums) const {
     const Product& p = params.p;
-    const int lane = ptx::lane(), piece = S::kSplitsDepth ? 0 : consumer, layer = consumer - piece;
-    const int col = Piece(params, tile, piece).col + 16 * warp;
+    const int lane = ptx::lane(), col = Piece(params, tile, consumer).col + 16 * warp;
     const uint32_t table = ring.base + S::kBuffersAt + (4 * consumer + warp) * kTableBytes;
     BlockValues<BDenseK> scales(p.b_scaling.scale, p, tile.group, col, table);
     BlockValues<BDenseK> zero_points(p.b_scaling.zero_point, p, tile.group, col, table + kTableBytes / 2);
     const auto load_values = [&](int done) ONEDNN_OPS_INLINE_LAMBDA {
-      if (Expansion::kScaled) scales.load(done + layer * kLine, S::kStep, depth - 1);
-      if (Expansion::kScaled && Expansion::kInteger) zero_points.load(done + layer * kLine, S::kStep, depth - 1);
+      if (Expansion::kScaled) scales.load(done, depth - 1);
+      if (Expansion::kHasZeroPoint) zero_points.load(done, depth - 1);
     };
     load_values(0);
 
-    Fragments fragments = {};
     uint32_t previous_empty = 0;
     wgmma::pin(sums);
     __builtin_assume(depth > 0);
@@ -100,38 +96,69 @@ struct PackedKernel {
         if (step == 0) {
           ptx::sync_warp();
           scales.publish(1, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.scale_entry(value); });
-          if (Expansion::kInteger)
+          if (Expansion::kHasZeroPoint)
             zero_points.publish(0, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.zero_point_entry(value); });
           ptx::sync_warp();
           load_values(done + kTableSteps * S::kStep);
         }
         scales.read(step, lane, scale);
-        if (Expansion::kInteger) zero_points.read(step, lane, zero_point);
+        if (Expansion::kHasZeroPoint) zero_points.read(step, lane, zero_point);
       }
       ring.wait_full();
-      Fragments next;
-      expansion(ring.b(layer) + piece * S::kBBytes, warp, lane, scale, zero_point, next);
-
-      wgmma::pin(next);
-      wgmma::wait<0>();  // the step before is done with its stage and its fragments
-      if (done > 0 && lane == 0) ptx::arrive(previous_empty);
-      previous_empty = ring.empty();
-      wgmma::replace(fragments, next);
-      const auto issue = [&](auto height) ONEDNN_OPS_INLINE_LAMBDA {
-        wgmma::begin();
+      // One half of the step is expanded while the other is multiplied. ptxas lets a register be
+      // overwritten while wgmma reads it, so each half's loads must come after its wait.
 #pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice)
-          wgmma::multiply<height, Type>(sums, fragments[slice], {ring.a(layer)}, slice);
-        wgmma::commit();
-      };
-      if (S::kRows > 128 && rows <= 128)
-        issue(std::integral_constant<int, lesser(S::kRows, 128)>{});
-      else
-        issue(std::integral_constant<int, S::kRows>{});
+      for (int first = 0; first < kSlices; first += kSlices / 2) {
+        wgmma::wait<1>();
+        if (first > 0 && done > 0 && lane == 0) ptx::arrive(previous_empty);
+        uint32_t fragments[kSlices / 2][4];
+        expand(ring.b() + consumer * kBlockBytes, warp, lane, 4 * first, expansion, scale, zero_point, fragments);
+        wgmma::pin(fragments);
+        const auto issue = [&](auto height) ONEDNN_OPS_INLINE_LAMBDA {
+          wgmma::begin();
+#pragma unroll
+          for (int slice = 0; slice < kSlices / 2; ++slice)
+            wgmma::multiply<height, Type>(sums, fragments[slice], {ring.a()}, first + slice);
+          wgmma::commit();
+        };
+        if (rows <= S::kRows / 2)
+          issue(std::integral_constant<int, S::kRows / 2>{});
+        else
+          issue(std::integral_constant<int, S::kRows>{});
+      }
+      previous_empty = ring.empty();
     }
     wgmma::wait<0>();
     wgmma::pin(sums);
     if (lane == 0) ptx::arrive(previous_empty);
+  }
+
+  // The place of an element of a line, in TMA's swizzle. It is linear in the bits of both.
+  template <int Bits>
+  ONEDNN_OPS_INLINE static constexpr uint32_t swizzled(uint32_t line, uint32_t element) {
+    const uint32_t offset = (line * kLine + element) * Bits / 8;
+    return offset ^ (offset >> 7 & (Bits / 2 - 1)) << 4;
+  }
+
+  // The lane's pairs from `first` on, of the block at a local address.
+  template <class Expansion, int Slices>
+  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, int first, Expansion expansion,
+                                       const float (&scales)[kPairs], const float (&zero_points)[kPairs],
+                                       uint32_t (&fragments)[Slices][4]) {
+    constexpr int kBits = Expansion::kBits;
+    const uint32_t col = 16 * warp + column_of<BDenseK>(lane, 0), k = lane % 4 * 2;
+    const uint32_t start = block + (BDenseK ? swizzled<kBits>(col, k) : swizzled<kBits>(k, col));
+    uint32_t pairs[4 * Slices];
+#pragma unroll
+    for (int i = first; i < first + 4 * Slices; ++i) {
+      const uint32_t place = BDenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
+      const uint32_t bits = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70));
+      pairs[i - first] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
+    }
+    // wgmma's pairs lie along k.
+#pragma unroll
+    for (int i = 0; i < 4 * Slices; ++i)
+      fragments[i / 4][i % 4] = BDenseK ? pairs[i] : ptx::pick_halves(pairs[i & ~1], pairs[i | 1], i % 2);
   }
 };
 

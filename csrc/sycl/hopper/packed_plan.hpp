@@ -5,8 +5,10 @@
 
 namespace onednn_ops::gpu::hopper {
 
-template <class S, int32_t Type, bool BDenseK>
+template <int32_t Type, bool BDenseK>
 struct PackedKernel;
+template <int32_t Type>
+struct StreamingKernel;
 
 // b as lines of bytes.
 inline Lines packed_lines(const Product& p) {
@@ -34,39 +36,54 @@ inline bool supports_packed(const Product& p) {
   const Scaling& scaling = p.b_scaling;
   const bool integers = p.b.type == kUInt4 || p.b.type == kUInt8 || p.b.type == kInt8;
   return p.low_precision && bits_of(p.arithmetic) == 16 && p.a.type == p.arithmetic &&
-         !p.a_rows && p.ragged != kRaggedDepth && fits_32_bits(p, PackedDecode::kTiling) &&
+         !p.a_rows && p.ragged != kRaggedDepth && fits_32_bits(p, Streaming::kTiling) &&
          a_is_dense_k(p) && movable(a_lines(p)) && movable(packed_lines(p)) &&
          suits_expansion(p, scaling.scale) && suits_expansion(p, scaling.zero_point) &&
          (integers || !scaling.zero_point.values.data);
 }
 
 inline bool fuses_packed(const Product& p) {
-  return fuses<PackedLarge>(p) && !p.sum_scales[kRowScale].data && !p.sum_scales[kTensorScaleOfA].data &&
+  return fuses<Packed>(p) && !p.sum_scales[kRowScale].data && !p.sum_scales[kTensorScaleOfA].data &&
          !p.out_scale.data && !p.out_zero_point.data;
 }
 
-template <class S, int32_t Type, bool BDenseK, class Launcher>
+template <int32_t Type, bool BDenseK, class Launcher>
 void launch_packed(Launcher& launcher, const Product& p) {
   Params params{};
   params.p = p;
-  params.fused_store = !S::kSplitsDepth && fuses_packed(p);
+  params.fused_store = fuses_packed(p);
   params.paired = params.fused_store && p.gate.layout == kGateHalves;
   TensorMapSpec b = map_of(packed_lines(p), p.groups.count, kLine);
   b.element_bytes = 1, b.line_bytes = kLine * bits_of(p.b.type) / 8;
   launcher.encode(params.b_map, b);
-  launch_tiles<S, PackedKernel<S, Type, BDenseK>>(launcher, params);
+  launch_tiles<Packed, PackedKernel<Type, BDenseK>>(launcher, params);
+}
+
+// Its lanes read whole runs of 16 bytes, each with one scale, or with nvfp4's two.
+inline bool streams(const Product& p) {
+  const int bits = bits_of(p.b.type), run = 128 / bits, least = p.b.type == kUInt4 ? run : 16;
+  const auto suits = [&](const Blocks& blocks) { return !blocks.values.data || blocks.rows >= least; };
+  return b_is_dense_k(p) && bits <= 8 && p.k % run == 0 && suits(p.b_scaling.scale) &&
+         suits(p.b_scaling.zero_point) && Streaming::kCols * p.b.col_stride + p.k < INT32_MAX;
+}
+
+template <int32_t Type, class Launcher>
+void launch_streaming(Launcher& launcher, const Product& p) {
+  // Fewer warps spend less of a tile on its start and end, if there are tiles enough to go round.
+  const int64_t tiles = Streaming::kTiling.most(p);
+  const int warps = Streaming::kMostWarps / (tiles >= 4 * launcher.compute_units() ? 2 : 1);
+  launcher.template launch<StreamingKernel<Type>>(p, {resident_groups(launcher, tiles, 16 / warps), 32 * warps});
 }
 
 template <class Launcher>
 const char* plan_packed(Launcher& launcher, const Product& p, int32_t asked) {
-  const bool decodes = wanted_shape(p, asked, PackedDecode::kRows, 0) == kShapeDecode &&
-                       bits_of(p.b.type) <= PackedDecode::kMostBits;
+  const bool streaming = wanted_shape(p, asked, 4 * Streaming::kRows, 0) == kShapeDecode && streams(p);
   return with_operands(p, [&](auto type, auto, auto b_dense_k) {
-    if (decodes)
-      launch_packed<PackedDecode, type, b_dense_k>(launcher, p);
+    if (streaming)
+      launch_streaming<type>(launcher, p);
     else
-      launch_packed<PackedLarge, type, b_dense_k>(launcher, p);
-    return decodes ? "hopper:packed_decode" : "hopper:packed_large";
+      launch_packed<type, b_dense_k>(launcher, p);
+    return streaming ? "hopper:streaming" : "hopper:packed";
   });
 }
 

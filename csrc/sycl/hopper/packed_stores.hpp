@@ -7,11 +7,12 @@
 
 namespace onednn_ops::gpu::hopper {
 
-template <class S, int32_t Type, bool BDenseK>
+template <int32_t Type, bool BDenseK>
 struct PackedStores {
+  using S = Packed;
   using Sums = float[S::kRows / 2];
-  static constexpr int kRows = lesser(S::kRows, 32), kEach = kRows / 2, kRun = 8;
-  using Staged = StagedSums<kRows, kLine, S::kSplitsDepth ? 2 : kRun>;
+  static constexpr int kRows = 32, kEach = kRows / 2, kRun = 8;
+  using Staged = StagedSums<kRows, kLine, kRun>;
   static_assert(S::kBuffersAt + 2 * sizeof(Staged) <= S::kControlAt);
 
   const Params& params;
@@ -24,15 +25,8 @@ struct PackedStores {
 #pragma nounroll
     for (int first_row = 0; first_row < tile.rows; first_row += kRows) {
       stage(sums, first_row, [](float sum, int) ONEDNN_OPS_INLINE_LAMBDA { return sum; });
-      if constexpr (S::kSplitsDepth) {
-        sync_consumers();
-#pragma unroll
-        for (int i = 0; i < kEach; ++i)
-          if (consumer == 0) place(both[0], i) += place(both[1], i);
-      }
-      const int piece = S::kSplitsDepth ? 0 : consumer, items = S::kPieces == 1 ? 2 * kWarpGroup : kWarpGroup;
-      both[piece].finish(params.p, tile, first_row, piece * kLine, id() % items, items,
-                         []() ONEDNN_OPS_INLINE_LAMBDA { sync_consumers(); });
+      both[consumer].finish(params.p, tile, first_row, consumer * kLine, 32 * warp + lane, kWarpGroup,
+                            []() ONEDNN_OPS_INLINE_LAMBDA { sync_consumers(); });
     }
   }
 

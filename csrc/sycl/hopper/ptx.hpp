@@ -134,6 +134,36 @@ ONEDNN_OPS_INLINE uint32_t load_ahead(const T* address) {
   return bits;
 }
 
+// 16 bytes that are read once, or zeroes.
+ONEDNN_OPS_INLINE void stream_4(const void* address, bool wanted, uint32_t (&words)[4]) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  if (wanted)
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+}
+
+// The low halves of two words, or else the high ones.
+ONEDNN_OPS_INLINE uint32_t pick_halves(uint32_t first, uint32_t second, bool high) {
+  return __nvvm_prmt(first, second, high ? 0x7632 : 0x5410);
+}
+
+// A warp adds a 16x16 by 16x8 product. `a` and the sums are laid out as wgmma.hpp has a warp's.
+// Lane 4 g + t has column g of `b`, at the same k as in `a`.
+template <int32_t Type>
+ONEDNN_OPS_INLINE void multiply_16x8(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#define MMA(type)                                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (Type == kBFloat16)
+    MMA("bf16");
+  else
+    MMA("f16");
+#undef MMA
+}
+
 template <int Bits>
 ONEDNN_OPS_INLINE uint32_t load_local(uint32_t address) {
   uint32_t bits;

@@ -42,24 +42,21 @@ using Decode = Shape<16, 64, 2, 5, 2>;
 
 inline constexpr int kTableBytes = 2048;  // a warp's scales and zero points
 
-// For low-precision products. b stays as it is stored, in blocks of kLine x kLine elements of up to
-// `MostBits`. Two consumers take a block each: side by side, or else of every other layer.
-template <int Rows, int Cols, int Layers, int MostBits, int Stages, int PerComputeUnit>
-struct PackedShape
-    : LocalMemory<Stages * Layers * (Rows * kLineBytes + Cols * kLine * MostBits / 8),
-                  8 * kTableBytes + 1024, PerComputeUnit> {
-  static constexpr int kRows = Rows, kCols = Cols, kStages = Stages, kPieces = Cols / kLine;
-  static constexpr int kLayers = Layers, kStep = Layers * kLine, kMostBits = MostBits;
-  static constexpr int kConsumers = 2, kBoxRows = lesser(Rows, kLine);
-  static constexpr bool kSplitsDepth = kPieces == 1, kStartsEarly = PerComputeUnit > 1;
-  // Only a whole warp group can hand its registers to the consumers.
-  static constexpr int kWorkItems = kConsumers * kWarpGroup + (kSplitsDepth ? 32 : kWarpGroup);
+// For low-precision products. Each of two consumers takes kLine of the columns, which stay as they
+// are stored. The buffers hold the consumer warps' tables, and later the sums.
+struct Packed : LocalMemory<4 * (256 + 128) * kLineBytes, 8 * kTableBytes + 1024, 1> {
+  static constexpr int kRows = 256, kCols = 128, kStages = 4, kPieces = kCols / kLine;
+  static constexpr int kLayers = 1, kStep = kLine, kConsumers = kPieces, kBoxRows = kLine;
+  static constexpr int kWorkItems = (kConsumers + 1) * kWarpGroup;
   static constexpr Tiling<int32_t> kTiling{kRows, kCols};
-  static constexpr int kABytes = kRows * kLineBytes, kBBytes = kLine * kLine * MostBits / 8;
-  static constexpr int kLayerBytes = kABytes + kPieces * kBBytes;
+  static constexpr int kABytes = kRows * kLineBytes, kLayerBytes = kABytes + kCols * kLineBytes;
+  static constexpr bool kStartsEarly = false;
 };
-using PackedLarge = PackedShape<256, 128, 1, 16, 4, 1>;
-using PackedDecode = PackedShape<16, 64, 2, 8, 7, 2>;
+
+struct Streaming {
+  static constexpr int kRows = 8, kCols = 32, kMostWarps = 8;
+  static constexpr Tiling<int32_t> kTiling{kRows, kCols};
+};
 
 struct alignas(64) TensorMap {
   uint64_t opaque[16];

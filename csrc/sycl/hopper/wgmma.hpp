@@ -42,17 +42,9 @@ ONEDNN_OPS_INLINE void pin(uint32_t (&fragments)[N][4]) {
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
 }
 
-template <int N>
-ONEDNN_OPS_INLINE void replace(uint32_t (&fragments)[N][4], const uint32_t (&next)[N][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * N; ++i)
-    asm volatile("mov.b32 %0, %1;" : "+r"(fragments[i / 4][i % 4]) : "r"(next[i / 4][i % 4]) : "memory");
-}
-
 // clang-format off
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_16_COLS SUMS_4(0), SUMS_4(4)
 #define SUMS_64_COLS SUMS_16(0), SUMS_16(16)
 #define SUMS_128_COLS SUMS_64_COLS, SUMS_16(32), SUMS_16(48)
 #define SUMS_256_COLS SUMS_128_COLS, SUMS_16(64), SUMS_16(80), SUMS_16(96), SUMS_16(112)
@@ -60,7 +52,6 @@ ONEDNN_OPS_INLINE void replace(uint32_t (&fragments)[N][4], const uint32_t (&nex
                   "%" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
 #define FIRST_30 TEN() TEN(1) TEN(2)
 #define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
-#define NAMES_16_COLS "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_64_COLS FIRST_30 "%30, %31"
 #define NAMES_128_COLS FIRST_60 "%60, %61, %62, %63"
 #define NAMES_256_COLS FIRST_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
@@ -96,8 +87,7 @@ ONEDNN_OPS_INLINE void multiply(float (&sums)[N], Operand<ADenseK> a, Operand<BD
 // `a` is laid out as the first 16 columns of the sums are, in pairs.
 template <int Cols, int32_t Type, int N>
 ONEDNN_OPS_INLINE void multiply(float (&sums)[N], const uint32_t (&a)[4], Operand<true> b, int slice) {
-  static_assert((Cols == 16 || Cols == 128 || Cols == 256) && Cols <= 2 * N);
-  WGMMA_IF(FROM_REGISTERS, 16);
+  static_assert((Cols == 128 || Cols == 256) && Cols <= 2 * N);
   WGMMA_IF(FROM_REGISTERS, 128);
   WGMMA_IF(FROM_REGISTERS, 256);
 }
@@ -108,14 +98,12 @@ ONEDNN_OPS_INLINE void multiply(float (&sums)[N], const uint32_t (&a)[4], Operan
 #undef NAMES_256_COLS
 #undef NAMES_128_COLS
 #undef NAMES_64_COLS
-#undef NAMES_16_COLS
 #undef FIRST_60
 #undef FIRST_30
 #undef TEN
 #undef SUMS_256_COLS
 #undef SUMS_128_COLS
 #undef SUMS_64_COLS
-#undef SUMS_16_COLS
 #undef SUMS_16
 #undef SUMS_4
 

@@ -1,0 +1,126 @@
+// The Hopper product for few rows and a packed b that is dense along k, where the instructions for
+// each weight are the whole cost. Weights go straight from global memory to registers, and are the
+// first operand of a warp's own matrix instruction. Both operands are then in registers, so k may
+// come in any order: lane 4 g + t takes 16 bytes in a row, of columns g, g + 8, g + 16 and g + 24.
+// The warps take turns along k, and their sums are added in a fixed order.
+#pragma once
+#include <sycl/sycl.hpp>
+
+#include "sycl/hopper/expand.hpp"
+#include "sycl/hopper/shapes.hpp"
+#include "sycl/local_memory.hpp"
+#include "sycl/schedule.hpp"
+#include "sycl/staged_sums.hpp"
+
+namespace onednn_ops::gpu::hopper {
+
+template <int32_t Type>
+struct StreamingKernel {
+  using S = Streaming;
+  static constexpr int kEach = S::kCols / 8;  // a lane's columns
+  using Sums = float[kEach / 2][4];
+  using Words = Run<uint32_t, 4>;
+  using Staged = StagedSums<S::kRows, S::kCols>;
+  Product p;
+
+  [[intel::max_work_group_size(1, 1, 32 * S::kMostWarps), intel::min_work_groups_per_cu(2)]] void
+  operator()(sycl::nd_item<1> item) const {
+    auto& staged = local_memory<Staged[S::kMostWarps]>(item);
+    const int id = item.get_local_id(0), warp = ptx::uniform(id / 32), lane = id % 32;
+    const int warps = item.get_local_range(0) / 32;
+    const auto barrier = [&]() ONEDNN_OPS_INLINE_LAMBDA { sycl::group_barrier(item.get_group()); };
+
+    for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
+      Sums sums = {};
+      if (tile.depth)
+        with_expansion<Type, true, false>(p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
+          multiply(tile, warp, warps, lane, expansion, sums);
+        });
+#pragma unroll
+      for (int i = 0; i < 2 * kEach; ++i)
+        staged[warp].at[lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[i / 4][i % 4];
+      barrier();
+      for (int index = id; index < tile.rows * S::kCols; index += 32 * warps) {
+        const int row = index / S::kCols, col = index % S::kCols;
+        float total = 0;
+        for (int other = 0; other < warps; ++other) total += staged[other].at[row][col];
+        staged[0].at[row][col] = total;
+      }
+      staged[0].finish(p, tile, 0, 0, id, 32 * warps, barrier);
+    });
+  }
+
+  template <class Expansion>
+  ONEDNN_OPS_INLINE void multiply(const Tile<int32_t>& tile, int warp, int warps, int lane,
+                                  Expansion expansion, Sums& sums) const {
+    constexpr int kRun = 128 / Expansion::kBits, kParts = Expansion::kScalesInRun;
+    const int step = 4 * kRun * warps;
+    BlockBits<kEach * kParts> scale_bits{p.b_scaling.scale};
+    BlockBits<kEach> zero_point_bits{p.b_scaling.zero_point};
+    // Past the tile's edge, its last column or row is read again.
+    const char* const b = static_cast<const char*>(p.b.data) + offset_of(p.b, tile.group, 0, tile.col) / (8 / Expansion::kBits);
+    const uint16_t* const a = static_cast<const uint16_t*>(p.a.data) + offset_of(p.a, tile.group, tile.row + lesser(lane / 4, tile.rows - 1), 0);
+    uint32_t starts[kEach], scale_starts[kEach], zero_point_starts[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int col = lesser(lane / 4 + 8 * i, tile.cols - 1);
+      starts[i] = col * uint32_t(p.b.col_stride) / (8 / Expansion::kBits);
+      if (Expansion::kScaled) scale_starts[i] = scale_bits.start_of(tile.group, tile.col + col);
+      if (Expansion::kHasZeroPoint) zero_point_starts[i] = zero_point_bits.start_of(tile.group, tile.col + col);
+    }
+
+    Words next[kEach];
+    const auto load = [&](int wanted) ONEDNN_OPS_INLINE_LAMBDA {
+      const uint32_t k = lesser(wanted, tile.depth - kRun);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) ptx::stream_4(b + (starts[i] + k / (8 / Expansion::kBits)), wanted < tile.depth, next[i].elements);
+      const auto from = [&](const uint32_t (&columns)[kEach]) ONEDNN_OPS_INLINE_LAMBDA {
+        return [&](int i, uint32_t& start, uint32_t& at) ONEDNN_OPS_INLINE_LAMBDA {
+          start = columns[i % kEach], at = k + i / kEach * (kRun / 2);
+          return true;
+        };
+      };
+      if (Expansion::kScaled) scale_bits.load(from(scale_starts));
+      if (Expansion::kHasZeroPoint) zero_point_bits.load(from(zero_point_starts));
+    };
+
+    const int own = lane % 4 * kRun;
+    load(4 * kRun * warp + own);
+#pragma nounroll
+    for (int done = 4 * kRun * warp; done < tile.depth; done += step) {
+      Run<uint32_t, kRun / 2> inputs = {};
+      if (done + own < tile.depth) inputs.read(a + done + own);
+      float scales[kEach * kParts] = {}, zero_points[kEach] = {};
+      if (Expansion::kScaled) scale_bits.widen_to(scales, 1);
+      if (Expansion::kHasZeroPoint) zero_point_bits.widen_to(zero_points, 0);
+#pragma unroll
+      for (float& scale : scales) scale = expansion.scale_entry(scale);
+#pragma unroll
+      for (float& zero_point : zero_points) zero_point = expansion.zero_point_entry(zero_point);
+      Words words[kEach];
+      __builtin_memcpy(words, next, sizeof(words));
+      if (done + step < tile.depth) load(done + step + own);
+
+      constexpr int kPairsInWord = kRun / 8;
+#pragma unroll
+      for (int first = 0; first < kRun / 2; first += 2) {
+        uint32_t weights[kEach / 2][4], pairs[2];
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const int word = (first + j) / kPairsInWord, index = (first + j) % kPairsInWord;
+          // The two of a 4-bit pair lie 4 apart along k.
+          const uint32_t* const x = inputs.elements + word * kPairsInWord;
+          pairs[j] = kRun == 16 ? x[index] : ptx::pick_halves(x[index / 2], x[kPairsInWord / 2 + index / 2], index % 2);
+#pragma unroll
+          for (int i = 0; i < kEach; ++i)
+            weights[i / 2][2 * j + i % 2] = expansion.pair(words[i].elements[word], index * (kRun == 16 ? 16 : 4),
+                                                           scales[word * kParts / 4 * kEach + i], zero_points[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < kEach / 2; ++i) ptx::multiply_16x8<Type>(sums[i], weights[i], pairs);
+      }
+    }
+  }
+};
+
+}  // namespace onednn_ops::gpu::hopper
