@@ -28,6 +28,14 @@ def test_any_tile_shape_serves_any_groups(sycl_target, shape, dtype, transposed)
     assert all(name.startswith(f"{engine}:") for name in sycl_target.ran)
 
 
+@pytest.mark.parametrize("depth", [32, 40, 64, 96, 128, 136, 200])
+def test_sums_that_end_in_either_stage_of_local_memory(sycl_target, depth):
+    problem = operands([depth, depth + 1], depth, 40, torch.bfloat16, sycl_target.device)
+    with tuning.forced("large"):
+        assert_matches_loop(*problem)
+    assert set(sycl_target.ran) == {f"{sycl_target.engine}:large"}
+
+
 @pytest.mark.parametrize("shape", ["decode", "medium", "large"])
 def test_tiny_operands_whose_tiles_overhang_every_edge(sycl_target, shape):
     x, weight, offsets = operands([2, 0, 9], 40, 40, torch.bfloat16, sycl_target.device)
@@ -89,7 +97,9 @@ def test_what_breaks_an_engines_rules_goes_to_the_portable_one(
     assert ran == (engine if engine in takers.split() else "portable")
 
 
-INSTRUCTIONS = ["load", "paired", "transposed", "prefetch", "store", "multiply", "local"]
+BLOCK_INSTRUCTIONS = ["load", "paired", "transposed", "prefetch", "store"]
+INSTRUCTIONS = [*BLOCK_INSTRUCTIONS, "multiply", "local", "local_store", "halves", "interleave"]
+FOR_8_LANES = ["local", "local_store", "interleave"]
 GOOD = {"start": 0, "width": 64, "height": 8, "pitch": 64, "column": 0, "by_lane": 0, "lanes": 16}
 
 
@@ -106,7 +116,7 @@ def probe(instruction, **changes):
     )
 
 
-@pytest.mark.parametrize("instruction", INSTRUCTIONS[:5])
+@pytest.mark.parametrize("instruction", BLOCK_INSTRUCTIONS)
 @pytest.mark.parametrize(
     ("changes", "rule"),
     [
@@ -137,14 +147,17 @@ def test_the_emulation_enforces_each_block_rule(sycl_cpu, instruction, changes, 
         ("load", {"column": 1}, "first column"),
         ("store", {"column": 3}, "first column"),
         ("multiply", {"lanes": 8}, "sub-group is full"),
-        ("local", {"lanes": 16}, "sub-group is full"),
+        *[(name, {"lanes": 16}, "sub-group is full") for name in FOR_8_LANES],
+        ("halves", {"lanes": 8}, "sub-group is full"),
+        ("halves", {"column": 1}, "local memory is aligned"),
+        ("local_store", {"lanes": 8, "column": 1}, "local memory is aligned"),
         ("local", {"lanes": 8, "column": 1}, "local memory is aligned"),
         ("local", {"lanes": 8, "by_lane": 4}, "same in every lane"),
     ],
     ids=str,
 )
 def test_the_emulation_enforces_the_other_rules(sycl_cpu, instruction, changes, rule):
-    probe(instruction, lanes=8 if instruction == "local" else 16)
+    probe(instruction, lanes=8 if instruction in FOR_8_LANES else 16)
     with pytest.raises(RuntimeError, match=rule):
         probe(instruction, **changes)
 

@@ -1,7 +1,9 @@
 // The product on Xe2, Xe3 and Xe-HPC: dpas on fragments that 2D block loads put straight into
-// registers. No local memory is used. The sub-groups share their operands
-// through the L1 cache, which they prefetch into together, and a split barrier keeps them in step.
+// registers. The sub-groups share their operands through the L1 cache, which they prefetch into
+// together, and a split barrier keeps them in step. Block loads cannot transpose 16-bit elements,
+// so an a that is dense along its rows passes through local memory instead.
 #pragma once
+#include "sycl/local_memory.hpp"
 #include "sycl/schedule.hpp"
 #include "sycl/xmx/fragments.hpp"
 #include "sycl/xmx/surface.hpp"
@@ -31,10 +33,13 @@ template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel {
   static_assert(S::kLanes == 16 && S::kStep % kBlock == 0);
   static constexpr int kRowFragments = S::kRowFragments, kColFragments = S::kColFragments;
+  // Where only b is prefetched, the sub-groups have a block each in two steps.
+  static constexpr int kPrefetchDepth = ADenseK ? S::kStep : 2 * S::kStep;
   // Few rows leave little arithmetic to hide the wait for memory behind.
-  static constexpr int kPrefetchSteps = (kRowFragments > 1 ? 128 : 192) / S::kStep;
+  static constexpr int kPrefetches = (kRowFragments > 1 ? 128 : 192) / kPrefetchDepth;
   static constexpr int kTall = lesser(kRowFragments, kBlock / kFragmentRows);
   using AllSums = Sums[kRowFragments][kColFragments];
+  using BlockOfA = Halves[kRowFragments / kTall][2][kTall];  // the middle index is the slice
 
   Params<Instructions> params;
 
@@ -51,7 +56,7 @@ struct ProductKernel {
     for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
       AllSums sums = {};
       const bool inside = row < tile.rows && col < tile.cols;
-      if (tile.depth > 0) multiply(tile, sub_group, inside, sums);
+      if (tile.depth > 0) multiply(item, tile, inside, sums);
       if (!inside) return;
       if (params.plain_store)
         store_plain(tile, tile.row + row, tile.col + col, sums);
@@ -60,9 +65,11 @@ struct ProductKernel {
     });
   }
 
-  ONEDNN_OPS_INLINE void multiply(const Tile<int32_t>& tile, int sub_group, bool inside,
+  ONEDNN_OPS_INLINE void multiply(sycl::nd_item<1> item, const Tile<int32_t>& tile, bool inside,
                                   AllSums& sums) const {
     const Product& p = params.p;
+    const Instructions& instructions = params.instructions;
+    const int sub_group = item.get_sub_group().get_group_linear_id();
     // The surfaces end where the group does, so the next group's rows load as zeros.
     const int k_end = tile.k + tile.depth, row_end = tile.row + tile.rows;
     const Surface a = ADenseK ? surface_of(p.a, tile.group, true, p.k, row_end)
@@ -71,8 +78,9 @@ struct ProductKernel {
                               : surface_of(p.b, tile.group, true, p.n, k_end);
     const int row = tile.row + S::first_row(sub_group), col = tile.col + S::first_col(sub_group);
 
-    // Each sub-group prefetches one block of a step, since a prefetch takes 7 more instructions.
-    constexpr int kDeep = S::kStep / kBlock, kABlocks = ceil_div(S::kRows, kBlock) * kDeep;
+    // Each sub-group prefetches one block at a time, since a prefetch takes 7 more instructions.
+    constexpr int kDeep = kPrefetchDepth / kBlock;
+    constexpr int kABlocks = ADenseK ? ceil_div(S::kRows, kBlock) * kDeep : 0;
     constexpr int kBlocks = kABlocks + S::kCols / kBlock * kDeep;
     static_assert(kBlocks <= S::kSubGroups);
     const int block = sub_group % kBlocks;
@@ -83,58 +91,97 @@ struct ProductKernel {
     const Surface shared = of_a ? a : b;
     Coordinate ahead = dense_k ? Coordinate{first_k, side} : Coordinate{side, first_k};
     const auto prefetch = [&]() ONEDNN_OPS_INLINE_LAMBDA {
-      params.instructions.template prefetch<kBlock>(shared, ahead);
-      ahead += dense_k ? Coordinate{S::kStep, 0} : Coordinate{0, S::kStep};
+      instructions.template prefetch<kBlock>(shared, ahead);
+      ahead += dense_k ? Coordinate{kPrefetchDepth, 0} : Coordinate{0, kPrefetchDepth};
     };
 
 #pragma nounroll
-    for (int i = 0; i < kPrefetchSteps; ++i) prefetch();
+    for (int i = 0; i < kPrefetches; ++i) prefetch();
+    if constexpr (!ADenseK) {
+      add_staged(item, tile, a, b, prefetch, sums);
+    } else {
 #pragma nounroll
-    for (int k = tile.k; k < k_end; k += S::kStep) {
-      params.instructions.arrive();
-      prefetch();
-      if (inside) {
-        ONEDNN_OPS_EACH_FRAGMENT
-        for (int part = 0; part < S::kStep; part += kBlock)
-          add_block(a, b, row, col, k + part, sums);
+      for (int k = tile.k; k < k_end; k += S::kStep) {
+        instructions.arrive();
+        prefetch();
+        if (inside) {
+          ONEDNN_OPS_EACH_FRAGMENT
+          for (int part = 0; part < S::kStep; part += kBlock) {
+            BlockOfA from_a;
+            ONEDNN_OPS_EACH_FRAGMENT
+            for (int i = 0; i < kRowFragments; i += kTall)
+              instructions.load(a, Coordinate{k + part, row + 8 * i}, from_a[i / kTall]);
+            add_block(from_a, b, col, k + part, sums);
+          }
+        }
+        instructions.wait();
       }
-      params.instructions.wait();
     }
   }
 
-  ONEDNN_OPS_INLINE void add_block(Surface a, Surface b, int row, int col, int k,
-                                   AllSums& sums) const {
-    Halves from_a[kRowFragments / kTall][2][kTall];
-    ONEDNN_OPS_EACH_FRAGMENT
-    for (int i = 0; i < kRowFragments; i += kTall) load_a(a, row + 8 * i, k, from_a[i / kTall]);
-    constexpr int kBlocks = lesser(kColFragments, 2);
-    Pairs from_b[kColFragments / kBlocks][kBlocks][2];
-    ONEDNN_OPS_EACH_FRAGMENT
-    for (int j = 0; j < kColFragments; j += kBlocks)
-      load_b(b, k, col + 16 * j, from_b[j / kBlocks]);
-    ONEDNN_OPS_EACH_FRAGMENT
-    for (int slice = 0; slice < 2; ++slice) ONEDNN_OPS_EACH_FRAGMENT
-    for (int j = 0; j < kColFragments; ++j) ONEDNN_OPS_EACH_FRAGMENT
-    for (int i = 0; i < kRowFragments; ++i)
-      sums[i][j] = params.instructions.template multiply_add<Type>(
-          from_a[i / kTall][slice][i % kTall], from_b[j / kBlocks][j % kBlocks][slice], sums[i][j]);
+  // Each sub-group stages 16 rows of one block of a, a step ahead. A paired load gives each lane
+  // its row's run of k, so the lanes' stores transpose it, and no register is moved.
+  template <class Prefetch>
+  ONEDNN_OPS_INLINE void add_staged(sycl::nd_item<1> item, const Tile<int32_t>& tile, Surface a,
+                                    Surface b, Prefetch prefetch, AllSums& sums) const {
+    static_assert(S::kStep == 2 * kBlock && S::kSubRows == kBlock && S::kWorkItems == 2 * S::kRows);
+    // A step as [block of k][32 rows][slice][row], so that a sub-group's block lies together.
+    using Stage = Pairs[2][S::kRows / kBlock][2][kBlock];
+    auto& stages = local_memory<Stage[2]>(item);
+    const Instructions& instructions = params.instructions;
+    const unsigned sub_group = item.get_sub_group().get_group_linear_id();
+    const unsigned own_block = sub_group % 2, first = sub_group / 2 * S::kLanes;
+    const unsigned own_row = first + item.get_sub_group().get_local_linear_id();
+    const int band = S::first_row(sub_group) / kBlock, col = tile.col + S::first_col(sub_group);
+
+    Pairs own[1][2];
+    const auto read = [&](int k) ONEDNN_OPS_INLINE_LAMBDA {
+      const Coordinate at{tile.row + int(first), k + int(own_block) * kBlock};
+      instructions.load_paired(a, at, own);
+    };
+    const auto write = [&](Stage& stage) ONEDNN_OPS_INLINE_LAMBDA {
+      auto& to = stage[own_block][own_row / kBlock];
+      to[0][own_row % kBlock] = own[0][0];
+      to[1][own_row % kBlock] = own[0][1];
+    };
+    read(tile.k);
+    write(stages[0]);
+    instructions.release();
+    instructions.acquire();
+#pragma nounroll
+    for (int k = tile.k;;) {
+      prefetch();
+      ONEDNN_OPS_EACH_FRAGMENT
+      for (int turn = 0; turn < 2; ++turn) {
+        read(k + S::kStep);
+        BlockOfA from_a;
+        instructions.load_local(stages[turn][0][band], from_a[0]);
+        add_block(from_a, b, col, k, sums);
+        // The last read of this stage comes before the barrier, after which others overwrite it.
+        instructions.load_local(stages[turn][1][band], from_a[0]);
+        write(stages[1 - turn]);
+        instructions.release();
+        add_block(from_a, b, col, k + kBlock, sums);
+        instructions.acquire();
+        k += S::kStep;
+        if (k >= tile.k + tile.depth) return;
+      }
+    }
   }
 
-  ONEDNN_OPS_INLINE void load_a(Surface a, int row, int k, Halves (&to)[2][kTall]) const {
-    if constexpr (ADenseK) {
-      params.instructions.load(a, Coordinate{k, row}, to);
-    } else {
-      // Only 32-bit elements can be transposed. That gives each lane its k, with 16 rows in pairs.
-      using Sixteen = short __attribute__((ext_vector_type(16)));
+  ONEDNN_OPS_INLINE void add_block(const BlockOfA& from_a, Surface b, int col, int k,
+                                   AllSums& sums) const {
+    constexpr int kBlocks = BDenseK ? 1 : lesser(kColFragments, 2);  // as many as one load gives
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int first = 0; first < kColFragments; first += kBlocks) {
+      Pairs from_b[kBlocks][2];
+      load_b(b, k, col + 16 * first, from_b);
       ONEDNN_OPS_EACH_FRAGMENT
       for (int slice = 0; slice < 2; ++slice) ONEDNN_OPS_EACH_FRAGMENT
-      for (int i = 0; i < kTall; i += 2) {
-        Pairs rows;
-        params.instructions.load_transposed(a, Coordinate{(row >> 1) + 4 * i, k + 16 * slice},
-                                            rows);
-        to[slice][i] = bit_cast<Sixteen>(rows).lo;
-        to[slice][i + 1] = bit_cast<Sixteen>(rows).hi;
-      }
+      for (int j = 0; j < kBlocks; ++j) ONEDNN_OPS_EACH_FRAGMENT
+      for (int i = 0; i < kRowFragments; ++i)
+        sums[i][first + j] = params.instructions.template multiply_add<Type>(
+            from_a[i / kTall][slice][i % kTall], from_b[j][slice], sums[i][first + j]);
     }
   }
 

@@ -6,9 +6,9 @@
 namespace onednn_ops::gpu::xe_hpg {
 
 struct Engine {
-  // Registers are half as wide as Xe2's, and 32x32 sums beside the staged runs would spill.
+  // Registers are half as wide as Xe2's, so 32x32 sums fill half of them.
   template <bool ADenseK, bool BDenseK>
-  using Large = Shape<8, 32, 24, 8, 4, 32, 256>;
+  using Large = Shape<8, 32, 32, 8, 4, 32, 256>;
   using Medium = Shape<8, 32, 16, 2, 8, 32, 256>;
   using Decode = Shape<8, 8, 8, 1, 8, 64, 256>;
   static constexpr const char* kNames[] = {"xe_hpg:decode", "xe_hpg:medium", "xe_hpg:large"};

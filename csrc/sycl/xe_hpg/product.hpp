@@ -5,6 +5,7 @@
 #include "sycl/local_memory.hpp"
 #include "sycl/schedule.hpp"
 #include "sycl/xmx/fragments.hpp"
+#include "sycl/xmx/surface.hpp"
 
 namespace onednn_ops::gpu::xe_hpg {
 
@@ -18,33 +19,31 @@ struct Params {
   Instructions instructions;
 };
 
-// A step of one operand in local memory, as pairs along k. `Side` is the tile's rows or columns.
-template <class S, int Side, bool IsA>
-struct alignas(16) Stage {
-  // A fragment is 8x8 pairs. The padding spreads neighbouring fragments over the banks.
-  uint32_t fragments[Side / 8][S::kSlices][64 + 4];
-
-  // From one side, and from one pair, to the next within a fragment.
-  static constexpr int kSideStep = IsA ? 8 : 1, kPairStep = IsA ? 1 : 8;
-  ONEDNN_OPS_INLINE uint32_t* at(unsigned side, unsigned pair) {
-    return &fragments[side / 8][pair / 8][side % 8 * kSideStep + pair % 8 * kPairStep];
-  }
-};
-
-// One work-item's share of filling a stage. A unit is two runs, which make 8 pairs: 16 of k in one
-// line where k is dense, and otherwise 8 sides at two values of k.
-template <class S, int Side, bool DenseK>
+// One operand's way through local memory. `Side` is the tile's rows or columns. A work-item stages
+// units of two runs, which make 8 pairs along k: 16 of k in one line where k is dense, and
+// otherwise 8 sides at two values of k.
+template <class S, int Side, bool IsA, bool DenseK>
 class Stager {
+  // A unit is either one of a fragment's 8 registers, or one lane's share of all of them.
+  static constexpr bool kIsRegister = IsA == DenseK;
+  static constexpr unsigned kFragments = Side / 8 * S::kSlices;
+
  public:
+  // A step, as fragments of 8x8 pairs. Where the lanes write to different fragments, padding
+  // spreads them over the banks.
+  struct alignas(64) Stage {
+    uint32_t fragments[Side / 8][S::kSlices][kIsRegister && !DenseK ? 72 : 64];
+  };
+
   ONEDNN_OPS_INLINE Stager(const Matrix& matrix, int64_t origin, int64_t side_stride,
-                           int64_t k_stride, int sides, unsigned id)
-      : id_(id), k_stride_(DenseK ? 1 : k_stride) {
+                           int64_t k_stride, int sides, unsigned sub_group, unsigned lane)
+      : sub_group_(sub_group), lane_(lane), k_stride_(DenseK ? 1 : k_stride) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
       // Past the edge, the last side is read again, for sums that are never stored.
-      const int64_t side = lesser(side_of(i), sides - (DenseK ? 1 : kRun));
+      const int64_t side = lesser<int>(place(i).side, sides - (DenseK ? 1 : kRun));
       from_[i] = static_cast<const uint16_t*>(matrix.data) + origin +
-                 side * (DenseK ? side_stride : 1) + 2 * pair_of(i) * k_stride_;
+                 side * (DenseK ? side_stride : 1) + 2 * place(i).pair * k_stride_;
     }
   }
 
@@ -52,80 +51,100 @@ class Stager {
   // outside the matrix, and becomes zero.
   ONEDNN_OPS_INLINE void read_short(int k, int depth) {
     ONEDNN_OPS_EACH_FRAGMENT
-    for (int i = 0; i < 2 * kEach; ++i) {
-      runs_[i / 2][i % 2] = 0;
-      if (2 * pair_of(i / 2) + i % 2 * kApart < depth) read(i / 2, i % 2, k);
+    for (int i = 0; i < kEach; ++i) {
+      const auto run = [&](int ahead) ONEDNN_OPS_INLINE_LAMBDA {
+        return int(2 * place(i).pair) + ahead < depth ? one_run(from_[i] + (k + ahead) * k_stride_)
+                                                      : Words{};
+      };
+      units_[i].lo = run(0);
+      units_[i].hi = run(DenseK ? kRun : 1);
     }
   }
 
   ONEDNN_OPS_INLINE void read_next() {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
-      read(i, 0, 0);
-      read(i, 1, 0);
+      if constexpr (DenseK) {
+        units_[i] = two_runs(from_[i]);
+      } else {
+        units_[i].lo = one_run(from_[i]);
+        units_[i].hi = one_run(from_[i] + k_stride_);
+      }
       from_[i] += S::kStep * k_stride_;
     }
   }
 
-  template <class Stage>
-  ONEDNN_OPS_INLINE void write(Stage& stage) const {
-    constexpr int kStride = DenseK ? Stage::kPairStep : Stage::kSideStep;
+  template <class Instructions>
+  ONEDNN_OPS_INLINE void write(const Instructions& instructions, Stage& stage) const {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
-      Words halves[2] = {runs_[i][0], runs_[i][1]};
-      if constexpr (!DenseK) {
-        const Halves even = bit_cast<Halves>(runs_[i][0]), odd = bit_cast<Halves>(runs_[i][1]);
-        halves[0] = bit_cast<Words>(__builtin_shufflevector(even, odd, 0, 8, 1, 9, 2, 10, 3, 11));
-        halves[1] = bit_cast<Words>(__builtin_shufflevector(even, odd, 4, 12, 5, 13, 6, 14, 7, 15));
-      }
-      uint32_t* to = stage.at(side_of(i), pair_of(i));
-      if constexpr (kStride == 1) {
-        reinterpret_cast<Words*>(to)[0] = halves[0];
-        reinterpret_cast<Words*>(to)[1] = halves[1];
-      } else {
-        ONEDNN_OPS_EACH_FRAGMENT
-        for (int word = 0; word < 8; ++word) to[word * kStride] = halves[word / 4][word % 4];
-      }
+      Pairs pairs;
+      if constexpr (DenseK)
+        pairs = units_[i];
+      else
+        pairs = instructions.interleave(units_[i].lo, units_[i].hi);
+      const Place at = place(i);
+      uint32_t* to = stage.fragments[at.eight][at.slice];
+      if constexpr (kIsRegister)
+        *reinterpret_cast<TwoRuns*>(to + 8 * (DenseK ? at.side % 8 : at.pair % 8)) = pairs;
+      else
+        instructions.store_local(to, pairs);
     }
   }
 
  private:
-  using Words = uint32_t __attribute__((ext_vector_type(4), may_alias));
-  using Global = __attribute__((opencl_global)) Words;
-  static constexpr unsigned kUnits = Side * S::kSlices;
-  static constexpr int kEach = ceil_div(kUnits, S::kWorkItems);
+  typedef int TwoRuns __attribute__((ext_vector_type(8), may_alias, aligned(16)));
+  struct Apart {
+    Words lo, hi;
+  };
+  struct Place {
+    unsigned side, pair, eight, slice;  // the last two name its fragment
+  };
+  static constexpr int kEach = ceil_div(kFragments, S::kSubGroups);
 
-  static constexpr int kApart = DenseK ? kRun : 1;  // in k, between a unit's runs
-
-  ONEDNN_OPS_INLINE void read(int i, int half, int k) {
-    const uint16_t* from = from_[i] + (k + half * kApart) * k_stride_;
-    runs_[i][half] = *reinterpret_cast<const Global*>(reinterpret_cast<std::uintptr_t>(from));
+  ONEDNN_OPS_INLINE static auto global(const uint16_t* from) {
+    return reinterpret_cast<const __attribute__((opencl_global)) void*>(
+        reinterpret_cast<std::uintptr_t>(from));
+  }
+  ONEDNN_OPS_INLINE static Words one_run(const uint16_t* from) {
+    return *static_cast<const __attribute__((opencl_global)) Words*>(global(from));
+  }
+  ONEDNN_OPS_INLINE static Pairs two_runs(const uint16_t* from) {
+    return *static_cast<const __attribute__((opencl_global)) TwoRuns*>(global(from));
   }
 
-  // Where there are fewer units than work-items, several write the same values.
-  ONEDNN_OPS_INLINE unsigned unit(int i) const { return (id_ + i * S::kWorkItems) % kUnits; }
-  ONEDNN_OPS_INLINE int side_of(int i) const {
-    return DenseK ? unit(i) / S::kSlices : unit(i) % (Side / kRun) * kRun;
-  }
-  ONEDNN_OPS_INLINE int pair_of(int i) const {
-    return DenseK ? unit(i) % S::kSlices * 8 : unit(i) / (Side / kRun);
+  // Where there are fewer fragments than sub-groups, several write the same values.
+  ONEDNN_OPS_INLINE Place place(int i) const {
+    const unsigned share = (sub_group_ + i * S::kSubGroups) % kFragments;
+    if constexpr (kIsRegister) {
+      // Neighbouring lanes read neighbouring memory.
+      const unsigned id = 8 * share + lane_;
+      const unsigned side = DenseK ? id / S::kSlices : id % (Side / 8) * 8;
+      const unsigned pair = DenseK ? id % S::kSlices * 8 : id / (Side / 8);
+      return {side, pair, side / 8, pair / 8};
+    } else {
+      const unsigned eight = share / S::kSlices, slice = share % S::kSlices;
+      return {8 * eight + (DenseK ? lane_ : 0), 8 * slice + (DenseK ? 0 : lane_), eight, slice};
+    }
   }
 
-  const unsigned id_;
+  const unsigned sub_group_, lane_;
   const int64_t k_stride_;
   const uint16_t* from_[kEach];
-  Words runs_[kEach][2];
+  std::conditional_t<DenseK, Pairs, Apart> units_[kEach];
 };
 
 template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel {
   static_assert(S::kLanes == 8);
   using AllSums = Sums[S::kRowFragments][S::kColFragments];
+  using StagerA = Stager<S, S::kRows, true, ADenseK>;
+  using StagerB = Stager<S, S::kCols, false, BDenseK>;
   struct Stages {
-    Stage<S, S::kRows, true> a;
-    Stage<S, S::kCols, false> b;
+    typename StagerA::Stage a;
+    typename StagerB::Stage b;
   };
-  static_assert(2 * sizeof(Stages) <= 64 * 1024);
+  static_assert(2 * sizeof(Stages) + sizeof(Product) <= 64 * 1024);
 
   Params<Instructions> params;
 
@@ -134,25 +153,28 @@ struct ProductKernel {
   }
 
   void operator()(sycl::nd_item<1> item) const {
-    const Product& p = params.p;
     auto& stages = local_memory<Stages[2]>(item);
+    // The large tile leaves no registers for the problem, or for what the compiler would work out
+    // from it before the tile loop. From local memory, it is read again after each barrier.
+    Product& p = local_memory<Product>(item);
+    if (item.get_local_id(0) == 0) p = params.p;
+    item.barrier(sycl::access::fence_space::local_space);
     const sycl::sub_group lanes = item.get_sub_group();
-    const int row = S::first_row(lanes.get_group_linear_id());
-    const int col = S::first_col(lanes.get_group_linear_id());
 
     for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      Stager<S, S::kRows, ADenseK> a(p.a, offset_of(p.a, tile.group, tile.row, tile.k),
-                                     p.a.row_stride, p.a.col_stride, tile.rows,
-                                     item.get_local_id(0));
-      Stager<S, S::kCols, BDenseK> b(p.b, offset_of(p.b, tile.group, tile.k, tile.col),
-                                     p.b.col_stride, p.b.row_stride, tile.cols,
-                                     item.get_local_id(0));
+      const unsigned sub_group = lanes.get_group_linear_id() + zero_of(tile);
+      const unsigned lane = lanes.get_local_linear_id() + zero_of(tile);
+      const int row = S::first_row(sub_group), col = S::first_col(sub_group);
+      StagerA a(p.a, offset_of(p.a, tile.group, tile.row, tile.k), p.a.row_stride, p.a.col_stride,
+                tile.rows, sub_group, lane);
+      StagerB b(p.b, offset_of(p.b, tile.group, tile.k, tile.col), p.b.col_stride, p.b.row_stride,
+                tile.cols, sub_group, lane);
       const bool inside = row < tile.rows && col < tile.cols;
       AllSums sums = {};
       const auto stage = [&](Stages& to) ONEDNN_OPS_INLINE_LAMBDA {
-        a.write(to.a);
-        b.write(to.b);
-        sycl::group_barrier(item.get_group());
+        a.write(params.instructions, to.a);
+        b.write(params.instructions, to.b);
+        item.barrier(sycl::access::fence_space::local_space);
       };
       if (tile.depth > 0) {
         // The last step, which may be short, is taken first. So the loop needs no masks.
@@ -161,32 +183,61 @@ struct ProductKernel {
         b.read_short(last_k, tile.depth - last_k);
         stage(stages[0]);
 #pragma nounroll
-        for (int turn = 0; turn <= whole; ++turn) {
-          if (turn < whole) a.read_next(), b.read_next();
-          if (inside) step(stages[turn & 1], row, col, sums);
-          stage(stages[~turn & 1]);
+        for (int left = whole; left > 0;) {
+          // Two turns at a time make each stage's addresses constants.
+          ONEDNN_OPS_EACH_FRAGMENT
+          for (int turn = 0; turn < 2; ++turn) {
+            a.read_next();
+            b.read_next();
+            if (inside) step(stages, turn, row, col, sums);
+            stage(stages[1 - turn]);
+            if (--left == 0) break;
+          }
         }
+        // Outside the loop, because reads under a condition are copied, and so waited for, at once.
+        if (inside) step(stages, whole & 1, row, col, sums);
+        item.barrier(sycl::access::fence_space::local_space);
       }
 
-      if (inside) finish_fragments<S>(p, tile, row, col + lanes.get_local_linear_id(), sums);
+      if (inside) finish_fragments<S>(p, tile, row, col + lane, sums);
     });
   }
 
-  ONEDNN_OPS_INLINE void step(Stages& stages, int row, int col, AllSums& sums) const {
+  ONEDNN_OPS_INLINE void step(Stages (&stages)[2], int turn, int row, int col,
+                              AllSums& sums) const {
     const Instructions& instructions = params.instructions;
     ONEDNN_OPS_EACH_FRAGMENT
     for (int slice = 0; slice < S::kSlices; ++slice) {
       Pairs from_a[S::kRowFragments];
+      load(stages[0].a, row, turn, 0, slice, from_a);
+      // Two of b at a time: with more, the large tile spills.
+      constexpr int kAtOnce = lesser(S::kColFragments, 2);
       ONEDNN_OPS_EACH_FRAGMENT
-      for (int i = 0; i < S::kRowFragments; ++i)
-        from_a[i] = instructions.load_local(stages.a.fragments[row / 8 + i][slice]);
-      ONEDNN_OPS_EACH_FRAGMENT
-      for (int j = 0; j < S::kColFragments; ++j) {
-        const Pairs from_b = instructions.load_local(stages.b.fragments[col / 8 + j][slice]);
+      for (int first = 0; first < S::kColFragments; first += kAtOnce) {
+        Pairs from_b[kAtOnce];
+        load(stages[0].b, col, turn, first, slice, from_b);
         ONEDNN_OPS_EACH_FRAGMENT
+        for (int j = 0; j < kAtOnce; ++j) ONEDNN_OPS_EACH_FRAGMENT
         for (int i = 0; i < S::kRowFragments; ++i)
-          sums[i][j] = instructions.template multiply_add<Type>(from_a[i], from_b, sums[i][j]);
+          sums[i][first + j] =
+              instructions.template multiply_add<Type>(from_a[i], from_b[j], sums[i][first + j]);
       }
+    }
+  }
+
+  // A slice's fragments, from the `first` of those that start at `side`, in this turn's stage.
+  template <class Stage, int Count>
+  ONEDNN_OPS_INLINE void load(const Stage& stage, unsigned side, int turn, int first, int slice,
+                              Pairs (&to)[Count]) const {
+    constexpr int kFragment = sizeof(stage.fragments[0][0]) / 4, kApart = S::kSlices * kFragment;
+    const uint32_t* const own = stage.fragments[side / 8][0];
+    const int ahead = turn * int{sizeof(Stages) / 4} + first * kApart + slice * kFragment;
+    if constexpr (Count == 1) {
+      to[0] = params.instructions.load_local(own + ahead);
+    } else {
+      ONEDNN_OPS_EACH_FRAGMENT
+      for (int i = 0; i < Count; i += 2)
+        params.instructions.load_local(own, ahead + i * kApart, kApart, to[i], to[i + 1]);
     }
   }
 };

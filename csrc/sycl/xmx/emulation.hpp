@@ -1,5 +1,6 @@
 // intrinsics.hpp's instructions as plain sub-group code, for the CPU device. It is written from
-// SPV_INTEL_2d_block_io, SPV_INTEL_subgroup_matrix_multiply_accumulate and their OpenCL twins.
+// SPV_INTEL_2d_block_io, SPV_INTEL_subgroup_matrix_multiply_accumulate, their OpenCL twins and
+// cl_intel_subgroup_local_block_io.
 // Wherever those leave the behaviour undefined, the launch fails with the name of the rule.
 // The operations stay out of line, because inlined they take minutes to compile.
 #pragma once
@@ -94,14 +95,43 @@ class Emulation {
       if (uint16_t* to = find<uint16_t>(s, at.y + i, at.x + lane())) *to = from[i];
   }
 
+  [[gnu::noinline]] void load_local(const void* local, Halves (&to)[2][4]) const {
+    if (!allowed_locally(local, 16)) return;
+    using Half = short __attribute__((may_alias));
+#pragma nounroll
+    for (int i = 0; i < 64; ++i)
+      to[i / 32][i / 8 % 4][i % 8] = static_cast<const Half*>(local)[16 * i + lane()];
+  }
+
   [[gnu::noinline]] Pairs load_local(const uint32_t* local) const {
-    const auto address = reinterpret_cast<std::uintptr_t>(local);
     Pairs values = {};
-    if (holds(has_lanes(8), kLanes) && holds(uniform(address), kUniform) &&
-        holds(address % 16 == 0, kLocalAlignment))
+    if (allowed_locally(local, 8))
       for (int i = 0; i < 8; ++i) values[i] = local[8 * i + lane()];
     return values;
   }
+
+  void load_local(const uint32_t* local, int ahead, int apart, Pairs& first, Pairs& second) const {
+    first = load_local(local + ahead);
+    second = load_local(local + ahead + apart);
+  }
+
+  [[gnu::noinline]] void store_local(uint32_t* local, Pairs from) const {
+    if (allowed_locally(local, 8))
+      for (int i = 0; i < 8; ++i) local[8 * i + lane()] = from[i];
+  }
+
+  Pairs interleave(Words low, Words high) const {
+    holds(has_lanes(8), kLanes);
+    return bit_cast<Pairs>(__builtin_shufflevector(bit_cast<Halves>(low), bit_cast<Halves>(high), 0,
+                                                   8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7,
+                                                   15));
+  }
+
+  // The whole barrier is at the first half, so that an access which comes after it can race.
+  void release() const {
+    sycl::group_barrier(sycl::ext::oneapi::this_work_item::get_work_group<1>());
+  }
+  void acquire() const {}
 
   // No result depends on these.
   void arrive() const {}
@@ -148,6 +178,12 @@ class Emulation {
            holds(s.height >= 1 && s.height <= kMost, kHeight) &&
            holds(s.pitch >= s.width && s.pitch < kMost && s.pitch % 16 == 0, kPitch) &&
            holds(int64_t{at.x} * element_bytes % 4 == 0, kColumn);
+  }
+
+  bool allowed_locally(const void* local, unsigned count) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(local);
+    return holds(has_lanes(count), kLanes) && holds(uniform(address), kUniform) &&
+           holds(address % 16 == 0, kLocalAlignment);
   }
 
   template <class T>

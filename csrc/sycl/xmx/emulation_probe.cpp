@@ -5,7 +5,18 @@
 
 namespace onednn_ops::gpu::xmx {
 
-enum class Probed : int32_t { kLoad, kPaired, kTransposed, kPrefetch, kStore, kMultiply, kLocal };
+enum class Probed : int32_t {
+  kLoad,
+  kPaired,
+  kTransposed,
+  kPrefetch,
+  kStore,
+  kMultiply,
+  kLocal,
+  kLocalStore,
+  kLocalHalves,
+  kInterleave
+};
 
 template <int Lanes>
 struct ProbeKernel {
@@ -25,8 +36,12 @@ struct ProbeKernel {
     if (instruction == Probed::kStore) emulation.store(surface, at, halves[0][0]);
     if (instruction == Probed::kMultiply)
       emulation.multiply_add<kBFloat16>(Halves{}, Pairs{}, Sums{});
-    if (instruction == Probed::kLocal)
-      emulation.load_local(static_cast<const uint32_t*>(surface.base) + at.x);
+    uint32_t* local = static_cast<uint32_t*>(surface.base) + at.x;
+    Halves block[2][4];
+    if (instruction == Probed::kLocal) emulation.load_local(local);
+    if (instruction == Probed::kLocalStore) emulation.store_local(local, Pairs{});
+    if (instruction == Probed::kLocalHalves) emulation.load_local(local, block);
+    if (instruction == Probed::kInterleave) emulation.interleave(Words{}, Words{});
   }
 };
 

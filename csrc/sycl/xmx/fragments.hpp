@@ -44,10 +44,13 @@ struct Shape {
   ONEDNN_OPS_INLINE static int first_col(int sub_group) { return sub_group % GridCols * SubCols; }
 };
 
-// `p`, such that it seems to depend on the tile. Otherwise the compiler works out the epilogue's
-// many invariants before the tile loop, and spills them to make room for the sums.
+// Zero, unknown to the compiler. It works out all that it can before the tile loop, and then spills
+// it to make room for the sums. Adding this to a value keeps what follows from it within the loop.
+ONEDNN_OPS_INLINE int32_t zero_of(const Tile<int32_t>& tile) { return (tile.row | tile.col) >> 31; }
+
+// `p`, such that the epilogue's many invariants seem to depend on the tile.
 ONEDNN_OPS_INLINE Product tied_to(const Tile<int32_t>& tile, Product p) {
-  const int32_t zero = tile.row >> 31;
+  const int32_t zero = zero_of(tile);
   const auto tie = [&](Matrix& matrix) { matrix.row_stride += zero, matrix.type += zero; };
   tie(p.bias);
   tie(p.residual);
@@ -69,7 +72,8 @@ ONEDNN_OPS_INLINE void finish_fragments(const Product& p, const Tile<int32_t>& t
                                         const Sums (&sums)[S::kRowFragments][S::kColFragments]) {
   constexpr int kAcross = S::kColFragments, kCount = S::kRowFragments * kAcross;
   const Product tied = tied_to(tile, p);
-  Sums waiting[kCount];
+  Sums memory[kCount];
+  Sums* const waiting = memory + zero_of(tile);
   ONEDNN_OPS_EACH_FRAGMENT
   for (int i = 0; i < kCount; ++i) waiting[i] = sums[i / kAcross][i % kAcross];
   // An even lane finishes both columns of an interleaved gate, one after the other.

@@ -1,4 +1,5 @@
-// Intel's matrix and block instructions, as SPIR-V. emulation.hpp has the same interface.
+// Intel's matrix and block instructions, as SPIR-V, or as inline virtual ISA where SPIR-V has only
+// a slower form. emulation.hpp has the same interface.
 #pragma once
 #include <sycl/ext/intel/experimental/grf_size_properties.hpp>
 
@@ -87,16 +88,119 @@ struct Intrinsics {
                                                 s.pitch, at));
   }
 
+  // SPIR-V's block read fills 4 registers a message, and these fill 8. A message takes its address
+  // from the start of a register, and the compiler does not move an operand there: hence AT.
+  //
+  // For 16 lanes, 8 fragments in a row. Component i of lane l is a fragment's element 16 * i + l.
+  ONEDNN_OPS_INLINE void load_local(const void* local, Halves (&to)[2][4]) const {
+    using Two = short __attribute__((ext_vector_type(16)));
+    Two twos[4] = {};
+#ifdef __SYCL_DEVICE_ONLY__
+    asm volatile(
+        "{\n"
+        ".decl AT v_type=G type=ud num_elts=1 align=GRF\n"
+        "mov (M1_NM, 1) AT(0,0)<1> %4(0,0)<0;1,0>\n"
+        "lsc_load.slm (M1_NM, 1) %0:d64x64t flat[AT]:a32\n"
+        "lsc_load.slm (M1_NM, 1) %1:d64x64t flat[AT+512]:a32\n"
+        "lsc_load.slm (M1_NM, 1) %2:d64x64t flat[AT+1024]:a32\n"
+        "lsc_load.slm (M1_NM, 1) %3:d64x64t flat[AT+1536]:a32\n"
+        "}\n"
+        : "=rw"(twos[0]), "=rw"(twos[1]), "=rw"(twos[2]), "=rw"(twos[3])
+        : "rw.u"(local_address(local))
+        : "memory");
+#endif
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      to[i / 2][i % 2 * 2] = twos[i].lo;
+      to[i / 2][i % 2 * 2 + 1] = twos[i].hi;
+    }
+  }
+
   // For 8 lanes: component i of lane l is local[8 * i + l].
   ONEDNN_OPS_INLINE Pairs load_local(const uint32_t* local) const {
-    using Words [[maybe_unused]] = uint32_t __attribute__((ext_vector_type(8)));
-    ON_DEVICE(return bit_cast<Pairs>(__spirv_SubgroupBlockReadINTEL<Words>(
-        (const __attribute__((opencl_local)) uint32_t*)local)));
+    Pairs to = {};
+#ifdef __SYCL_DEVICE_ONLY__
+    asm volatile(
+        "{\n"
+        ".decl AT v_type=G type=ud num_elts=1 align=GRF\n"
+        "mov (M1_NM, 1) AT(0,0)<1> %1(0,0)<0;1,0>\n"
+        "lsc_load.slm (M1_NM, 1) %0:d64x32t flat[AT]:a32\n"
+        "}\n"
+        : "=rw"(to)
+        : "rw.u"(local_address(local))
+        : "memory");
+#endif
+    return to;
+  }
+
+  // Two of those: at `local + ahead`, and `apart` further on. Xe-HPG's messages have no offset of
+  // their own, so one addition makes both addresses, from those of the first two lanes.
+  ONEDNN_OPS_INLINE void load_local(const uint32_t* local, int ahead, int apart, Pairs& first,
+                                    Pairs& second) const {
+#ifdef __SYCL_DEVICE_ONLY__
+    const uint32_t lane = sycl::ext::oneapi::this_work_item::get_sub_group().get_local_linear_id();
+    asm volatile(
+        "{\n"
+        ".decl AT v_type=G type=ud num_elts=16 align=GRF\n"
+        ".decl AT2 v_type=G type=ud num_elts=8 alias=<AT, 32>\n"
+        "add (M1_NM, 16) AT(0,0)<1> %2(0,0)<1;8,0> %3(0,0)<0;1,0>\n"
+        "lsc_load.slm (M1_NM, 1) %0:d64x32t flat[AT]:a32\n"
+        "lsc_load.slm (M1_NM, 1) %1:d64x32t flat[AT2]:a32\n"
+        "}\n"
+        : "=rw"(first), "=rw"(second)
+        : "rw"(local_address(local) + 4 * apart * lane), "rw.u"(4 * ahead)
+        : "memory");
+#endif
+  }
+
+  // For 8 lanes: component i holds element i of `low` and of `high`. Written as a shuffle, this
+  // takes four times the moves, and half of them wait for the loads before the step's dpas.
+  ONEDNN_OPS_INLINE Pairs interleave(Words low, Words high) const {
+    Pairs to = {};
+#ifdef __SYCL_DEVICE_ONLY__
+    asm volatile(
+        "{\n"
+        ".decl TO v_type=G type=uw num_elts=128 alias=<%0, 0>\n"
+        ".decl LOW v_type=G type=uw num_elts=64 alias=<%1, 0>\n"
+        ".decl HIGH v_type=G type=uw num_elts=64 alias=<%2, 0>\n"
+        "mov (M1_NM, 16) TO(0,0)<2> LOW(0,0)<1;8,2>\n"
+        "mov (M1_NM, 16) TO(2,0)<2> LOW(1,0)<1;8,2>\n"
+        "mov (M1_NM, 16) TO(4,0)<2> LOW(2,0)<1;8,2>\n"
+        "mov (M1_NM, 16) TO(6,0)<2> LOW(3,0)<1;8,2>\n"
+        "mov (M1_NM, 16) TO(0,1)<2> HIGH(0,0)<1;8,2>\n"
+        "mov (M1_NM, 16) TO(2,1)<2> HIGH(1,0)<1;8,2>\n"
+        "mov (M1_NM, 16) TO(4,1)<2> HIGH(2,0)<1;8,2>\n"
+        "mov (M1_NM, 16) TO(6,1)<2> HIGH(3,0)<1;8,2>\n"
+        "}\n"
+        : "=rw"(to)
+        : "rw"(low), "rw"(high));
+#endif
+    return to;
+  }
+
+  // For 8 lanes: component i of lane l goes to local[8 * i + l].
+  ONEDNN_OPS_INLINE void store_local(uint32_t* local, Pairs from) const {
+    using Unsigned [[maybe_unused]] = uint32_t __attribute__((ext_vector_type(8)));
+    ON_DEVICE(__spirv_SubgroupBlockWriteINTEL((__attribute__((opencl_local)) uint32_t*)local,
+                                              bit_cast<Unsigned>(from)));
+  }
+
+  // The halves of a work-group barrier that orders local memory.
+  ONEDNN_OPS_INLINE void release() const {
+    ON_DEVICE(__spirv_ControlBarrierArriveINTEL(2, 2, 0x104));
+  }
+  ONEDNN_OPS_INLINE void acquire() const {
+    ON_DEVICE(__spirv_ControlBarrierWaitINTEL(2, 2, 0x102));
   }
 
   // The halves of a work-group barrier that orders no memory. It only keeps sub-groups in step.
   ONEDNN_OPS_INLINE void arrive() const { ON_DEVICE(__spirv_ControlBarrierArriveINTEL(2, 2, 0)); }
   ONEDNN_OPS_INLINE void wait() const { ON_DEVICE(__spirv_ControlBarrierWaitINTEL(2, 2, 0)); }
+
+ private:
+  ONEDNN_OPS_INLINE static uint32_t local_address(const void* local) {
+    ON_DEVICE(return std::uintptr_t((const __attribute__((opencl_local)) void*)local));
+  }
 };
 
 }  // namespace onednn_ops::gpu::xmx

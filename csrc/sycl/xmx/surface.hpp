@@ -12,4 +12,7 @@ struct Surface {
 
 using Coordinate = int __attribute__((ext_vector_type(2)));  // column in elements, row
 
+// 8 elements of a line, for an engine without block loads.
+using Words = int __attribute__((ext_vector_type(4), may_alias));
+
 }  // namespace onednn_ops::gpu::xmx
