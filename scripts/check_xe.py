@@ -1,89 +1,155 @@
-"""Compile every kernel ahead of time for Intel GPUs, and check the code that comes out."""
+"""Compile every kernel ahead of time for Intel GPUs, and check the code that comes out.
+
+The kernels are the SPIR-V modules of the built libraries, with the options that a driver gets.
+"""
 
 import argparse
-import dataclasses
+import hashlib
 import os
 import re
-import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import sycl_toolchain
-from xe_assembly import Kernel, faults, read_kernel
+from xe_assembly import faults, read_kernel
 
 from onednn_ops._build import sycl
 from onednn_ops._build.architectures import ARCHITECTURES
-from onednn_ops._build.steps import Step, run_steps
+from onednn_ops._build.steps import run_steps
 from onednn_ops._build.tree import Tree
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build/xe"
+OCLOC = sycl_toolchain.CACHE / "ocloc"
 ENGINES = {card.name: card.engine for card in ARCHITECTURES.values()}
 USUAL, MORE = ["bmg-g21", "acm-g10"], ["lnl-m", "ptl-h", "pvc"]
+SPIRV_MAGIC = b"\x03\x02\x23\x07"
+ONE_KERNEL = """#include <sycl/sycl.hpp>
+void launch(sycl::queue& queue, int* out) { queue.single_task([=] { *out = 1; }); }
+"""
+
+
+class Job(NamedTuple):
+    card: str
+    engine: str
+    name: str
+    module: bytes
 
 
 def put_ocloc_on_path() -> None:
     """Debian's stable ocloc is too old for these cards, so one on PATH is not trusted."""
-    prefix = sycl_toolchain.CACHE / "ocloc"
-    if not (prefix / "bin/ocloc").exists():
-        subprocess.run(["bash", ROOT / "scripts/install_ocloc.sh", prefix], check=True)
-    os.environ["PATH"] = f"{prefix / 'bin'}:{os.environ['PATH']}"
+    if not (OCLOC / "bin/ocloc").exists():
+        subprocess.run(["bash", ROOT / "scripts/install_ocloc.sh", OCLOC], check=True)
+    os.environ["PATH"] = f"{OCLOC / 'bin'}:{os.environ['PATH']}"
 
 
-def dumping_step(icpx: Path, card: str, engine: str) -> Step:
-    """The link that `python -m onednn_ops build` makes, with the compiler's dumps beside it."""
-    folder = FOLDER / card / engine
-    shutil.rmtree(folder, ignore_errors=True)
-    step = sycl.library(Tree(ROOT / "csrc", FOLDER, folder), icpx, engine, devices=[card])
-    assert not callable(step.action)
-    dump = ["env", "IGC_ShaderDumpEnable=1", f"IGC_DumpToCustomDir={folder}"]
-    return dataclasses.replace(
-        step, output=folder / f"{card}-{engine}.so", action=[*dump, *step.action]
-    )
+def device_images(icpx: Path, library: Path) -> list[bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        extract = icpx.parent / "compiler/clang-offload-extract"
+        subprocess.run([extract, "-q", f"--stem={folder}/image", library], check=True)
+        return [path.read_bytes() for path in Path(folder).iterdir()]
 
 
-def kernels_in(folder: Path) -> list[Kernel]:
-    # The compiler may try a kernel again with other settings, and keeps the last attempt.
-    dumps = sorted(folder.glob("*.asm"), key=lambda path: path.stat().st_mtime_ns)
-    found = {kernel.name: kernel for kernel in (read_kernel(path.read_text()) for path in dumps)}
-    return [found[name] for name in sorted(found) if name.startswith("_Z")]
-
-
-def short_name(mangled: str) -> str:
+def short_name(module: bytes) -> str:
+    mangled = re.findall(rb"_ZTS\w+", module)[0].decode()
     product = re.search(r"ShapeI((?:Li\d+E)+)EELi(\d)ELb(\d)ELb(\d)", mangled)
     if not product:
-        return re.findall(r"[A-Za-z]+Kernel", mangled)[0]
+        readable = subprocess.check_output(["c++filt", "-t", mangled[4:]], text=True)
+        return re.sub(r"\w+::|\s", "", readable)
     _, rows, cols, grid_rows, grid_cols, *_ = map(int, re.findall(r"\d+", product[1]))
     dtype = "bf16" if product[2] == "1" else "fp16"
     a, b = "mk" if product[3] == "1" else "km", "nk" if product[4] == "1" else "kn"
     return f"{rows * grid_rows}x{cols * grid_cols} {dtype} a:{a} b:{b}"
 
 
+def find_jobs(icpx: Path, cards: list[str], pattern: str) -> list[Job]:
+    # This is the development build's tree, so after `make dev` there is nothing to build.
+    tree = Tree(ROOT / "csrc", ROOT / "build/native", ROOT / "onednn_ops/_lib")
+    jobs = []
+    for engine in dict.fromkeys([*map(ENGINES.__getitem__, cards), "portable"]):
+        step = sycl.library(tree, icpx, engine)
+        run_steps([step], tree.objects)
+        modules = sorted((short_name(image), image) for image in device_images(icpx, step.output))
+        jobs += [
+            Job(card, engine, name, module)
+            for card in cards
+            for name, module in modules
+            if engine in ("portable", ENGINES[card])
+            and re.search(pattern, f"{card} {engine} {name}")
+        ]
+    return jobs
+
+
+def assembly_of(job: Job) -> Path:
+    """Kept under a digest of all that goes into it, so only changed kernels are compiled again."""
+    options = sycl.OPTIONS if job.engine == "portable" else sycl.GPU_OPTIONS
+    inputs = job.module + options.encode() + (OCLOC / "versions.txt").read_bytes()
+    kept = FOLDER / job.card / f"{hashlib.sha256(inputs).hexdigest()[:16]}.asm"
+    if kept.exists():
+        return kept
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
+        Path(folder, "kernel.spv").write_bytes(job.module)
+        dump = {"ShaderDumpEnable": "1", "ShaderDumpRegexFilter": r"\.asm$", "DumpToCustomDir": "."}
+        environment = os.environ | {f"IGC_{name}": value for name, value in dump.items()}
+        command = ["ocloc", "compile", "-q", "-spirv_input", "-file", "kernel.spv"]
+        command += ["-device", job.card, "-options", options]
+        if subprocess.run(command, cwd=folder, env=environment, check=False).returncode:
+            sys.exit(f"{job.card} {job.engine} {job.name} does not compile")
+        # The compiler may try a kernel again with other settings, and keeps the last attempt.
+        dumps = [path for path in Path(folder).glob("*.asm") if "//.kernel _Z" in path.read_text()]
+        return max(dumps, key=lambda path: path.stat().st_mtime_ns).replace(kept)
+
+
+def check_native_link(icpx: Path, cards: list[str]) -> None:
+    """The link that `python -m onednn_ops build` makes, with one small kernel for its source."""
+    tree = Tree(FOLDER / "link", FOLDER / "link", FOLDER / "link")
+    source = tree.sources / "sycl/xe/library.cpp"
+    source.parent.mkdir(parents=True, exist_ok=True)
+    source.write_text(ONE_KERNEL)
+    step = sycl.library(tree, icpx, "xe", devices=cards)
+    run_steps([step], tree.objects)
+    is_spirv = {image.startswith(SPIRV_MAGIC) for image in device_images(icpx, step.output)}
+    if is_spirv != {True, False}:
+        sys.exit("an ahead-of-time library lacks its native code or its SPIR-V")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help=f"also for {', '.join(MORE)}")
-    cards = USUAL + MORE * parser.parse_args().all
+    parser.add_argument(
+        "--only", default="", metavar="REGEX", help="kernels whose 'card engine name' matches"
+    )
+    arguments = parser.parse_args()
+    cards = USUAL + MORE * arguments.all
     icpx = sycl_toolchain.set_up().resolve()
     put_ocloc_on_path()
-    pairs = [(card, engine) for card in cards for engine in (ENGINES[card], "portable")]
-    run_steps([dumping_step(icpx, *pair) for pair in pairs], FOLDER)
+    jobs = find_jobs(icpx, cards, arguments.only)
+    if not jobs:
+        sys.exit(f"no kernel matches {arguments.only!r}")
 
     failures = []
-    row = "{:8} {:9} {:24} {:>9} {:>6} {:>5} {:>11} {:>8}".format
-    print(row("card", "engine", "kernel", "registers", "spill", "dpas", "block loads", "per dpas"))
-    for card, engine in pairs:
-        kernels = kernels_in(FOLDER / card / engine)
-        if not kernels:
-            failures.append(f"{card} {engine}: the compiler dumped no kernel")
-        for kernel in kernels:
-            name = short_name(kernel.name)
+    row = "{:8} {:9} {:>9} {:>6} {:>5} {:>11} {:>8}  {:20}  {}".format
+    figures = "registers", "spill", "dpas", "block loads", "per dpas"
+    print(row("card", "engine", *figures, "assembly", "kernel"))
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+        for job, path in zip(jobs, pool.map(assembly_of, jobs), strict=True):
+            kernel = read_kernel(path.read_text())
             ratio = f"{kernel.instructions / kernel.dpas:.2f}" if kernel.dpas else "-"
-            figures = kernel.registers, kernel.spill_bytes, kernel.dpas, kernel.block_loads, ratio
-            print(row(card, engine, name, *figures))
-            failures += [f"{card} {engine} {name} {fault}" for fault in faults(kernel, engine)]
+            counts = kernel.registers, kernel.spill_bytes, kernel.dpas, kernel.block_loads, ratio
+            print(row(job.card, job.engine, *counts, path.name, job.name), flush=True)
+            failures += [
+                f"{job.card} {job.engine} {job.name} {fault}"
+                for fault in faults(kernel, job.engine)
+            ]
     if failures:
         sys.exit("\n".join(failures))
+    if not arguments.only:
+        check_native_link(icpx, cards)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ _DPAS = re.compile(r"\bdpas\.\S+ \(\S+\)\s+r\S+\s+r")
 _BLOCK_LOAD = re.compile(r"\bload_block2d\.")
 _PREFETCH = re.compile(r"\)\s+null\b")
 _FP64 = re.compile(r":df\b")
+# A buffer reached by 32-bit offsets, not by addresses. Surface 255 holds the kernel's arguments.
+_SURFACE_ACCESS = re.compile(r"\bbss\[|\bbti\[(?!255\])")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Kernel:
     registers: int
     spill_bytes: int
     uses_fp64: bool
+    ends_at_4_gb: bool
     # Of the main loop. All are zero where no loop has a dpas.
     instructions: int
     dpas: int
@@ -55,6 +58,7 @@ def read_kernel(assembly: str) -> Kernel:
         registers=_number(r"numGRF=(\d+)", assembly),
         spill_bytes=_number(r"^//\.spill size (\d+)", assembly),
         uses_fp64=any(_FP64.search(line.partition("//")[0]) for line in lines),
+        ends_at_4_gb=any(map(_SURFACE_ACCESS.search, lines)),
         instructions=len(loop),
         dpas=sum(bool(_DPAS.search(line)) for line in loop),
         block_loads=sum(not _PREFETCH.search(line) for line in loads),
@@ -66,6 +70,7 @@ def faults(kernel: Kernel, engine: str) -> list[str]:
     xmx = engine != "portable"
     found = {
         "uses fp64": kernel.uses_fp64,
+        "addresses global memory in 32 bits": kernel.ends_at_4_gb,
         "has no dpas in a loop": xmx and not kernel.dpas,
         "has no block load in its main loop": engine == "xe" and not kernel.block_loads,
         "spills registers": xmx and kernel.spill_bytes > 0,

@@ -11,6 +11,7 @@ DPAS = "        dpas.8x8 (16|M0)  r10:f  r10:f  r20:bf  r30.0:bf {Atomic}\n"
 LOAD = "        load_block2d.ugm.d16.a64 (1|M0)  r30:32 [r4:1] {$1}\n"
 GOOD = f"""//.kernel _ZTS6Kernel
 //.thread_config numGRF=256, numAcc=8
+(W)     load.ugm.d32x16t.a32.ca.cc (1|M0)  r1:1 bti[255][r127:1]
 _0_001:
         mov (16|M0)  r10.0<1>:f  0x0:f
 _0_002:
@@ -44,8 +45,16 @@ def test_reads_the_innermost_loop_without_prefetches_or_dummies():
             "xe",
             "uses private memory in its main loop",
         ),
+        *[
+            (
+                GOOD + f"  load.ugm.d32.a32 (16|M0)  r14:2  {surface}[r10:2]\n",
+                "portable",
+                "addresses global memory in 32 bits",
+            )
+            for surface in ("bss[a0.0]", "bti[1]")
+        ],
     ],
-    ids=["dpas", "block_load", "spill", "fp64", "private"],
+    ids=["dpas", "block_load", "spill", "fp64", "private", "bindless", "bound"],
 )
 def test_finds_each_fault(assembly, engine, fault):
     assert script["faults"](script["read_kernel"](assembly), engine) == [fault]

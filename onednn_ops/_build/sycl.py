@@ -24,10 +24,10 @@ _EXTENSIONS = "-spirv-ext=" + ",".join(
     f"+SPV_INTEL_{name}"
     for name in ("2d_block_io", "subgroup_matrix_multiply_accumulate", "split_barrier")
 )
-_OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
+OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
 # The CPU device refuses this one, so the portable SPIR-V goes without. Its pointers come inside a
-# struct, which the GPU compiler addresses in 64 bits anyway.
-_GPU_OPTIONS = f"{_OPTIONS} -cl-intel-greater-than-4GB-buffer-required"
+# struct, which the GPU compiler addresses in 64 bits anyway, as check-xe confirms.
+GPU_OPTIONS = f"{OPTIONS} -cl-intel-greater-than-4GB-buffer-required"
 _SANITIZE = ["-O1", "-g", "-Xarch_device", "-fsanitize=address"]
 # Watching private memory too would make a run take several times as long.
 _SANITIZE += ["-Xarch_device", "-mllvm=-asan-spir-privates=0", "-Wno-unused-command-line-argument"]
@@ -81,10 +81,10 @@ def library(
     gpu_only = engine in XMX_ENGINES and not emulated
     if gpu_only:
         flags += [word for to in targets for word in (f"-Xspirv-translator={to}", _EXTENSIONS)]
-    flags += ["-Xsycl-target-backend=spir64", _GPU_OPTIONS if gpu_only else _OPTIONS]
+    flags += ["-Xsycl-target-backend=spir64", GPU_OPTIONS if gpu_only else OPTIONS]
     if devices:
         flags += ["-Xsycl-target-backend=spir64_gen"]
-        flags += [f"-device {','.join(devices)} -options '{_GPU_OPTIONS}'"]
+        flags += [f"-device {','.join(devices)} -options '{GPU_OPTIONS}'"]
     return tree.link(name, driver, objects, flags)
 
 
