@@ -13,11 +13,13 @@ from onednn_ops._build.steps import run_steps
 from onednn_ops._build.tree import Tree
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx"]
+TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx", "overhangs"]
+TESTS += ["gemm", "prelu", "quantize", "moe", "moe_routing", "moe_engines"]
 # Under its sanitizer the CPU device runs a thousand times slower, so its subset is tiny problems.
 SUBSET = {
-    "cpu": "any_size or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)",
-    "sycl": "(tiny_operands and not medium) or (portable and (decreasing or too_large))",
+    "cpu": "test_tiny or any_size or any_shape or (odd_sizes and bf16) or odd_addresses or huge_ids"
+    " or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)",
+    "sycl": "(test_tiny and not medium) or (portable and (decreasing or too_large))",
 }
 
 
