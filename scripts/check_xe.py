@@ -144,7 +144,7 @@ def main() -> None:
             print(row(job.card, job.engine, *counts, path.name, job.name), flush=True)
             failures += [
                 f"{job.card} {job.engine} {job.name} {fault}"
-                for fault in faults(kernel, job.engine)
+                for fault in faults(kernel, job.engine, job.card)
             ]
     if failures:
         sys.exit("\n".join(failures))

@@ -66,10 +66,11 @@ def read_kernel(assembly: str) -> Kernel:
     )
 
 
-def faults(kernel: Kernel, engine: str) -> list[str]:
+def faults(kernel: Kernel, engine: str, card: str = "") -> list[str]:
     xmx = engine != "portable"
     found = {
-        "uses fp64": kernel.uses_fp64,
+        # For pvc, whose fp64 is fast, the compiler builds even 32-bit division from it.
+        "uses fp64": kernel.uses_fp64 and card != "pvc",
         "addresses global memory in 32 bits": kernel.ends_at_4_gb,
         "has no dpas in a loop": xmx and not kernel.dpas,
         "has no block load in its main loop": engine == "xe" and not kernel.block_loads,

@@ -58,3 +58,9 @@ def test_reads_the_innermost_loop_without_prefetches_or_dummies():
 )
 def test_finds_each_fault(assembly, engine, fault):
     assert script["faults"](script["read_kernel"](assembly), engine) == [fault]
+
+
+def test_fp64_is_allowed_on_pvc_alone():
+    kernel = script["read_kernel"](GOOD + "  mov (1|M0)  r3.0<1>:df  r4.0<0;1,0>:ud\n")
+    assert script["faults"](kernel, "xe", "pvc") == []
+    assert script["faults"](kernel, "xe", "lnl-m") == ["uses fp64"]
