@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
 
-.PHONY: demo dev test quick check-xe sanitize lint format clean
+.PHONY: demo dev test test-ipex quick check-xe sanitize lint format clean
 
 demo: .venv/package.done
 	$(BIN)/python scripts/build.py
@@ -20,6 +20,11 @@ test: dev
 quick: dev
 	$(BIN)/python -m pytest -m "not slow" -k "not (baseline or on_avx2 or reference or xe)" \
 		--ignore tests/test_transformers.py $(PYTEST_ARGS)
+
+# IPEX needs torch 2.8, so it has an environment of its own. -p imports it before any test.
+test-ipex: build/ipex/extras.done
+	build/ipex/bin/python scripts/build.py
+	build/ipex/bin/python -m pytest -p intel_extension_for_pytorch --assert=plain $(PYTEST_ARGS)
 
 check-xe: .venv/package.done
 	$(BIN)/python scripts/check_xe.py $(if $(ALL),--all)
@@ -51,4 +56,9 @@ $(BIN)/python:
 
 .venv/extras.done: .venv/package.done
 	$(PIP) --editable ".[transformers,plot,test,lint]"
+	touch $@
+
+build/ipex/extras.done: pyproject.toml
+	$(PYTHON) -m venv build/ipex
+	build/ipex/bin/python -m pip install --quiet --editable ".[ipex,plot,test]"
 	touch $@

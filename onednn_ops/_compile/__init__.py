@@ -1,0 +1,25 @@
+"""`torch.compile(backend="onednn_ops")`, which torch finds through the package's entry point.
+
+It rewrites Dynamo's graph, in which autograd has not yet run, so one rewrite serves inference and
+training.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .rewrites import rewrite
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    rewrite(module)
+    return inductor(module, example_inputs)

@@ -1,0 +1,1 @@
+"""Expert parallelism: where the weights lie, and how tokens reach them."""

@@ -1,0 +1,133 @@
+"""Divides experts' parameters among ranks, and runs each module on its share of them."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn import Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
+
+from .._experts import Groups, routed_experts
+from .._ops import checks
+from .._ops.registry import autocast
+from ..nn._experts import Experts, _as_rows, check_tokens
+from .exchange import on_owning_ranks
+
+
+def _is_experts(module: Module) -> bool:
+    if isinstance(module, Experts):
+        return True
+    implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    return implementation == "onednn_ops" and hasattr(module, "has_gate")  # transformers' mark
+
+
+def _local_view(module: Module, ranks: int) -> Module:
+    """The module as it would be if it had this rank's experts alone."""
+    parameters: dict[str, Tensor | None] = dict(module._parameters)
+    for name, parameter in parameters.items():
+        if isinstance(parameter, DTensor):
+            parameters[name] = share = parameter.to_local()
+            if share.grad_fn is not None:  # DDP and FSDP average over the ranks too
+                share.register_hook(lambda grad: grad / ranks)
+    local = object.__new__(type(module))
+    vars(local).update(vars(module), _parameters=parameters, num_experts=len(share))
+    return local
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forward(module: Any, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    weight = next(module.parameters())
+    mesh = weight.device_mesh
+    if isinstance(module, Experts):
+        check_tokens(x, module.hidden)
+        (x,) = autocast(x)
+    routing = {"expert_ids": expert_ids, "expert_weights": expert_weights}
+    checks.check_python_types({**routing}, {}, None)
+    leading = {f"x.shape[{dim}]": size for dim, size in enumerate(x.shape[:-1])}
+    for name, tensor in routing.items():
+        checks.check_shape(name, tensor, **leading, top_k=None)
+    checks.check_dtype("expert_ids", expert_ids.dtype, checks.INDICES)
+    checks.check_placement(x=x, **routing)
+
+    def local_experts(rows: Tensor, ids: Tensor) -> Tensor:
+        local, ones = _local_view(module, mesh.size()), rows.new_ones(len(rows), 1)
+        return type(module).forward(local, rows, ids.unsqueeze(1), ones)
+
+    def every_expert(rows: Tensor, groups: Groups) -> Tensor:
+        return on_owning_ranks(rows, groups.offsets, mesh.get_group(), local_experts)
+
+    rows, ids, weights = map(_as_rows, (x, expert_ids, expert_weights))
+    out = routed_experts(rows, ids, weights, len(weight), every_expert)
+    return out if x.dim() == 2 else out.view(x.shape)
+
+
+def _check(name: str, module: Module, mesh: DeviceMesh) -> None:
+    own = list(module.parameters(recurse=False))
+    if any(isinstance(parameter, DTensor) for parameter in own):
+        raise ValueError(f"{name} is sharded already; call shard_experts once, before fully_shard")
+    stacked = {parameter.shape[:1] for parameter in own} == {(module.num_experts,)}
+    if not stacked or len(own) != len([*module.parameters(), *module.buffers()]):
+        raise ValueError(
+            f"{name} cannot be sharded: all its tensors must be its own parameters, with one "
+            "entry for each expert, which those of quantized experts and of a norm are not"
+        )
+    if "forward" in vars(module):
+        raise ValueError(f"{name} cannot be sharded: something else has replaced its forward")
+    for parameter in own:
+        if parameter.device.type not in (mesh.device_type, "cpu", "meta"):
+            raise ValueError(f"{name} is on {parameter.device}, but mesh is on {mesh.device_type}")
+
+
+def shard_experts(model: Module, mesh: DeviceMesh) -> set[Parameter]:
+    """Leaves each rank of `mesh` a share of every layer's experts, in place.
+
+    Each rank then passes tokens of its own, which travel to their experts and back. All must run
+    each forward and backward pass. The experts' gradients are those of the mean of the ranks'
+    losses, as with DDP and FSDP.
+
+    Args:
+        model: Holds or is `nn.Experts`, or transformers' experts with
+            `experts_implementation="onednn_ops"`. The first rank's values are kept.
+        mesh: Has one dimension. Its size need not divide the number of experts.
+
+    Returns:
+        The new parameters, `DTensor`s with the old names and shapes, for `fully_shard`'s
+        `ignored_params`. `DistributedDataParallel(model)` ignores them by itself.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh; got {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(f'mesh must have one dimension, as mesh["name"] has; got {mesh.ndim}')
+    layers = {name or "model": m for name, m in model.named_modules() if _is_experts(m)}
+    if not layers:
+        raise ValueError(
+            "model has no onednn_ops.nn.Experts, and no transformers experts with "
+            'experts_implementation="onednn_ops"'
+        )
+    for name, module in layers.items():
+        _check(name, module, mesh)
+
+    owners: dict[Parameter, list[tuple[Module, str]]] = {}  # tied weights have several
+    for module in layers.values():
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            owners.setdefault(parameter, []).append((module, name))
+        module.forward = MethodType(_forward, module)
+    sharded = set()
+    while owners:  # each whole tensor is freed before the next share is made
+        whole, places = owners.popitem()
+        parameter = Parameter(
+            distribute_tensor(whole.detach(), mesh, [Shard(0)]), whole.requires_grad
+        )
+        sharded.add(parameter)
+        for module, name in places:
+            module.register_parameter(name, parameter)
+
+    ignored = [n for n, p in model.named_parameters(remove_duplicate=False) if p in sharded]
+    ignored += getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    return sharded
