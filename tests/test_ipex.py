@@ -60,7 +60,7 @@ def test_a_linear_module_and_its_gradients(main_target, name):
 @pytest.mark.parametrize("make", [nn.Linear, onednn_ops.nn.Linear])
 def test_it_is_one_fused_call(name, make):
     layers, inputs = linear_case(name, make=make)
-    assert getattr(ipex, name)(*layers)(*inputs).grad_fn.name() == "_DenseBackward"
+    assert type(getattr(ipex, name)(*layers)(*inputs).grad_fn).__name__ == "_DenseBackward"
 
 
 class Doubling(nn.Linear):
@@ -202,10 +202,15 @@ def test_any_grouping(data, groups, renormalize):
 @each_form
 def test_fp8_weights_are_multiplied_by_their_experts_scales(apart):
     x, logits, *weights = moe_case()
-    w1, w2, w3 = (w.to(torch.float8_e4m3fn) for w in weights)
-    first, second = torch.rand(2, EXPERTS) + 0.5
-    module = built(ipex, w1, w2, w3, apart, w1_scale_inv=first, w2_scale_inv=second)
-    values = [w.float() * s[:, None, None] for w, s in ((w1, first), (w2, second), (w3, first))]
+    w1, w2, w3 = (w.to(torch.float8_e4m3fn).float() for w in weights)
+    first, second = torch.rand(2, EXPERTS, 1, 1) + 0.5
+    stored = (w1, w2, w3) if apart else (torch.cat([w1, w3], 1), w2)
+    module = ipex.GatedMLPMOE(
+        *(w.to(torch.float8_e4m3fn) for w in stored),
+        w1_scale_inv=first.flatten(),
+        w2_scale_inv=second.flatten(),
+    )
+    values = w1 * first, w2 * second, w3 * first
     torch.testing.assert_close(call(module, x, logits), loop(x, logits, *values))
 
 
