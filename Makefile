@@ -22,9 +22,11 @@ quick: dev
 		--ignore tests/test_transformers.py $(PYTEST_ARGS)
 
 # IPEX needs torch 2.8, so it has an environment of its own. -p imports it before any test.
+# torchao, which one test compares with, cannot be imported on that torch.
 test-ipex: build/ipex/extras.done
 	build/ipex/bin/python scripts/build.py
-	build/ipex/bin/python -m pytest -p intel_extension_for_pytorch --assert=plain $(PYTEST_ARGS)
+	build/ipex/bin/python -m pytest -p intel_extension_for_pytorch --assert=plain \
+		--deselect tests/test_quantize.py::test_equal_bits_with_torchao $(PYTEST_ARGS)
 
 check-xe: .venv/package.done
 	$(BIN)/python scripts/check_xe.py $(if $(ALL),--all)

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -60,7 +61,7 @@ def train(mesh: DeviceMesh, steps: int, checkpoint: Path | None) -> list[float]:
     first = max((int(path.parent.name) for path in finished), default=0)
     if checkpoint and first:
         saved = state()
-        dcp.load(saved, checkpoint_id=checkpoint / str(first))
+        load(saved, checkpoint_id=checkpoint / str(first))
         set_state_dict(model, optimizer, **saved)
 
     losses = []
@@ -75,7 +76,7 @@ def train(mesh: DeviceMesh, steps: int, checkpoint: Path | None) -> list[float]:
         if mesh.get_local_rank() == 0:
             print(f"step {step + 1}: loss {losses[-1]:.4f}", flush=True)
     if checkpoint and losses:
-        dcp.save(state(), checkpoint_id=checkpoint / str(first + steps))
+        save(state(), checkpoint_id=checkpoint / str(first + steps))
     return losses
 
 

@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 from doc_examples import run_examples
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -29,6 +29,7 @@ from torch.utils.checkpoint import checkpoint
 
 import onednn_ops
 from onednn_ops import Gate
+from onednn_ops._compile.rewrites import rewrite
 from onednn_ops.distributed import shard_experts
 from onednn_ops.nn import Experts, MoE
 
@@ -65,6 +66,8 @@ def gradients(model):
 
 def assert_trains_alike(parallel, single, batch=lambda rank: torch.randn(5 * rank, HIDDEN)):
     """Two steps, in which the first rank has no tokens."""
+    if isinstance(parallel, FSDPModule) and torch.__version__ < "2.9":
+        pytest.skip("on gloo, torch 2.8's FSDP2 sums the ranks' gradients, for any module")
     ranks, rank = dist.get_world_size(), dist.get_rank()
     inner = getattr(parallel, "module", parallel)
     optimizers = [torch.optim.SGD(model.parameters(), 0.05) for model in (parallel, single)]
@@ -94,6 +97,28 @@ def twins(model):
 def ddp(mesh, folder):
     model, single = twins(Network())
     assert_trains_alike(DistributedDataParallel(model), single)
+
+
+class Stock(nn.Sequential):
+    def forward(self, x):  # torch.compile skips a model whose code is all torch's
+        for layer in self:
+            x = x + layer(x).relu()
+        return x
+
+
+@scenario
+def the_backends_rewrites_reach_each_of_ddps_buckets(mesh, folder):
+    graphs = []
+
+    def backend(module, inputs):
+        rewrite(module)
+        graphs.append(module.code)
+        return module
+
+    model, single = twins(Stock(*(nn.Linear(600, 600) for _ in range(2))))
+    compiled = torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), backend=backend)
+    assert_trains_alike(compiled, single, lambda rank: torch.randn(2, 600))
+    assert [code.count("onednn_ops.linear") for code in graphs] == [1, 1]
 
 
 @scenario

@@ -140,9 +140,9 @@ def test_only_gradients_that_are_asked_for_are_computed(wanted):
     inputs = [torch.randn(4, 4) for _ in range(4)]
     out = linear(*inputs[:3], residual=inputs[3], activation="tanh")
     inputs[wanted].requires_grad_()
-    node = linear(*inputs[:3], residual=inputs[3], activation="tanh").grad_fn
+    tracked = linear(*inputs[:3], residual=inputs[3], activation="tanh")
     with torch.no_grad():
-        gradients = node.apply(out)
+        gradients = tracked.grad_fn.apply(out)
     assert [index for index, g in enumerate(gradients) if g is not None] == [wanted]
     x, weight, bias, residual = inputs
     want = torch.autograd.grad((x @ weight.T + bias + residual).tanh(), inputs[wanted], out)[0]

@@ -64,7 +64,7 @@ def _forward(module: Any, x: Tensor, expert_ids: Tensor, expert_weights: Tensor)
     return out if x.dim() == 2 else out.view(x.shape)
 
 
-def _check(name: str, module: Module, mesh: DeviceMesh) -> None:
+def _check(name: str, module: Any, mesh: DeviceMesh) -> None:
     own = list(module.parameters(recurse=False))
     if any(isinstance(parameter, DTensor) for parameter in own):
         raise ValueError(f"{name} is sharded already; call shard_experts once, before fully_shard")

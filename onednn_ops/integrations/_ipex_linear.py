@@ -1,5 +1,6 @@
 """IPEX's fused linear modules. Their attributes have its names, so state dicts carry over."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn import Module, functional
 from .._ops.dense import linear as fused_linear
 from ..nn import Linear
 
-_UNFUSED = {
+_UNFUSED: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "relu": functional.relu,
     "gelu": functional.gelu,
