@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ._ops.checks import check_shape
-from ._ops.registry import needs_autograd
 
 
 class Groups(NamedTuple):
@@ -43,7 +42,7 @@ class _Gather(torch.autograd.Function):
 
 
 def _gather(x: Tensor, sources: Tensor, destinations: Tensor) -> Tensor:
-    if needs_autograd(x):
+    if x.requires_grad and torch.is_grad_enabled():  # Dynamo cannot trace needs_autograd
         return _Gather.apply(x, sources, destinations)
     return x.index_select(0, sources)
 

@@ -211,7 +211,9 @@ def test_fp8_weights_are_multiplied_by_their_experts_scales(apart):
         w2_scale_inv=second.flatten(),
     )
     values = w1 * first, w2 * second, w3 * first
-    torch.testing.assert_close(call(module, x, logits), loop(x, logits, *values))
+    torch.compiler.reset()
+    for run in module, torch.compile(module, fullgraph=True, backend="aot_eager"):
+        torch.testing.assert_close(call(run, x, logits), loop(x, logits, *values))
 
 
 @each_form

@@ -44,8 +44,8 @@ def _check_weight(name: str, weight: Tensor, scale_name: str, scale: Tensor | No
         check_shape(scale_name, scale, E=len(weight))
 
 
-def _unscaled(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight if scale is None else QTensor(weight, scale.view(-1, 1, 1)).dequantize(dtype)
+def _scaled(weight: Tensor, scale: Tensor | None) -> Tensor | QTensor:
+    return weight if scale is None else QTensor(weight, scale.view(-1, 1, 1))
 
 
 class GatedMLPMOE(torch.nn.Module):
@@ -146,13 +146,13 @@ class GatedMLPMOE(torch.nn.Module):
 
     def _experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-        first = _unscaled(self.W13, self.w1_scale_inv, x.dtype)
-        down = _unscaled(self.W2, self.w2_scale_inv, x.dtype)
+        first = _scaled(self.W13, self.w1_scale_inv)
+        down = _scaled(self.W2, self.w2_scale_inv)
         if self.W3 is None:
             return moe(x, ids, weights, first, down).to(x.dtype)
 
         # Joining W1 and W3 for `moe` would copy them on every call, or miss their updates.
-        up = _unscaled(self.W3, self.w1_scale_inv, x.dtype)
+        up = _scaled(self.W3, self.w1_scale_inv)
 
         def experts(rows: Tensor, groups: Groups) -> Tensor:
             gate = grouped_gemm(rows, first.mT, groups.offsets, activation="silu")
