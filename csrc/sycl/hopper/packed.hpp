@@ -1,6 +1,6 @@
 // The Hopper product for low precision: 16-bit rows of a, by a b that stays packed in local memory.
 // wgmma can take its first operand from registers, so this works out the transposed product. Each
-// weight is expanded once for all of a tile's rows.
+// weight is expanded once for all of a tile's rows, while the other consumer multiplies.
 #pragma once
 #include <sycl/sycl.hpp>
 
@@ -15,6 +15,7 @@ template <int32_t Type, bool BDenseK>
 struct PackedKernel {
   using S = Packed;
   using Sums = float[S::kRows / 2];
+  using Fragments = uint32_t[kSlices][4];
   using Stores = PackedStores<Type, BDenseK>;
   Params params;
 
@@ -24,13 +25,13 @@ struct PackedKernel {
     const Ring<S> ring = open_ring<S>(params, item, 1);
     const int warp = ptx::uniform(item.get_local_id(0) / 32);
     if (warp >= 4 * S::kConsumers) {
-      ptx::give_up_registers<56>();
+      ptx::give_up_registers<40>();
       if (warp == 4 * S::kConsumers)
         feed_ring<S, true>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA { load_b(arguments...); });
     } else {
-      ptx::take_registers<224>();
+      ptx::take_registers<232>();
       ptx::follow_earlier_kernel();
-      consume(ring, warp / 4, warp % 4);
+      consume(ring, warp / 4);
     }
   }
 
@@ -47,7 +48,7 @@ struct PackedKernel {
                  along(!BDenseK, Piece(params, tile, piece).col), plane_of(params.p.b, tile), ring.full());
   }
 
-  ONEDNN_OPS_INLINE void consume(Ring<S> ring, int consumer, int warp) const {
+  ONEDNN_OPS_INLINE void consume(Ring<S> ring, int consumer) const {
     while (true) {
       ring.wait_full();
       const Tile<int32_t> tile = ring.tile();
@@ -59,11 +60,11 @@ struct PackedKernel {
         ring.skip(depth);
       else
         with_expansion<Type, BDenseK, true>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
-          multiply(ring, tile, rows, depth, consumer, warp, expansion, sums);
+          multiply(ring, tile, rows, depth, consumer, ptx::warp() % 4, expansion, sums);
         });
 
       Stores::sync_consumers();  // the sums are staged where the tables were
-      const Stores store{params, tile, &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt), consumer, warp, ptx::lane()};
+      const Stores store{params, tile, &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt), consumer, ptx::warp() % 4, ptx::lane()};
       if (params.fused_store)
         store.fused(sums);
       else
@@ -83,54 +84,49 @@ struct PackedKernel {
       if (Expansion::kScaled) scales.load(done, depth - 1);
       if (Expansion::kHasZeroPoint) zero_points.load(done, depth - 1);
     };
+    // Fills the table with the steps from `done` on, and starts to load the next ones.
+    const auto refill = [&](int done) ONEDNN_OPS_INLINE_LAMBDA {
+      if (!Expansion::kScaled) return;
+      ptx::sync_warp();
+      scales.publish(1, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.scale_entry(value); });
+      if (Expansion::kHasZeroPoint)
+        zero_points.publish(0, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.zero_point_entry(value); });
+      ptx::sync_warp();
+      load_values(done + kTableSteps * S::kStep);
+    };
     load_values(0);
+    refill(0);
 
-    uint32_t previous_empty = 0;
-    wgmma::pin(sums);
     __builtin_assume(depth > 0);
 #pragma nounroll
     for (int done = 0; done < depth; done += S::kStep, ring.advance()) {
+      const int step = unsigned(done) / S::kStep % kTableSteps;
       float scale[kPairs] = {}, zero_point[kPairs] = {};
-      if constexpr (Expansion::kScaled) {
-        const int step = unsigned(done) / S::kStep % kTableSteps;
-        if (step == 0) {
-          ptx::sync_warp();
-          scales.publish(1, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.scale_entry(value); });
-          if (Expansion::kHasZeroPoint)
-            zero_points.publish(0, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.zero_point_entry(value); });
-          ptx::sync_warp();
-          load_values(done + kTableSteps * S::kStep);
-        }
-        scales.read(step, lane, scale);
-        if (Expansion::kHasZeroPoint) zero_points.read(step, lane, zero_point);
-      }
+      if (Expansion::kScaled) scales.read(step, lane, scale);
+      if (Expansion::kHasZeroPoint) zero_points.read(step, lane, zero_point);
       ring.wait_full();
-      // One half of the step is expanded while the other is multiplied. ptxas lets a register be
-      // overwritten while wgmma reads it, so each half's loads must come after its wait.
-#pragma unroll
-      for (int first = 0; first < kSlices; first += kSlices / 2) {
-        wgmma::wait<1>();
-        if (first > 0 && done > 0 && lane == 0) ptx::arrive(previous_empty);
-        uint32_t fragments[kSlices / 2][4];
-        expand(ring.b() + consumer * kBlockBytes, warp, lane, 4 * first, expansion, scale, zero_point, fragments);
-        wgmma::pin(fragments);
-        const auto issue = [&](auto height) ONEDNN_OPS_INLINE_LAMBDA {
-          wgmma::begin();
-#pragma unroll
-          for (int slice = 0; slice < kSlices / 2; ++slice)
-            wgmma::multiply<height, Type>(sums, fragments[slice], {ring.a()}, first + slice);
-          wgmma::commit();
-        };
-        if (rows <= S::kRows / 2)
-          issue(std::integral_constant<int, S::kRows / 2>{});
-        else
-          issue(std::integral_constant<int, S::kRows>{});
-      }
-      previous_empty = ring.empty();
+      Fragments fragments;
+      expand(ring.b() + consumer * kBlockBytes, warp, lane, expansion, scale, zero_point, fragments);
+      if (rows <= S::kRows / 2)
+        start<S::kRows / 2>(ring, fragments, sums);
+      else
+        start<S::kRows>(ring, fragments, sums);
+      if (step == kTableSteps - 1) refill(done + S::kStep);
+      // The next step cannot be expanded sooner: ptxas would overwrite what wgmma still reads.
+      wgmma::wait<0>();
+      wgmma::pin(sums);
+      if (lane == 0) ptx::arrive(ring.empty());
     }
-    wgmma::wait<0>();
-    wgmma::pin(sums);
-    if (lane == 0) ptx::arrive(previous_empty);
+  }
+
+  template <int Rows>
+  ONEDNN_OPS_INLINE static void start(const Ring<S>& ring, Fragments& fragments, Sums& sums) {
+    wgmma::pin(fragments);
+    wgmma::begin();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice)
+      wgmma::multiply<Rows, Type>(sums, fragments[slice], {ring.a()}, slice);
+    wgmma::commit();
   }
 
   // The place of an element of a line, in TMA's swizzle. It is linear in the bits of both.
@@ -140,24 +136,24 @@ struct PackedKernel {
     return offset ^ (offset >> 7 & (Bits / 2 - 1)) << 4;
   }
 
-  // The lane's pairs from `first` on, of the block at a local address.
-  template <class Expansion, int Slices>
-  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, int first, Expansion expansion,
+  // The lane's pairs of the block at a local address.
+  template <class Expansion>
+  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, Expansion expansion,
                                        const float (&scales)[kPairs], const float (&zero_points)[kPairs],
-                                       uint32_t (&fragments)[Slices][4]) {
+                                       Fragments& fragments) {
     constexpr int kBits = Expansion::kBits;
     const uint32_t col = 16 * warp + column_of<BDenseK>(lane, 0), k = lane % 4 * 2;
     const uint32_t start = block + (BDenseK ? swizzled<kBits>(col, k) : swizzled<kBits>(k, col));
-    uint32_t pairs[4 * Slices];
+    uint32_t pairs[kPairs];
 #pragma unroll
-    for (int i = first; i < first + 4 * Slices; ++i) {
+    for (int i = 0; i < kPairs; ++i) {
       const uint32_t place = BDenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
       const uint32_t bits = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70));
-      pairs[i - first] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
+      pairs[i] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
     }
     // wgmma's pairs lie along k.
 #pragma unroll
-    for (int i = 0; i < 4 * Slices; ++i)
+    for (int i = 0; i < kPairs; ++i)
       fragments[i / 4][i % 4] = BDenseK ? pairs[i] : ptx::pick_halves(pairs[i & ~1], pairs[i | 1], i % 2);
   }
 };

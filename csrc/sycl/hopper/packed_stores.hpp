@@ -12,7 +12,7 @@ struct PackedStores {
   using S = Packed;
   using Sums = float[S::kRows / 2];
   static constexpr int kRows = 32, kEach = kRows / 2, kRun = 8;
-  using Staged = StagedSums<kRows, kLine, kRun>;
+  using Staged = StagedSums<kRows, kLine, 4>;
   static_assert(S::kBuffersAt + 2 * sizeof(Staged) <= S::kControlAt);
 
   const Params& params;

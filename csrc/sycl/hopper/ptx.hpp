@@ -218,6 +218,12 @@ ONEDNN_OPS_INLINE int lane() {
   return index;
 }
 
+ONEDNN_OPS_INLINE int warp() {
+  int id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  return unsigned(id) / 32;
+}
+
 // Writes a warp's 16x16 piece. Lane l names where row l % 16 has columns l / 16 * 8 and up.
 ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

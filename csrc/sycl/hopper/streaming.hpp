@@ -34,7 +34,7 @@ struct StreamingKernel {
       Sums sums = {};
       if (tile.depth)
         with_expansion<Type, true, false>(p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
-          multiply(tile, warp, warps, lane, expansion, sums);
+          multiply(tile, ptx::uniform(ptx::warp()), warps, ptx::lane(), expansion, sums);
         });
 #pragma unroll
       for (int i = 0; i < 2 * kEach; ++i)
