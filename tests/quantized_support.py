@@ -34,6 +34,11 @@ def uneven(*shape, device="cpu"):
     return values.to(device)
 
 
+def on_a_grid(*shape, device="cpu"):
+    """Their products add up exactly in float32, so two kernels agree whatever their order."""
+    return (uneven(*shape, device=device) * 4).round() / 4
+
+
 def elements(shape, dtype):
     if dtype.is_floating_point:
         return torch.randn(shape).to(dtype)

@@ -11,6 +11,7 @@ from quantized_support import (
     assert_product,
     assert_same_qtensor,
     each_scheme,
+    on_a_grid,
     quantized,
     uneven,
 )
@@ -34,9 +35,9 @@ def assert_grouped(target, x, weight, sizes):
     assert_product(target, *pair, inputs)
 
 
-def grouped_operands(target, sizes, k, n):
+def grouped_operands(target, sizes, k, n, draw=uneven):
     shapes = (sum(sizes) + 2, k), (len(sizes), n, k)
-    return (uneven(*shape, device=target.device) for shape in shapes)
+    return (draw(*shape, device=target.device) for shape in shapes)
 
 
 def assert_moe(target, layer, up, down):
@@ -79,7 +80,7 @@ def test_both_operands_quantized(target, format, sizes):
 @each_size
 @pytest.mark.parametrize("out_format", OUT_FORMATS)
 def test_out_format(target, out_format, sizes):
-    x, weight = (t.to(BF16) for t in grouped_operands(target, sizes, 128, 128))
+    x, weight = (t.to(BF16) for t in grouped_operands(target, sizes, 128, 128, on_a_grid))
     for stack in weight.mT, quantize(weight, "mxfp8").mT:
         inputs = x, stack, ends(sizes, target.device), weight[:, :, 0]
         wide = grouped_gemm(*inputs, activation="silu", out_dtype=torch.float32)

@@ -12,6 +12,7 @@ from quantized_support import (
     assert_product,
     assert_same_qtensor,
     elements,
+    on_a_grid,
     uneven,
     values,
 )
@@ -236,7 +237,7 @@ def test_out_format_is_quantize_of_the_float32_result(target, out_format, dtype,
 
     for cols in 160, 75:
         x, weight, bias = (
-            uneven(*shape, device=target.device)
+            on_a_grid(*shape, device=target.device)
             for shape in [(rows + 3, 64), (3, cols, 64), (3, cols)]
         )
         x, weight, offsets = x.to(dtype), weight.to(dtype), ends([1, 0, rows], target.device)

@@ -125,7 +125,8 @@ def test_a_channels_last_weight_is_read_in_place():
     weight = QTensor(data, torch.full((6, 1, 1, 1), 0.5))
     x = torch.ones(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
     with torch.profiler.profile() as profile:
-        assert inner_product(x, weight).unique().tolist() == [36]
+        out = inner_product(x, weight)
+    assert out.unique().tolist() == [36]
     assert "aten::copy_" not in {event.name for event in profile.events()}
 
 
