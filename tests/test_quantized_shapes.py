@@ -57,12 +57,12 @@ def test_any_batches_and_broadcasts(main_target, data):
     a, b = draw(any_pair(*shapes, device))
     shape = (torch.empty(shapes[0]) @ torch.empty(shapes[1])).shape
     bias, residual = (draw(strided(broadcasting(draw, shape), F32, device)) for _ in range(2))
-    out_scale = 2.0 ** torch.randint(-2, 3, broadcasting(draw, shape), device=device)
+    out_scale = 2.0 ** torch.randint(-2, 3, [1] * draw(st.integers(0, 3)), device=device)
     options = {"residual_scale": 0.5, "out_dtype": F32}
     assert_product(
         main_target,
         lambda a, b, bias, c: gemm(a, b, bias, residual=c, out_scale=out_scale, **options),
-        lambda a, b, bias, c: (a @ b + bias + 0.5 * c) / out_scale,
+        lambda a, b, bias, c: (a @ b + bias + 0.5 * c) / out_scale.item(),
         [a, b, bias, residual],
     )
     if shape:

@@ -184,8 +184,8 @@ def gemm(
         activation: An `Eltwise` or a name such as `"gelu"`.
         out_dtype: By default a's float type; int32 for integers without scales, whose sums are
             exact; and otherwise float32. Integer and fp8 results saturate.
-        out_scale: A number, or a float tensor that broadcasts to the result.
-        out_zero_point: An integer, or an integer tensor that broadcasts likewise.
+        out_scale: A number, or a float tensor of one value.
+        out_zero_point: An integer, or an integer tensor of one value.
         out_format: mxfp8, mxfp8_e5m2, mxfp4 or nvfp4. The result is then a QTensor, as
             `quantize(float32 result, out_format, tensor_scale=False)` would give.
 

@@ -1,7 +1,7 @@
 """gemm, linear and inner_product in low precision: their autograd and their operators."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -37,6 +37,20 @@ def _gradient_of_b(name: str, a: Operand, b: Tensor, grad: Tensor) -> Tensor:
     return _gradient_of(name, b.mT, grad.mT, a)
 
 
+def _gradients_of_terms(
+    name: str,
+    grad: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    scale: float,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    tensors = grad, grad, grad, bias, residual, None  # grad stands in for the unread operands
+    options = scale, *NO_ACTIVATION, (False, False, *wanted), False
+    sums = iter(dense_native.backward(f"{name}_backward", *tensors, *options))
+    return [next(sums) if needed else None for needed in wanted]
+
+
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, options: tuple[Any, ...], *inputs: Any) -> Tensor:
@@ -52,7 +66,7 @@ class _Dense(torch.autograd.Function):
         a, b, bias, residual, out_scale, *kept = operands.restored(ctx, saved)
         name, (residual_scale, *activation, _) = ctx.operator, ctx.options
         if out_scale is not None:
-            grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / out_scale
+            grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / out_scale.view(())
         if kept:
             rows = prod(grad.shape[:-1]), prod(grad.shape[-1:])
             [inner] = native.eltwise_backward(kept[0].view(rows), grad.reshape(rows), *activation)
@@ -62,16 +76,8 @@ class _Dense(torch.autograd.Function):
         a_at, b_at, bias_at = 2, 2 + operands.WIDTH, 2 + 2 * operands.WIDTH
         wanted = ctx.needs_input_grad[bias_at : bias_at + 2]
         if any(wanted):
-            tensors, epilogue = (
-                (grad, grad, grad, bias, residual, None),
-                (residual_scale, *NO_ACTIVATION),
-            )
-            sums = iter(
-                dense_native.backward(
-                    f"{name}_backward", *tensors, *epilogue, (False, False, *wanted), False
-                )
-            )
-            gradients[bias_at : bias_at + 2] = [next(sums) if needed else None for needed in wanted]
+            terms = _gradients_of_terms(name, grad, bias, residual, residual_scale, wanted)
+            gradients[bias_at : bias_at + 2] = terms
         left, right = quantized_native.matrices(name, a, b)
         grad = quantized_native.like_matrices(grad, a, b)
         if ctx.needs_input_grad[a_at]:

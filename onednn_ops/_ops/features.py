@@ -39,7 +39,7 @@ def _flattened(operand: Operand) -> Operand:
         data = unpack_nibbles(data, layout.packed_dim, shape[layout.packed_dim])
         data = widen_e2m1(data).to(E4M3) if element_type(operand) == E2M1 else data
         layout = layout._replace(format=0, packed_dim=0, padding=0)
-    if not _is_per_row(tensor_scale, len(shape)):
+    if tensor_scale is not None and tensor_scale.numel() != 1:  # a matrix has only one
         if scale is not None:
             tensor_scale = tensor_scale * (
                 widen_e8m0(scale) if layout.e8m0_scale else scale.float()

@@ -61,7 +61,10 @@ def _plan_dense(
     dtype = operands.check_types(named, terms, out_dtype)
     scaling = {"out_scale": out_scale, "out_zero_point": out_zero_point}
     operands.check_out_format(out_format, out_dtype=out_dtype, **scaling)
-    checks.check_terms(shape, residual_scale, **terms, **scaling)
+    checks.check_terms(shape, residual_scale, **terms)
+    for option, value in scaling.items():
+        if value is not None and value.numel() != 1:
+            raise ValueError(f"{option} must be one value; got shape {list(value.shape)}")
     if out_scale is not None:
         allowed = checks.FLOATS if dtype == torch.float64 else checks.floats_beside(dtype)
         checks.check_dtype("out_scale", out_scale.dtype, allowed)
@@ -73,11 +76,12 @@ def _plan_dense(
     if out_zero_point is not None and out_zero_point.dtype == torch.int64:
         scaling["out_zero_point"] = yield from copied(out_zero_point, torch.float32)
     tensors: dict[str, Any] = {"out": out, "out_scales": out_scales, "pre_activation": kept}
-    tensors = tree_map_only(Tensor, lambda t: like_matrices(t, a, b), tensors | terms | scaling)
+    tensors = tree_map_only(Tensor, lambda t: like_matrices(t, a, b), tensors | terms)
     left, right = matrices(name, a, b)
     if len(b.shape) == 1:  # the result's blocks lie along M, so that must be a row
         left, right = right.mT, left.mT
         tensors = tree_map_only(Tensor, lambda t: t[None] if t.dim() == 1 else t.mT, tensors)
+    tensors |= tree_map_only(Tensor, lambda value: value.view(()), scaling)
     options = {"activation": (algorithm, alpha, beta), "residual_scale": residual_scale}
     yield from over_batches(Product(a=left, b=right, out_format=out_format, **tensors | options))
 
