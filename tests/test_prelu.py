@@ -105,6 +105,7 @@ def test_any_shape_stride_and_broadcast(kernel_target, data):
     [
         ((9, 3, 4104), (3,)),  # chunks that end inside a row
         ((400, 37, 49), (37,)),  # short rows that no vector fits
+        ((3, 19, 200), (19,)),  # several groups to a tile, and fewer in the last
         ((700, 72), (72,)),
         ((7001, 3), (3,)),
         ((130, 2600), (2600,)),  # several strips of columns

@@ -25,6 +25,9 @@ struct Tiling {
     const int width = lesser<int64_t>(ceil_div(p.cols, kShortRun) * kShortRun, kStrip);
     pitch = !p.cols_share ? width : p.cols < kRun ? kShortRun : kRun;
     groups = kStrip / width;
+    // A group's rows lie far apart, so a tile takes the same row of several groups in turn.
+    if (p.cols_share && p.rows > 1 && pitch == kRun)
+      groups = lesser<int64_t>(kStrip / kRun, ceil_div(kTaskElements, p.cols));
     strips = p.cols_share ? 1 : ceil_div(p.cols, kStrip);
     blocks = ceil_div(p.groups, groups);
     extent = p.cols_share ? ceil_div(p.rows * p.cols, p.chunks * kRun) * kRun
