@@ -207,7 +207,7 @@ def take_apart(operand: QTensor | Tensor) -> tuple[Any, ...]:
 
     An e8m0 scale comes as uint8.
     """
-    if isinstance(operand, Tensor):
+    if not isinstance(operand, QTensor):
         return operand, None, None, None, ()
     return (
         operand._data,

@@ -36,7 +36,7 @@ def run(
     key: list[Any] = [plan, choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()]
     tensors = []
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if argument is not None and isinstance(argument, Tensor):  # isinstance alone is slower
             tensors.append(argument)
             key.append((argument.shape, argument.stride(), argument.dtype, argument.device))
         else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._backends.problems import Operand
 from .._eltwise import FLOAT32_MAX, Eltwise, as_arguments, resolve_optional
-from .._qtensor import QTensor, take_apart
+from .._qtensor import QTensor
 from . import checks, dense_native, dense_quantized, operands
 from .dense_forms import FORMS
 from .registry import autocast, backward_owns, composite, first_order, needs_autograd
@@ -74,7 +74,7 @@ def _register(name: str) -> Callable[..., Tensor]:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         if not operands.all_floats(a, b, out_dtype):
-            inputs = *take_apart(a), *take_apart(b), bias, residual, None, None
+            inputs = a, b, bias, residual, None, None
             options = residual_scale, activation, alpha, beta, out_dtype, None
             return dense_quantized.OPERATORS[name](*inputs, *options)[0]
         epilogue = residual_scale, *resolve_optional(activation, alpha, beta)
@@ -139,7 +139,7 @@ def _call(
         operands.check_out_format(out_format)
         device = a.device
         scaling = _as_out_scale(out_scale, device), _as_out_zero_point(out_zero_point, device)
-        inputs = *take_apart(a), *take_apart(b), bias, residual, *scaling
+        inputs = a, b, bias, residual, *scaling
         options = residual_scale, activation, alpha, beta, out_dtype, out_format
         results = dense_quantized.OPERATORS[name](*inputs, *options)
         if out_format is None:

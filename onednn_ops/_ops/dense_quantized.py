@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backends.problems import Operand
 from .._eltwise import NO_ACTIVATION, resolve_optional
-from .._qtensor import schema, take_apart
+from .._qtensor import take_apart
 from . import dense_native, features, native, operands, quantized_native
 from .dense_forms import FORMS
 from .operands import data_of
@@ -137,11 +137,12 @@ def _register(name: str) -> Callable[..., list[Tensor]]:
         left = operands.from_keywords(first, a, keywords)
         return _apply(name, left, operands.from_keywords(second, b, keywords), bias, **keywords)
 
-    return composite(
-        f"_{name}_of_parts({schema(first)}, {schema(second)}, Tensor? bias, Tensor? residual, "
-        "Tensor? out_scale, Tensor? out_zero_point, float residual_scale, str? activation, "
-        "float? alpha, float? beta, ScalarType? out_dtype, str? out_format) -> Tensor[]"
-    )(operands.taking_operands(2, functools.partial(_apply, name)))
+    rest = (
+        "Tensor? bias, Tensor? residual, Tensor? out_scale, Tensor? out_zero_point, "
+        "float residual_scale, str? activation, float? alpha, float? beta, ScalarType? out_dtype, "
+        "str? out_format) -> Tensor[]"
+    )
+    return operands.composite_of_parts(name, (first, second), rest, functools.partial(_apply, name))
 
 
 OPERATORS = {name: _register(name) for name in FORMS}

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._backends.problems import Operand
 from .._eltwise import Eltwise, as_arguments, resolve_optional
-from .._qtensor import QTensor, take_apart
+from .._qtensor import QTensor
 from . import checks, grouped_gemm_quantized, operands
 from .product import product
 from .registry import autocast, composite
@@ -28,7 +28,7 @@ def _grouped_gemm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     if not operands.all_floats(x, weight, out_dtype):
-        inputs = *take_apart(x), *take_apart(weight), offsets, bias
+        inputs = x, weight, offsets, bias
         return grouped_gemm_quantized.operator(*inputs, activation, alpha, beta, out_dtype, None)[0]
     checks.check_placement(x=x, weight=weight, offsets=offsets, bias=bias)
     checks.check_grouped_shapes(x, weight, offsets, bias)
@@ -72,7 +72,7 @@ def grouped_gemm(
     name, alpha, beta = as_arguments(activation)
     if quantized or out_format is not None:
         operands.check_out_format(out_format)
-        inputs = *take_apart(x), *take_apart(weight), offsets, bias
+        inputs = x, weight, offsets, bias
         results = grouped_gemm_quantized.operator(*inputs, name, alpha, beta, out_dtype, out_format)
         if out_format is None:
             return results[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._backends.problems import Operand
 from .._eltwise import resolve_optional
-from .._qtensor import schema, take_apart
+from .._qtensor import take_apart
 from . import native, operands, quantized_native
 from .product import grad_of_b
 from .registry import autocast, composite, first_order, needs_autograd
@@ -74,8 +74,10 @@ def _public(x: Tensor, weight: Tensor, *others: Any, **keywords: Any) -> list[Te
     return _apply(rows, operands.from_keywords("weight", weight, keywords), *others, **keywords)
 
 
-operator = composite(
-    f"_grouped_gemm_of_parts({schema('x')}, {schema('weight')}, Tensor offsets, Tensor? bias, "
-    "str? activation, float? alpha, float? beta, ScalarType? out_dtype, str? out_format) "
-    "-> Tensor[]"
-)(operands.taking_operands(2, _apply))
+operator = operands.composite_of_parts(
+    "grouped_gemm",
+    ("x", "weight"),
+    "Tensor offsets, Tensor? bias, str? activation, float? alpha, float? beta, "
+    "ScalarType? out_dtype, str? out_format) -> Tensor[]",
+    _apply,
+)

@@ -9,7 +9,7 @@ from .. import _eltwise, _gate
 from .._backends.problems import Operand
 from .._eltwise import Activation, Eltwise
 from .._gate import Gate, Gating
-from .._qtensor import QTensor, take_apart
+from .._qtensor import QTensor
 from . import checks, moe_native, moe_quantized, operands
 from .registry import autocast, composite, first_order, needs_autograd
 
@@ -56,11 +56,9 @@ def _moe(
     linear_offset: float = 0.0,
 ) -> Tensor:
     if not operands.all_floats(x, up, down.dtype):
-        parts = *take_apart(x), *take_apart(up), *take_apart(down)
+        inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
         options = activation, alpha, beta, gate, limit, linear_offset
-        return moe_quantized.operator(
-            *parts, expert_ids, expert_weights, up_bias, down_bias, *options
-        )
+        return moe_quantized.operator(*inputs, *options)
     eltwise = _eltwise.resolve(activation, alpha, beta)
     gating = _gate.resolve(gate, limit, linear_offset)
     x, up, down = autocast(x, up, down)
@@ -113,11 +111,9 @@ def moe(
     layout, limit, linear_offset = _gate.as_arguments(gate)
     name = "linear" if name is None else name
     if quantized:
-        parts = *take_apart(x), *take_apart(up), *take_apart(down)
+        inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
         options = name, alpha, beta, layout, limit, linear_offset
-        return moe_quantized.operator(
-            *parts, expert_ids, expert_weights, up_bias, down_bias, *options
-        )
+        return moe_quantized.operator(*inputs, *options)
     return _moe(
         rows,
         expert_ids,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _eltwise, _gate
 from .._backends.problems import Operand
-from .._qtensor import schema, take_apart
+from .._qtensor import take_apart
 from . import checks, moe_native, operands
 from .registry import autocast, composite, first_order, needs_autograd
 
@@ -81,8 +81,10 @@ def _public(
     return _apply(rows, first, second, expert_ids, expert_weights, **keywords)
 
 
-operator = composite(
-    f"_moe_of_parts({schema('x')}, {schema('up')}, {schema('down')}, Tensor expert_ids, "
-    "Tensor expert_weights, Tensor? up_bias, Tensor? down_bias, str activation, float? alpha, "
-    "float? beta, str gate, float? limit, float linear_offset) -> Tensor"
-)(operands.taking_operands(3, _apply))
+operator = operands.composite_of_parts(
+    "moe",
+    ("x", "up", "down"),
+    "Tensor expert_ids, Tensor expert_weights, Tensor? up_bias, Tensor? down_bias, str activation, "
+    "float? alpha, float? beta, str gate, float? limit, float linear_offset) -> Tensor",
+    _apply,
+)

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from .._backends.problems import Operand
 from .._formats import E4M3, E5M2, FORMATS
-from .._qtensor import PARTS, QTensor, from_parts, take_apart
+from .._qtensor import PARTS, QTensor, from_parts, schema, take_apart
 from . import checks
 from .checks import FLOATS, INTEGERS
 from .quantize import as_qtensor, new_blocks
+from .registry import composite
 
 BYTES = (torch.int8, torch.uint8, E4M3, E5M2)
 _OUT_FORMATS = tuple(name for name, known in FORMATS.items() if known.microscaled)
@@ -41,6 +43,23 @@ def taking_operands(count: int, function: Callable[..., Any]) -> Callable[..., A
     """For a schema that begins with `count` operands, each taken apart."""
     starts, end = range(0, count * WIDTH, WIDTH), count * WIDTH
     return lambda *args: function(*[from_parts(*args[i : i + WIDTH]) for i in starts], *args[end:])
+
+
+def composite_of_parts(
+    name: str, operands: Sequence[str], rest: str, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`composite`, for a function that begins with operands. `rest` is the rest of its schema."""
+    count, parts = len(operands), ", ".join(map(schema, operands))
+    operator = composite(f"_{name}_of_parts({parts}, {rest}")(taking_operands(count, function))
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or has_torch_function(args):
+            return operator(
+                *[part for each in args[:count] for part in take_apart(each)], *args[count:]
+            )
+        return function(*args)
+
+    return call
 
 
 def public_schema(*names: str) -> str:

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .._backends.problems import Operand, Plan, Product, copied, dense, with_data
-from .._qtensor import schema, take_apart
+from .._qtensor import from_parts, schema, take_apart
 from . import checks, operands
 from .batches import over_batches
 from .dense_forms import FORMS
 from .native import check_offsets
-from .operands import data_of, taking_operands
+from .operands import WIDTH, data_of, taking_operands
 from .registry import native
 
 _ACTIVATION = "str algorithm, float alpha, float beta"
@@ -123,9 +123,10 @@ def _plan_grouped(
     yield p._replace(out_format=out_format, out_scales=out_scales)
 
 
-def _check_offsets(x: Operand, weight: Operand, offsets: Tensor, *_: object) -> None:
-    # The plan has not yet refused wrong shapes.
-    if (len(x.shape), len(weight.shape), offsets.dim()) == (2, 3, 1):
+def _check_offsets(*arguments: Any) -> None:
+    x, offsets = from_parts(*arguments[:WIDTH]), arguments[2 * WIDTH]
+    weight = arguments[WIDTH]  # its rank is all that counts
+    if (data_of(x).dim(), weight.dim(), offsets.dim()) == (2, 3, 1):  # or the plan will refuse
         check_offsets("grouped_gemm", x, weight, offsets)
 
 
@@ -133,7 +134,7 @@ grouped = native(
     f"_grouped_gemm_quantized({schema('x')}, {schema('weight')}, Tensor offsets, Tensor? bias, "
     f"{_ACTIVATION}, {_RESULT}",
     "grouped_gemm",
-    taking_operands(2, _check_offsets),
+    _check_offsets,
 )(taking_operands(2, _plan_grouped))
 
 

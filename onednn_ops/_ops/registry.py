@@ -57,7 +57,7 @@ def _dispatch_is_plain(arguments: tuple[object, ...]) -> bool:
     """
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if argument is not None and isinstance(argument, Tensor):  # isinstance alone is slower
             keys |= torch._C._dispatch_keys(argument).raw_repr()
     return not (keys & ~_PLAIN_KEYS or torch.autograd.profiler._is_profiler_enabled)
 
