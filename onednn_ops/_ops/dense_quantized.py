@@ -1,7 +1,7 @@
 """gemm, linear and inner_product in low precision: their autograd and their operators."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backends.problems import Operand
 from .._eltwise import NO_ACTIVATION, resolve_optional
-from .._qtensor import schema, take_apart
+from .._qtensor import take_apart
 from . import dense_native, features, native, operands, quantized_native
 from .dense_forms import FORMS
 from .operands import data_of
@@ -37,6 +37,20 @@ def _gradient_of_b(name: str, a: Operand, b: Tensor, grad: Tensor) -> Tensor:
     return _gradient_of(name, b.mT, grad.mT, a)
 
 
+def _gradients_of_terms(
+    name: str,
+    grad: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    scale: float,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    tensors = grad, grad, grad, bias, residual, None  # grad stands in for the unread operands
+    options = scale, *NO_ACTIVATION, (False, False, *wanted), False
+    sums = iter(dense_native.backward(f"{name}_backward", *tensors, *options))
+    return [next(sums) if needed else None for needed in wanted]
+
+
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, options: tuple[Any, ...], *inputs: Any) -> Tensor:
@@ -52,7 +66,7 @@ class _Dense(torch.autograd.Function):
         a, b, bias, residual, out_scale, *kept = operands.restored(ctx, saved)
         name, (residual_scale, *activation, _) = ctx.operator, ctx.options
         if out_scale is not None:
-            grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / out_scale
+            grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / out_scale.view(())
         if kept:
             rows = prod(grad.shape[:-1]), prod(grad.shape[-1:])
             [inner] = native.eltwise_backward(kept[0].view(rows), grad.reshape(rows), *activation)
@@ -62,16 +76,8 @@ class _Dense(torch.autograd.Function):
         a_at, b_at, bias_at = 2, 2 + operands.WIDTH, 2 + 2 * operands.WIDTH
         wanted = ctx.needs_input_grad[bias_at : bias_at + 2]
         if any(wanted):
-            tensors, epilogue = (
-                (grad, grad, grad, bias, residual, None),
-                (residual_scale, *NO_ACTIVATION),
-            )
-            sums = iter(
-                dense_native.backward(
-                    f"{name}_backward", *tensors, *epilogue, (False, False, *wanted), False
-                )
-            )
-            gradients[bias_at : bias_at + 2] = [next(sums) if needed else None for needed in wanted]
+            terms = _gradients_of_terms(name, grad, bias, residual, residual_scale, wanted)
+            gradients[bias_at : bias_at + 2] = terms
         left, right = quantized_native.matrices(name, a, b)
         grad = quantized_native.like_matrices(grad, a, b)
         if ctx.needs_input_grad[a_at]:
@@ -131,11 +137,12 @@ def _register(name: str) -> Callable[..., list[Tensor]]:
         left = operands.from_keywords(first, a, keywords)
         return _apply(name, left, operands.from_keywords(second, b, keywords), bias, **keywords)
 
-    return composite(
-        f"_{name}_of_parts({schema(first)}, {schema(second)}, Tensor? bias, Tensor? residual, "
-        "Tensor? out_scale, Tensor? out_zero_point, float residual_scale, str? activation, "
-        "float? alpha, float? beta, ScalarType? out_dtype, str? out_format) -> Tensor[]"
-    )(operands.taking_operands(2, functools.partial(_apply, name)))
+    rest = (
+        "Tensor? bias, Tensor? residual, Tensor? out_scale, Tensor? out_zero_point, "
+        "float residual_scale, str? activation, float? alpha, float? beta, ScalarType? out_dtype, "
+        "str? out_format) -> Tensor[]"
+    )
+    return operands.composite_of_parts(name, (first, second), rest, functools.partial(_apply, name))
 
 
 OPERATORS = {name: _register(name) for name in FORMS}
