@@ -30,23 +30,26 @@ def run(
     operator: str,
     plan: Callable[..., Plan],
     arguments: Sequence[Any],
+    places: Sequence[int],
     check_new: Callable[[Sequence[Any]], None],
 ) -> list[Tensor]:
-    """`check_new` sees the real arguments whenever their shapes, types or devices are new."""
-    key: list[Any] = [plan, choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()]
+    """The arguments at `places` are tensors or None.
+
+    `check_new` sees the real arguments whenever their shapes, types or devices are new.
+    """
+    parts = [*arguments, plan, choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()]
     tensors = []
-    for argument in arguments:
-        if argument is not None and isinstance(argument, Tensor):  # isinstance alone is slower
-            tensors.append(argument)
-            key.append((argument.shape, argument.stride(), argument.dtype, argument.device))
-        else:
-            key.append(argument)
-    program = _programs.get(tuple(key))
+    for place in places:
+        if (tensor := parts[place]) is not None:
+            tensors.append(tensor)
+            parts[place] = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    key = tuple(parts)
+    program = _programs.get(key)
     if program is None:
         check_new(arguments)
         if len(_programs) >= _MOST_PROGRAMS:
             forget_programs()
         stand_ins = [_stand_in(argument) for argument in arguments]
         program = Program(operator, plan, stand_ins, tensors[0].device, choice.settings())
-        _programs[tuple(key)] = program
+        _programs[key] = program
     return program(tensors)

@@ -22,14 +22,16 @@ class Settings(NamedTuple):
     verbose: bool
 
 
+# These are read at every call, so from os.environ's own dict, which is twenty times as fast.
+_get = os.environ._data.get  # type: ignore[attr-defined]
+
+
 def environment() -> Environment:
-    """Read at every call, so from os.environ's own dict, which is twenty times as fast."""
-    get = os.environ._data.get  # type: ignore[attr-defined]
-    return get(b"ONEDNN_OPS_BACKEND"), get(b"ONEDNN_OPS_ENGINE"), get(b"ONEDNN_OPS_VERBOSE")
+    return _get(b"ONEDNN_OPS_BACKEND"), _get(b"ONEDNN_OPS_ENGINE"), _get(b"ONEDNN_OPS_VERBOSE")
 
 
 def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
+    return _get(variable.encode()) not in (None, b"", b"0")
 
 
 def _choice(variable: str, choices: Collection[str]) -> str:

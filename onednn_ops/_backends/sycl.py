@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -55,13 +55,13 @@ def library_for(device: torch.device) -> library.Library:
     return library.load("cuda")
 
 
-def current_stream(device: torch.device) -> int:
-    """The address of the queue or stream. It is torch's, and may change between any two calls."""
+def _stream_finder(device: torch.device) -> Callable[[], int]:
+    """For the address of the queue or stream. It is torch's, and may change between two calls."""
     if device.type == "xpu":
-        return int(torch.xpu.current_stream(device).sycl_queue)
+        return lambda: torch.xpu.current_stream(device).sycl_queue
     if device.type == "cuda":
-        return int(torch._C._cuda_getCurrentRawStream(device.index))
-    return cpu_queue()
+        return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+    return cpu_queue
 
 
 @functools.cache
@@ -159,11 +159,12 @@ def runner(
     steps, kernels = Encoded(problems, locate, shapes), library_for(device)
     submit = _xmx_engine(device, engine).run if engine in XMX_ENGINES else kernels.run
     blank = abi.Context(device=device.index or 0, engine=abi.ENGINES[engine])
+    current_stream = _stream_finder(device)
     waits = device.type == "cpu"  # torch's CPU code knows nothing of the queue
 
     def run(buffers: Sequence[Tensor]) -> str:
         context = abi.Context.from_buffer_copy(blank)
-        context.stream = current_stream(device)
+        context.stream = current_stream()
         ran = submit(steps, [buffer.data_ptr() for buffer in buffers], context)
         if waits:
             kernels.call("onednn_ops_wait", ctypes.c_void_p(context.stream))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C import _dispatch_keys
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
@@ -50,15 +51,15 @@ def composite(schema: str) -> Callable[[_Function], _Function]:
     return register
 
 
-def _dispatch_is_plain(arguments: tuple[object, ...]) -> bool:
+def _dispatch_is_plain(arguments: Sequence[Any], places: Sequence[int]) -> bool:
     """Whether the dispatcher would do nothing but call the real kernel, which doubles its cost.
 
     Tracers, modes, subclasses, meta tensors and lazy negation each add a dispatch key.
     """
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for argument in arguments:
-        if argument is not None and isinstance(argument, Tensor):  # isinstance alone is slower
-            keys |= torch._C._dispatch_keys(argument).raw_repr()
+    for place in places:
+        if (tensor := arguments[place]) is not None:
+            keys |= _dispatch_keys(tensor).raw_repr()
     return not (keys & ~_PLAIN_KEYS or torch.autograd.profiler._is_profiler_enabled)
 
 
@@ -75,20 +76,22 @@ def native(
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         operator = getattr(torch.ops.onednn_ops, name).default
         names = [argument.name for argument in operator._schema.arguments]
+        types = [str(argument.type) for argument in operator._schema.arguments]
+        places = [place for place, kind in enumerate(types) if "Tensor" in kind]
         returns = bool(operator._schema.returns)
 
         def check_tensors(args: Sequence[Any]) -> None:
             pairs = zip(names, args, strict=True)
             check_placement(**{name: arg for name, arg in pairs if isinstance(arg, Tensor)})
 
-        def run(*args: Any) -> list[Tensor]:
+        def run(args: Sequence[Any]) -> list[Tensor]:
             if check_values:
                 check_values(*args)
-            return _backends.run(reported_as or args[0], plan, args, check_tensors)
+            return _backends.run(reported_as or args[0], plan, args, places, check_tensors)
 
         def real(*args: Any) -> list[Tensor] | None:
             check_tensors(args)  # a sparse tensor has no strides to look up
-            results = run(*(tuple(arg) if isinstance(arg, list) else arg for arg in args))
+            results = run([tuple(arg) if isinstance(arg, list) else arg for arg in args])
             return results if returns else None
 
         def fake(*args: Any) -> Any:
@@ -98,7 +101,7 @@ def native(
 
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"onednn_ops::{name}", fake, lib=_LIBRARY)
-        return lambda *args: run(*args) if _dispatch_is_plain(args) else operator(*args)
+        return lambda *args: run(args) if _dispatch_is_plain(args, places) else operator(*args)
 
     return register
 
