@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._eltwise import Activation
-from .._formats import ALL, FORMATS, NAMES, count_blocks
+from .._formats import FORMATS, NAMES, count_blocks
 from .._gate import LAYOUTS, Gating
 from . import abi, problems, scaling
 
@@ -49,8 +49,13 @@ def _block_values(blocks: scaling.Blocks | None) -> _Values | None:
 
 def _scaling(operand: scaling.Split) -> _Values:
     whole = 1 << 62  # a power of two, which a kernel shifts by
+
+    def sizes(blocks: scaling.Blocks) -> list[int]:
+        counts = (1, 1, *blocks.values.shape)[-2:]
+        return [whole if count == 1 else size for count, size in zip(counts, blocks.block, strict=True)]
+
     return tuple(
-        blocks and (_block_values(blocks), *(whole if size == ALL else size for size in blocks.block))
+        blocks and (_block_values(blocks), *sizes(blocks))
         for blocks in (operand.zero_point, operand.scale)
     )
 

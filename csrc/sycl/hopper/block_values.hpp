@@ -18,10 +18,12 @@ ONEDNN_OPS_INLINE int column_of(int lane, int which) {
   return DenseK ? lane / 4 + 8 * which : lane / 4 * 2 + which;
 }
 
-template <bool DenseK>
+// Along k, `InRun` of each two slices have values of their own.
+template <bool DenseK, int InRun>
 class BlockValues {
  public:
   static constexpr int kEach = 8, kStepBytes = 8 * kEach * sizeof(float);
+  static constexpr int kRepeats = DenseK ? 2 / InRun : 1, kLoaded = kEach / kRepeats;
   static_assert(2 * kTableSteps * kStepBytes == kTableBytes);
 
   ONEDNN_OPS_INLINE BlockValues(const Blocks& blocks, const Product& p, int group, int warp_col,
@@ -38,20 +40,20 @@ class BlockValues {
   ONEDNN_OPS_INLINE void load(int k, int last_k) {
     const int lane = ptx::lane();
     const int first = k + lane % 4 * kLine + (DenseK ? 0 : lane / 8 * 2 + lane / 4 % 2 * 32);
-    loaded_.load([&](int i, uint32_t& start, uint32_t& at) ONEDNN_OPS_INLINE_LAMBDA {
+    loaded_.load([&](int index, uint32_t& start, uint32_t& at) ONEDNN_OPS_INLINE_LAMBDA {
+      const int i = index * kRepeats;
       start = starts_[i / 4];
       at = lesser(first + (DenseK ? i % 4 * 16 : i / 2 * 8 + i % 2), last_k);
-      return !repeats(i);
     });
   }
 
   // Puts `entry(value)` in the table, for what was last loaded.
   template <class Entry>
   ONEDNN_OPS_INLINE void publish(float absent, Entry entry) const {
-    float values[kEach];
-    loaded_.widen_to(values, absent);
+    float loaded[kLoaded], values[kEach];
+    loaded_.widen_to(loaded, absent);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = repeats(i) ? values[i & ~1] : entry(values[i]);
+    for (int i = 0; i < kEach; ++i) values[i] = entry(loaded[i / kRepeats]);
     const int lane = ptx::lane();
     const uint32_t place = table_ + lane % 4 * kStepBytes + lane / 4 * sizeof(values);
     ptx::store_4(place, values);
@@ -70,9 +72,7 @@ class BlockValues {
   }
 
  private:
-  ONEDNN_OPS_INLINE bool repeats(int i) const { return DenseK && i % 2 && loaded_.blocks.rows > 16; }
-
-  BlockBits<kEach> loaded_;
+  BlockBits<kLoaded> loaded_;
   const uint32_t table_;
   uint32_t starts_[2];
 };

@@ -15,7 +15,7 @@ struct Expansion {
   static constexpr int kBits = bits_of(Stored);
   static constexpr bool kInteger = Stored == kUInt4 || Stored == kUInt8;
   static constexpr bool kScaled = How != Scaled::kNot, kHasZeroPoint = kInteger && kScaled;
-  // The most scales that 16 bytes can have: nvfp4's blocks are 8 bytes.
+  // The most scales that 32 of k can have. Only nvfp4's blocks may be shorter.
   static constexpr int kScalesInRun = Stored == kFloat4E2M1 ? 2 : 1;
   const bool is_signed;
 
@@ -106,36 +106,55 @@ ONEDNN_OPS_INLINE void with_expansion(const Product& p, Body body) {
 }
 
 // N scales or zero points of any type, which are loaded some time before they are widened.
-// The plan lets through only blocks whose size along k is a power of two, and 32-bit offsets.
+// The plan lets through only blocks whose sizes are powers of two, and 32-bit offsets.
 template <int N>
 struct BlockBits {
   const Blocks& blocks;
   uint32_t bits[N] = {};
 
   ONEDNN_OPS_INLINE uint32_t start_of(int group, int col) const {
-    return blocks.values.data ? offset_of(blocks, group, 0, col) : 0;
+    const Matrix& values = blocks.values;
+    return group * uint32_t(values.group_stride) + (col >> shift_of(blocks.cols)) * uint32_t(values.col_stride);
   }
 
-  // `place(i, start, k)` says where value i is, or returns false to leave it.
+  // `place(i, start, k)` says where value i is.
   template <class Place>
   ONEDNN_OPS_INLINE void load(Place place) {
     const Matrix& values = blocks.values;
     if (!values.data) return;
-    const int shift = lesser(__builtin_ctzll(blocks.rows), 31), size = bits_of(values.type);
+    const int shift = shift_of(blocks.rows), size = bits_of(values.type);
     const auto load_as = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        if (uint32_t start, k; place(i, start, k))
+      for (int i = 0; i < N; ++i) {
+        uint32_t start, k;
+        place(i, start, k);
           bits[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) + (start + (k >> shift) * uint32_t(values.row_stride)));
+      }
     };
     size == 8 ? load_as(uint8_t{}) : size == 16 ? load_as(uint16_t{}) : load_as(uint32_t{});
   }
 
   ONEDNN_OPS_INLINE void widen_to(float (&values)[N], float absent) const {
+    const auto each = [&](auto convert) ONEDNN_OPS_INLINE_LAMBDA {
 #pragma unroll
-    for (float& value : values) value = absent;
-    if (blocks.values.data) widen_bits(blocks.values.type, bits, values);
+      for (int i = 0; i < N; ++i) values[i] = convert(bits[i]);
+    };
+    // The formats' own types come before the jump table of all the others.
+    const int32_t type = blocks.values.type;
+    if (!blocks.values.data)
+      each([&](uint32_t) { return absent; });
+    else if (type == kBFloat16)
+      each([](uint32_t code) { return widen(BFloat16{uint16_t(code)}); });
+    else if (type == kUInt8)
+      each([](uint32_t code) { return widen(int32_t(code)); });
+    else if (type == kFloat8E4M3)
+      each([](uint32_t code) { return widen(Float16{uint16_t(ptx::e4m3_to_halves(code))}); });
+    else
+      widen_bits(type, bits, values);
   }
+
+ private:
+  ONEDNN_OPS_INLINE static int shift_of(int64_t size) { return __builtin_ctz(uint32_t(size) | 1u << 31); }
 };
 
 }  // namespace onednn_ops::gpu::hopper

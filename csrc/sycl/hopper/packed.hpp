@@ -78,8 +78,8 @@ struct PackedKernel {
     const Product& p = params.p;
     const int lane = ptx::lane(), col = Piece(params, tile, consumer).col + 16 * warp;
     const uint32_t table = ring.base + S::kBuffersAt + (4 * consumer + warp) * kTableBytes;
-    BlockValues<BDenseK> scales(p.b_scaling.scale, p, tile.group, col, table);
-    BlockValues<BDenseK> zero_points(p.b_scaling.zero_point, p, tile.group, col, table + kTableBytes / 2);
+    BlockValues<BDenseK, Expansion::kScalesInRun> scales(p.b_scaling.scale, p, tile.group, col, table);
+    BlockValues<BDenseK, 1> zero_points(p.b_scaling.zero_point, p, tile.group, col, table + kTableBytes / 2);
     const auto load_values = [&](int done) ONEDNN_OPS_INLINE_LAMBDA {
       if (Expansion::kScaled) scales.load(done, depth - 1);
       if (Expansion::kHasZeroPoint) zero_points.load(done, depth - 1);

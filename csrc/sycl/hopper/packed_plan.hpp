@@ -23,13 +23,14 @@ inline Lines packed_lines(const Product& p) {
           dense_k ? p.b.row_stride == 1 : !odd_half};
 }
 
-// Each 16 neighbours in memory must share a value, whose place is found in 32 bits by a shift.
+// Neighbours in memory must share a value, whose place is found in 32 bits by shifts.
 inline bool suits_expansion(const Product& p, const Blocks& blocks) {
   const Matrix& values = blocks.values;
   if (!values.data) return true;
   const int64_t last = offset_of(values, p.groups.count - 1, (p.k - 1) / blocks.rows, (p.n - 1) / blocks.cols);
-  return (b_is_dense_k(p) ? blocks.rows : blocks.cols) % 16 == 0 &&
-         (blocks.rows & (blocks.rows - 1)) == 0 && values.type != kInt64 && last < INT32_MAX;
+  const int neighbours = p.b.type == kFloat4E2M1 ? 16 : 32;
+  return (b_is_dense_k(p) ? blocks.rows : blocks.cols) >= neighbours &&
+         __builtin_popcountll(blocks.rows) == 1 && __builtin_popcountll(blocks.cols) == 1 && values.type != kInt64 && last < INT32_MAX;
 }
 
 inline bool supports_packed(const Product& p) {
@@ -59,12 +60,11 @@ void launch_packed(Launcher& launcher, const Product& p) {
   launch_tiles<Packed, PackedKernel<Type, BDenseK>>(launcher, params);
 }
 
-// Its lanes read whole runs of 16 bytes, each with one scale, or with nvfp4's two.
+// Its lanes read whole runs of 16 bytes.
 inline bool streams(const Product& p) {
-  const int bits = bits_of(p.b.type), run = 128 / bits, least = p.b.type == kUInt4 ? run : 16;
-  const auto suits = [&](const Blocks& blocks) { return !blocks.values.data || blocks.rows >= least; };
-  return b_is_dense_k(p) && bits <= 8 && p.k % run == 0 && suits(p.b_scaling.scale) &&
-         suits(p.b_scaling.zero_point) && Streaming::kCols * p.b.col_stride + p.k < INT32_MAX;
+  const int bits = bits_of(p.b.type);
+  return b_is_dense_k(p) && bits <= 8 && p.k % (128 / bits) == 0 &&
+         Streaming::kCols * p.b.col_stride + p.k < INT32_MAX;
 }
 
 template <int32_t Type, class Launcher>

@@ -120,7 +120,8 @@ ONEDNN_OPS_INLINE void copy_16(uint32_t to, const void* from, bool zeroes) {
       : "memory");
 }
 
-// Keeps the compiler from working an address out anew at each use.
+// These hide from the compiler how a value was made, so that it is neither hoisted nor made again.
+ONEDNN_OPS_INLINE void pin(int& value) { asm volatile("" : "+r"(value)); }
 template <class T>
 ONEDNN_OPS_INLINE void pin(T*& address) {
   asm volatile("" : "+l"(address));

@@ -51,8 +51,10 @@ struct StreamingKernel {
   }
 
   template <class Expansion>
-  ONEDNN_OPS_INLINE void multiply(const Tile<int32_t>& tile, int warp, int warps, int lane,
+  ONEDNN_OPS_INLINE void multiply(Tile<int32_t> tile, int warp, int warps, int lane,
                                   Expansion expansion, Sums& sums) const {
+    // Otherwise every expansion's addresses would be worked out ahead of the choice among them.
+    ptx::pin(tile.group), ptx::pin(tile.row), ptx::pin(tile.rows), ptx::pin(tile.col), ptx::pin(tile.cols), ptx::pin(tile.depth);
     constexpr int kRun = 128 / Expansion::kBits, kParts = Expansion::kScalesInRun;
     const int step = 4 * kRun * warps;
     BlockBits<kEach * kParts> scale_bits{p.b_scaling.scale};
@@ -77,7 +79,6 @@ struct StreamingKernel {
       const auto from = [&](const uint32_t (&columns)[kEach]) ONEDNN_OPS_INLINE_LAMBDA {
         return [&](int i, uint32_t& start, uint32_t& at) ONEDNN_OPS_INLINE_LAMBDA {
           start = columns[i % kEach], at = k + i / kEach * (kRun / 2);
-          return true;
         };
       };
       if (Expansion::kScaled) scale_bits.load(from(scale_starts));
