@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onednn_ops._cli import demo, demo_model
-from onednn_ops._cli.progress import progress
+from onednn_ops._progress import progress
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor
 
+from .._progress import progress
 from . import demo_model
 from .demo_model import LanguageModel, Run, Way
 from .hardware import default_device, synchronize
 from .options import parse_device, positive
-from .progress import progress
 
 _OURS = "onednn_ops"
 _BATCH = 8

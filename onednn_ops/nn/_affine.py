@@ -10,6 +10,8 @@ from .._eltwise import Eltwise, as_arguments, resolve
 
 
 class Affine(torch.nn.Module):
+    activation: Eltwise | str | None = None  # a module that was torch's has none of its own
+
     def __init__(
         self,
         sizes: Mapping[str, int | tuple[int, ...]],
@@ -21,7 +23,7 @@ class Affine(torch.nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         """`sizes` become attributes. The bias is `outputs`, and the weight `outputs + inputs`."""
-        super().__init__()
+        torch.nn.Module.__init__(self)  # not that of torch's Linear, which may be a base too
         for label, size in sizes.items():
             if any(side < 0 for side in (size if isinstance(size, tuple) else [size])):
                 raise ValueError(f"{label} must not be negative; got {size}")
@@ -44,8 +46,11 @@ class Affine(torch.nn.Module):
 
     def reset_parameters(self) -> None:
         """As `torch.nn.Linear` does."""
+        self._initialise(self.weight)
+
+    def _initialise(self, weight: Tensor) -> None:
         bound = 1 / math.sqrt(self._fan_in()) if self._fan_in() else 0.0
-        torch.nn.init.uniform_(self.weight, -bound, bound)
+        torch.nn.init.uniform_(weight, -bound, bound)
         if self.bias is not None:
             torch.nn.init.uniform_(self.bias, -bound, bound)
 

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,8 +81,14 @@ class Experts(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initialise_as_linear(self.up, self.up_bias)
-        initialise_as_linear(self.down, self.down_bias)
+        self._initialise(self.up, self.down)
+
+    def _initialise(self, up: Tensor, down: Tensor) -> None:
+        initialise_as_linear(up, self.up_bias)
+        initialise_as_linear(down, self.down_bias)
+
+    def _operands(self) -> tuple[Any, Any]:
+        return self.up, self.down
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """x is `[..., hidden]`, as the result is. The ids and their weights are `[..., top_k]`."""
@@ -98,8 +105,7 @@ class Experts(torch.nn.Module):
             _as_rows(x),
             _as_rows(expert_ids),
             _as_rows(expert_weights),
-            self.up,
-            self.down,
+            *self._operands(),
             up_bias=self.up_bias,
             down_bias=self.down_bias,
             activation=self.activation,

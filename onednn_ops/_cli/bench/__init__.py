@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from ..._progress import progress
 from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
-from ..progress import progress
-from . import dense, grouped_gemm, moe, prelu, quantize, report, tune
+from . import dense, grouped_gemm, model, moe, prelu, quantize, report, tune
 from .layers import LAYERS, ROUTINGS
 from .measure import measure_case, measure_limits
 
@@ -46,7 +46,7 @@ def _plot_file(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("op", nargs="?", choices=list(_OPERATORS), help="default: every operator")
+    add("op", nargs="?", choices=[*_OPERATORS, "model"], help="default: every operator")
     add("--device", type=parse_device, help="default: the GPU, if there is one")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tune", action="store_true", help="instead, find and store this GPU's best tile shapes")
     add("--json", type=output_file, metavar="FILE", help="also write every figure here")
     add("--plot", type=_plot_file, metavar="FILE", help="also draw the speed-ups here")
+    model.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -66,6 +67,8 @@ def main(arguments: argparse.Namespace) -> int:
         torch.get_device_module(device).set_device(device)
     layers = arguments.layers or (["granite"] if on_cpu else list(LAYERS))
 
+    if arguments.op == "model":
+        return model.main(arguments, device)
     if arguments.tune:
         return tune.main(device, dtype, arguments.layers or ["granite", "qwen3"])
 

@@ -127,7 +127,7 @@ def _resident_bytes(field_name: str) -> int:
     return 1024 * int(found[1])
 
 
-def _extra_bytes(run: Callable[[], Sequence[Tensor]], device: torch.device) -> int:
+def extra_bytes(run: Callable[[], Sequence[Tensor]], device: torch.device) -> int:
     """How far memory peaks above what the call returns."""
     if device.type == "cpu":
         ctypes.CDLL(None).malloc_trim(0)  # or reused memory would not count
@@ -193,7 +193,7 @@ def time_contenders(case: Case, device: torch.device) -> tuple[dict[str, float],
 
 def measure_case(case: Case, device: torch.device, limits: Limits) -> Result:
     result = Result(case.labels, *time_contenders(case, device))
-    result.extra_mib = _extra_bytes(lambda: case.contenders[OURS](case.inputs[0]), device) / 2**20
+    result.extra_mib = extra_bytes(lambda: case.contenders[OURS](case.inputs[0]), device) / 2**20
     result.saved_mib = {
         name: saved() / 2**20 for name, saved in case.saved_bytes.items() if name in result.seconds
     }

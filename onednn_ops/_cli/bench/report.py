@@ -20,6 +20,14 @@ def _saved(result: Result) -> str:
     return f"{result.saved_mib[OURS]:.0f}" + (f" ({min(peers):.0f})" if peers else "")
 
 
+def markdown(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    return "\n".join(
+        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+        for row in (header, ["-" * width for width in widths], *body)
+    )
+
+
 def table(results: Sequence[Result]) -> str:
     """A Markdown table, and the peers that could not run."""
     contenders = list(dict.fromkeys(name for result in results for name in result.seconds))
@@ -38,13 +46,10 @@ def table(results: Sequence[Result]) -> str:
     if any(result.saved_mib for result in results):
         header.append("saved MiB (best peer)")
         body = [[*row, _saved(result)] for row, result in zip(body, results, strict=True)]
-    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
-    lines = [
-        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
-        for row in (header, ["-" * width for width in widths], *body)
-    ]
     reasons = {name: why for result in results for name, why in result.not_run.items()}
-    return "\n".join([*lines, *(f"\n{name} did not run: {why}" for name, why in reasons.items())])
+    return "\n".join(
+        [markdown(header, body), *(f"\n{name} did not run: {why}" for name, why in reasons.items())]
+    )
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._backends import abi, sycl, tuning
 from ..._backends.targets import Target
+from ..._progress import progress
 from ..hardware import device_name
-from ..progress import progress
 from .dense import DECODE_ROWS, LinearRow
 from .grouped_gemm import Row
 from .layers import LAYERS

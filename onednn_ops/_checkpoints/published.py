@@ -1,0 +1,222 @@
+"""Loads a publisher's checkpoint.
+
+transformers loads the float tensors, by its own rules for each family's names. In place of each
+quantized weight it gets a stand-in that takes no memory, which the packed weight then replaces.
+"""
+
+import math
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from .. import _swap
+from .._formats import ALL, spread
+from .._optimize import LOG, optimize
+from .._progress import progress
+from .._qtensor import QTensor, put_together, take_apart
+from ..nn._packed import PackedWeight
+from . import models
+from .files import Tensors
+from .schemes import Scheme
+
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]
+
+
+class _Piece(NamedTuple):
+    """A quantized matrix of the file, and its place in a parameter of the model."""
+
+    stem: str
+    expert: int | None = None  # None where it is the whole parameter
+    part: int = 0  # gate and up are two parts of an expert's rows
+    parts: int = 1
+
+
+class _Expanded(NamedTuple):
+    """A quantized matrix that the model can only take in float. `[...]` reads it."""
+
+    tensors: Tensors
+    scheme: Scheme
+    stem: str
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.scheme.read(self.tensors, self.stem).dequantize()[index]
+
+
+def _model_dtype(config: Any, tensors: Tensors) -> torch.dtype:
+    """gpt-oss's configuration names none, so that of the largest float tensor stands in."""
+    if config.dtype in _FLOATS.values():
+        return config.dtype
+    unread = [t for t in map(tensors.unread, tensors) if t.get_dtype() in _FLOATS]
+    largest = max(unread, key=lambda tensor: math.prod(tensor.get_shape()), default=None)
+    return torch.float32 if largest is None else _FLOATS[largest.get_dtype()]
+
+
+def _find_pieces(
+    skeleton: Any, scheme: Scheme, stems: set[str]
+) -> tuple[dict[str, list[_Piece]], dict[str, str]]:
+    """The pieces of each parameter that can stay packed; and for each other stem, why not."""
+    transforms, state = get_model_conversion_mapping(skeleton), skeleton.state_dict()
+    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+    converter_of = {pattern: c for c in converters for pattern in c.source_patterns}
+    needed_in_float = _swap.weight_users(skeleton)
+
+    def why_not(target: str, steps: list[tuple[str, Any]]) -> str | None:
+        owner, _, attribute = target.rpartition(".")
+        module = skeleton.get_submodule(owner)
+        kind = _swap.kind_of(module)
+        if kind is None or kind.quantized is None or attribute not in kind.weights:
+            return f"{type(module).__name__} has no quantized form"
+        transposed = getattr(module, "is_transposed", False) and (steps or scheme.is_as_in_module)
+        if transposed or steps != _STACKING[: len(steps)]:
+            return "transformers rearranges it"
+        return _swap.why_it_stays(module, kind) or needed_in_float(module, kind)
+
+    pieces, others = defaultdict(list), {}
+    for stem in sorted(stems):
+        name, prefix = stem + scheme.float_suffix, skeleton.base_model_prefix
+        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        operations = [] if pattern is None else converter_of[pattern].operations
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
+        if target not in state:
+            others[stem] = ""  # transformers knows which of these deserve a warning
+        elif reason := why_not(target, steps):
+            others[stem] = reason
+        elif pattern is None:
+            pieces[target].append(_Piece(stem))
+        else:
+            sources, expert = converter_of[pattern].source_patterns, re.findall(r"\.(\d+)\.", name)
+            pieces[target].append(
+                _Piece(stem, int(expert[-1]), sources.index(pattern), len(sources))
+            )
+    return pieces, others
+
+
+def _with_rows_in_blocks_of(rows: int, matrix: QTensor) -> QTensor:
+    """`rows` divides the present block's. Only a scale has blocks of several rows."""
+    block, scale = matrix.block, matrix.scale
+    if rows == block[0] or scale is None:
+        return matrix
+    by_row = spread(scale, (block[0], 1), matrix.shape).expand(matrix.shape[0], -1)
+    return QTensor(matrix.data, by_row[::rows], format=matrix.format, block=(rows, block[1]))
+
+
+def _stack(tensors: Tensors, scheme: Scheme, pieces: list[_Piece], shape: torch.Size) -> QTensor:
+    """Joins the experts' matrices, of which only one is in memory at a time."""
+    experts, parts = shape[0], pieces[0].parts
+    rows, stacked = shape[1] // parts, list[Any]()
+    for piece in pieces:
+        matrix, first = scheme.read(tensors, piece.stem), piece.stem + scheme.suffixes[0]
+        if matrix.shape != (rows, shape[2]):
+            raise tensors.misshapen(first, matrix.shape, (rows, shape[2]))
+        if piece.expert not in range(experts):
+            raise tensors.error(f"{first} is beyond the model's {experts} experts", first)
+        if parts > 1:  # no block may lie across gate and up
+            side = rows if matrix.block[0] == ALL else matrix.block[0]
+            matrix = _with_rows_in_blocks_of(math.gcd(rows, side), matrix)
+        *sources, layout = take_apart(matrix)
+        stacked = stacked or [
+            None if t is None else t.new_empty(experts, parts, *t.shape) for t in sources
+        ]
+        for whole, source in zip(stacked, sources, strict=True):
+            if whole is not None and whole.dtype != source.dtype:
+                raise tensors.error(f"{piece.stem}'s scales differ in type from the others'", first)
+            if whole is not None:
+                whole[piece.expert, piece.part] = source
+    return put_together(*[None if t is None else t.flatten(1, 2) for t in stacked], layout)
+
+
+def _check_complete(tensors: Tensors, scheme: Scheme, pieces: list[_Piece], experts: int) -> None:
+    present = {(piece.expert, piece.part) for piece in pieces}
+    examples = {piece.part: piece.stem for piece in pieces}
+    for expert in range(experts):
+        for part in range(pieces[0].parts):
+            if (expert, part) in present:
+                continue
+            if part not in examples:
+                raise tensors.error(f"the projection that goes with {pieces[0].stem} is missing")
+            stem = re.sub(r"(.*\.)\d+\.", rf"\g<1>{expert}.", examples[part], count=1)
+            raise tensors.missing(stem + scheme.suffixes[0])
+
+
+def _read_packed(
+    tensors: Tensors, scheme: Scheme, pieces: list[_Piece], shape: torch.Size
+) -> QTensor:
+    if pieces[0].expert is not None:
+        _check_complete(tensors, scheme, pieces, shape[0])
+        return _stack(tensors, scheme, pieces, shape)
+    matrix = scheme.read(tensors, pieces[0].stem)
+    if matrix.shape != shape:
+        raise tensors.misshapen(pieces[0].stem + scheme.suffixes[0], matrix.shape, shape)
+    return matrix
+
+
+def _read_quantized(
+    config: Any, tensors: Tensors, scheme: Scheme, state: dict[str, Any]
+) -> dict[str, QTensor]:
+    """Also puts what transformers should see in place of their tensors in `state`."""
+    skeleton, stems = models.skeleton(config), scheme.stems(tensors)
+    pieces, others = _find_pieces(skeleton, scheme, stems)
+    for stem in stems:
+        for suffix in scheme.suffixes:
+            state.pop(stem + suffix, None)
+    for stem, reason in others.items():
+        if reason:
+            LOG.warning("expanded %s to floats, as %s", stem, reason)
+        state[stem + scheme.float_suffix] = _Expanded(tensors, scheme, stem)
+
+    # Repacking needs room for a copy, so the largest go first, while there is most.
+    targets = sorted(pieces, key=lambda name: -skeleton.get_parameter(name).numel())
+    packed = {}
+    for target in progress(targets, str):
+        owner, _, attribute = target.rpartition(".")
+        module = skeleton.get_submodule(owner)
+        shape = _swap.float_weight(module, attribute).shape
+        packed[target] = _read_packed(tensors, scheme, pieces[target], shape)
+        state[target] = torch.zeros((), dtype=config.dtype).expand(getattr(module, attribute).shape)
+        for bias in (f"{piece.stem}.bias" for piece in pieces[target]):
+            # AutoGPTQ writes zeros for a layer that has no bias.
+            if getattr(module, "bias", None) is None and bias in state and not tensors[bias].any():
+                del state[bias]
+    return packed
+
+
+def load(config: Any, tensors: Tensors, scheme: Scheme | None) -> Any:
+    config.dtype = _model_dtype(config, tensors)
+    state = {name: tensors.unread(name) for name in tensors}
+    packed = {} if scheme is None else _read_quantized(config, tensors, scheme, state)
+    for name in state.keys() - packed.keys():
+        # transformers would cast such elements to floats, without their scales.
+        if not isinstance(state[name], _Expanded) and state[name].get_dtype().startswith("F8_"):
+            raise tensors.error(f"{name} is fp8, but the checkpoint names no scheme for it", name)
+
+    try:
+        model, report = models.class_of(config).from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=config.dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except RuntimeError as error:
+        raise tensors.error(f"a tensor is missing or has the wrong shape: {error}") from error
+    if report["missing_keys"]:
+        raise tensors.missing(*report["missing_keys"])
+    if report["mismatched_keys"]:
+        raise tensors.misshapen(*min(report["mismatched_keys"]))
+
+    for target, matrix in packed.items():
+        owner, _, attribute = target.rpartition(".")
+        module = model.get_submodule(owner)
+        kind, dtype = _swap.kind_of(module), getattr(module, attribute).dtype
+        assert kind is not None
+        _swap.swap(module, kind, {attribute: PackedWeight(matrix, dtype)})
+    return optimize(model)

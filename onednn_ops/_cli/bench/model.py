@@ -1,0 +1,213 @@
+"""`bench model`: a whole transformers model after `optimize`, beside the stock one."""
+
+import argparse
+import copy
+import functools
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import optimize
+from ..._formats import FORMATS
+from ..._progress import progress
+from ...integrations._transformers_version import require_transformers
+from ...nn._packed import PackedWeight
+from ..hardware import device_name, synchronize
+from ..info import versions
+from ..options import positive
+from . import model_training
+from .measure import OURS, WrongResultError
+from .report import markdown
+
+_GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_ROUNDS, _DECODED = 3, 16
+_WINDOW = 512  # tokens of context for the perplexity
+Row = dict[str, Any]
+
+
+def _text_file(name: str) -> str:
+    try:
+        return Path(name).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {name!r} as UTF-8: {error}") from error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    about = "Its --tokens are a prompt's (512), the text's (2048) or a training batch's (8192)."
+    group = parser.add_argument_group("bench model", about)
+    add, mode = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--model", default=_GRANITE, help="a hub id or a folder; default: %(default)s")
+    add("--weights", nargs="*", choices=list(FORMATS), help="default: int4, or all for accuracy")
+    mode("--accuracy", action="store_true", help="instead, perplexity and agreement with float32")
+    add("--text", type=_text_file, metavar="FILE", help="default: Python's language reference")
+    mode("--train", action="store_true", help="instead, a training step of a random Qwen3-MoE")
+    add("--depth", type=positive, default=4, help="that model's layers; default: %(default)s")
+    add("--shrink", type=positive, default=1, help="divides that model's sizes")
+
+
+def twin(model: Any) -> Any:
+    """A copy that has the very same parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def _variants(stock: Any, formats: list[str]) -> Iterator[tuple[str, Any]]:
+    yield f"{OURS} {str(stock.dtype).removeprefix('torch.')}", optimize(twin(stock))
+    for name in formats:
+        yield f"{OURS} {name}", optimize(twin(stock), weights=name)
+
+
+def _size(model: Any) -> Row:
+    packed = [module for module in model.modules() if isinstance(module, PackedWeight)]
+    stored = sum(weight.nbytes for weight in packed)
+    as_floats = sum(weight.shape.numel() * weight.dtype.itemsize for weight in packed)
+    return {
+        "weights MiB": (stored + sum(p.nbytes for p in model.parameters())) / 2**20,
+        "packed / float": stored / as_floats if packed else None,
+    }
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def _time_generation(model: Any, tokens: Tensor) -> tuple[float, float, Tensor]:
+    """Seconds for the prompt and for each later token, and the prompt's logits.
+
+    The later tokens come from the text, so that every model is routed by the same ones.
+    """
+    prompt, later = tokens[:, :-_DECODED], tokens[:, -_DECODED:]
+    outputs = []
+
+    def step(new: Tensor) -> None:
+        cache = outputs[-1].past_key_values if outputs else None
+        outputs.append(model(new, past_key_values=cache, use_cache=True, logits_to_keep=1))
+
+    first, *steps = [
+        _seconds(functools.partial(step, new), tokens.device)
+        for new in (prompt, *later.split(1, 1))
+    ]
+    return first, statistics.median(steps), torch.cat([out.logits for out in outputs], 1).float()
+
+
+def _speed(stock: Any, tokens: Tensor, formats: list[str]) -> list[Row]:
+    models = {"transformers": stock, **dict(_variants(stock, formats))}
+    samples: dict[str, list[tuple[float, float, Tensor]]] = {name: [] for name in models}
+    for name in progress([*models] * _ROUNDS, str):
+        samples[name].append(_time_generation(models[name], tokens))
+
+    rows: list[Row] = []
+    want = samples["transformers"][0][2]
+    for name, model in models.items():
+        prompts, steps, logits = zip(*samples[name], strict=True)
+        # Rounding moves a few tokens to other experts. Unrelated logits differ by more than 1.
+        error = (logits[0] - want).norm() / (want - want.mean()).norm()
+        size = _size(model)
+        if not error < (0.7 if size["packed / float"] else 0.2):
+            raise WrongResultError(f"{name}'s logits differ from stock's by {error:.0%}")
+        prompt, rate = statistics.median(prompts), 1 / statistics.median(steps)
+        base = rows[0] if rows else {"prompt s": prompt, "decode tokens/s": rate}
+        decode = {"decode tokens/s": rate, "decode speed-up": rate / base["decode tokens/s"]}
+        prefill = {"prompt s": prompt, "prompt speed-up": base["prompt s"] / prompt}
+        rows.append({"model": name, **decode, **prefill, **size})
+    return rows
+
+
+def _predict(model: Any, tokens: Tensor) -> tuple[float, Tensor]:
+    """The perplexity, and the likeliest token at each place."""
+    losses, choices = [], []
+    for given, following in zip(
+        tokens[:, :-1].split(_WINDOW, 1), tokens[0, 1:].split(_WINDOW), strict=True
+    ):
+        logits = model(given, use_cache=False).logits[0].float()
+        losses.append(torch.nn.functional.cross_entropy(logits, following, reduction="none"))
+        choices.append(logits.argmax(-1))
+    return math.exp(torch.cat(losses).mean()), torch.cat(choices)
+
+
+def _accuracy(exact: Any, tokens: Tensor, formats: list[str], dtype: torch.dtype) -> list[Row]:
+    perplexity, wanted = _predict(exact, tokens)
+
+    def row(name: str, model: Any, perplexity: float, choices: Tensor) -> Row:
+        agreement = 100 * (choices == wanted).float().mean().item()
+        return {"model": name, "perplexity": perplexity, "top-1 %": agreement, **_size(model)}
+
+    rows = [row("transformers float32", exact, perplexity, wanted)]
+    for parameter in exact.parameters():  # `to` would round the rotary frequencies too
+        parameter.data = parameter.data.to(dtype)
+    rows += [
+        row(name, model, *_predict(model, tokens)) for name, model in _variants(exact, formats)
+    ]
+    return rows
+
+
+def _inference(arguments: argparse.Namespace, device: torch.device, count: int) -> list[Row]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    text = arguments.text
+    if text is None:
+        text = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "types"))
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    needed = count + (1 if arguments.accuracy else _DECODED)
+    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=needed).input_ids
+    if tokens.shape[1] < needed:
+        sys.exit(f"error: the text has {tokens.shape[1]} tokens, and --tokens needs {needed}")
+
+    dtype, formats = getattr(torch, arguments.dtype), arguments.weights
+    stock = AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=torch.float32 if arguments.accuracy else dtype, use_safetensors=True
+    ).to(device)
+    with torch.no_grad():
+        if arguments.accuracy:
+            return _accuracy(
+                stock, tokens.to(device), [*FORMATS] if formats is None else formats, dtype
+            )
+        return _speed(stock, tokens.to(device), ["int4"] if formats is None else formats)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
+def main(arguments: argparse.Namespace, device: torch.device) -> int:
+    if arguments.plot or arguments.tune:
+        sys.exit("error: --plot and --tune are for operators, not for bench model")
+    try:
+        require_transformers("bench model")
+    except ImportError as error:
+        sys.exit(f"error: {error}")
+    title = f"{device_name(device)}, {arguments.dtype}"
+    print(f"{versions()}\n{title}", flush=True)
+    everything = []
+    default = 8192 if arguments.train else 2048 if arguments.accuracy else 512
+    for count in arguments.tokens or [default]:
+        try:
+            if arguments.train:
+                name = f"Qwen3-30B-A3B, {arguments.depth} layers, shrunk by {arguments.shrink}"
+                stock = model_training.random_model(arguments, device)
+                rows = model_training.measure(stock, optimize(twin(stock)), count)
+            else:
+                name, rows = arguments.model, _inference(arguments, device, count)
+        except OSError as error:  # transformers' error for a model that it cannot find
+            sys.exit(f"error: {error}")
+        cells = [[_cell(value) for value in row.values()] for row in rows]
+        print(f"\n{name}, {count} tokens\n\n{markdown(list(rows[0]), cells)}", flush=True)
+        everything += [{"of": name, "tokens": count, **row} for row in rows]
+    if arguments.json:
+        figures = {"versions": versions(), "machine": title, "rows": everything}
+        arguments.json.write_text(json.dumps(figures, indent=1) + "\n")
+    return 0

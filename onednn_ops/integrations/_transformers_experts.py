@@ -1,0 +1,99 @@
+"""Runs an experts module of transformers on our operators. It does not import transformers."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _experts
+from .._ops.grouped_gemm import grouped_gemm
+from .._ops.moe import moe
+from ..nn._packed import PackedWeight
+from ._transformers_gates import fusion_of
+
+NAME = "onednn_ops"  # in transformers' registry
+
+
+def is_experts(module: torch.nn.Module) -> bool:
+    """Whether it has the flags that transformers' experts interface sets."""
+    return all(flag in vars(module) for flag in ("has_gate", "has_bias", "is_transposed"))
+
+
+def has_stock_forward(kind: type[torch.nn.Module]) -> bool:
+    scope = getattr(kind.forward, "__globals__", {})
+    return scope.get("__name__") == "transformers.integrations.moe"
+
+
+def _projection(module: Any, name: str) -> tuple[Any, Tensor | None, torch.dtype]:
+    """The weight, as `[E,out,in]`; the bias; and the type that they work in."""
+    weight = getattr(module, name)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    if isinstance(weight, PackedWeight):
+        return weight.qtensor(), bias, weight.dtype
+    return weight.mT if module.is_transposed else weight, bias, weight.dtype
+
+
+def up_name(module: Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)  # older releases lack the flag
+
+
+def _as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
+    fits = x.dtype == dtype or torch.is_autocast_enabled(x.device.type)
+    return x if fits else x.to(dtype)
+
+
+def _unfused(module: Any, rows: Tensor, groups: _experts.Groups) -> Tensor:
+    def project(name: str, rows: Tensor) -> Tensor:
+        weight, bias, dtype = _projection(module, name)
+        return grouped_gemm(_as_operand(rows, dtype), weight.mT, groups.offsets, bias)
+
+    activate = module._apply_gate if module.has_gate else module.act_fn
+    rows = project("down_proj", activate(project(up_name(module), rows)))
+    if _has_norm(module):
+        # A norm may look its weights up by expert, for the skipped rows too.
+        last_expert = module.down_proj.shape[0] - 1
+        rows = module._apply_post_expert_norm(rows, groups.expert_ids.clamp(max=last_expert))
+    return rows
+
+
+def forward(
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    # Under expert parallelism the weights hold this rank's experts, and higher ids are sentinels.
+    down, down_bias, _ = _projection(module, "down_proj")
+    activation, gate = fusion_of(module)
+    if activation is None or _has_norm(module):
+        experts = functools.partial(_unfused, module)
+        return _experts.routed_experts(
+            hidden_states, top_k_index, top_k_weights, down.shape[0], experts
+        )
+
+    up, up_bias, dtype = _projection(module, up_name(module))
+    if torch.float64 in (dtype, top_k_weights.dtype):  # which moe mixes with nothing
+        top_k_weights = top_k_weights.to(torch.promote_types(dtype, torch.float32))
+    return moe(
+        _as_operand(hidden_states, dtype),
+        top_k_index,
+        top_k_weights,
+        up,
+        down,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        activation=activation,
+        gate=gate,
+    ).to(hidden_states.dtype)
+
+
+class OnOurKernels(torch.nn.Module):
+    """As a base of an experts class, it decides for one module what the registry does for all."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return forward(self, hidden_states, top_k_index, top_k_weights)

@@ -1,0 +1,16 @@
+"""Refuses a transformers that is missing or too old."""
+
+# Earlier releases have the experts registry, but their models refuse any name that was added to it.
+_OLDEST = (5, 7)
+
+
+def require_transformers(needed_by: str) -> None:
+    oldest = ".".join(map(str, _OLDEST))
+    advice = f"{needed_by} needs transformers {oldest} or later: "
+    advice += f'pip install "transformers>={oldest}"'
+    try:
+        from transformers import __version__ as version
+    except ImportError as error:
+        raise ImportError(advice) from error
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST:
+        raise ImportError(f"{advice} (found {version})")
