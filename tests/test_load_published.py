@@ -1,0 +1,243 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers", minversion="5.7")
+
+from publisher import edit_json, publish, random_bits, write_weights
+from test_optimize import packed_names
+from test_transformers import MODEL_SIZES, MODELS, assert_agree
+
+from onednn_ops import load, nn, save
+
+MXFP4 = {"quant_method": "mxfp4"}
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 16, "version": "GEMM", "zero_point": True}
+TOKENS = torch.tensor([[3, 9, 27, 31, 43, 29]])
+EXPERT = "model.layers.1.mlp.experts.2.up_proj"
+
+
+def model_of(family, intermediate=48, **sizes):
+    sizes = MODEL_SIZES | MODELS[family] | {"hidden_size": 64} | sizes
+    sizes |= {name: intermediate for name in sizes if name.endswith("intermediate_size")}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def assert_loads_as_decoded(folder, source, decoded):
+    model = load(folder)
+    stock = type(source).from_pretrained(
+        None, config=source.config, state_dict=decoded, experts_implementation="eager"
+    )
+    for name in packed_names(model):
+        weight, want = model.get_submodule(name), stock.get_parameter(name)
+        transposed = source.config.model_type == "gpt_oss" and "experts" in name
+        assert torch.equal(weight.dequantize(), want.mT if transposed else want), name
+        assert all(buffer.is_contiguous() for buffer in weight.buffers())
+    with torch.no_grad():
+        assert_agree({"logits": model(TOKENS).logits}, {"logits": stock(TOKENS).logits})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "intermediate", "shards"),
+    [
+        ("gpt_oss", MXFP4, 96, 1),
+        ("gpt_oss", MXFP4, 32, 3),
+        ("qwen3_moe", FP8, 48, 3),
+        ("qwen3_moe", FP8 | {"scales": "bfloat16"}, 40, 1),  # gate ends inside a block
+        ("qwen3_moe", FP8 | {"weight_block_size": [128, 128]}, 48, 1),
+        ("deepseek_v3", FP8 | {"scales": "float8_e8m0fnu"}, 48, 2),
+        ("qwen3_moe", GPTQ, 48, 3),  # a short last group
+        ("mixtral", GPTQ | {"checkpoint_format": "gptq_v2", "group_size": -1}, 48, 1),
+        ("qwen3_moe", AWQ, 48, 1),
+        ("mixtral", AWQ, 32, 3),
+    ],
+)
+def test_stays_packed_and_equals_the_decoder(family, settings, intermediate, shards, tmp_path):
+    source = model_of(family, intermediate)
+    _, decoded = publish(source, tmp_path, settings, shards)
+    model = assert_loads_as_decoded(tmp_path, source, decoded)
+    wanted = r"experts\.\w+_proj$" + ("" if settings is MXFP4 else r"|_proj\w*\.weight$")
+    assert packed_names(model) == {name for name in source.state_dict() if re.search(wanted, name)}
+    assert isinstance(model.lm_head, nn.Linear)
+    assert not model.training
+
+    save(model, tmp_path)
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+    assert torch.equal(load(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_the_mxfp4_decoder_agrees_with_that_of_transformers(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors, decoded = publish(model_of("gpt_oss", 32), tmp_path, MXFP4)
+    name = "model.layers.0.mlp.experts.down_proj"
+    theirs = convert_moe_packed_tensors(tensors[f"{name}_blocks"], tensors[f"{name}_scales"])
+    assert torch.equal(theirs.float().cpu(), decoded[name])
+
+
+def test_what_has_no_quantized_form_is_expanded(tmp_path, caplog):
+    source = model_of("qwen3_moe")
+    _, decoded = publish(source, tmp_path, FP8, only=r"(mlp\.gate|down_proj)\.weight")
+    model = assert_loads_as_decoded(tmp_path, source, decoded)
+    assert packed_names(model) == {f"model.layers.{i}.mlp.experts.down_proj" for i in range(2)}
+    assert "expanded model.layers.0.mlp.gate.weight to floats" in caplog.text
+
+
+def test_an_older_gptq_folder(tmp_path):
+    source = model_of("qwen3_moe", attention_bias=True, tie_word_embeddings=True)
+    torch.nn.init.normal_(source.model.layers[0].self_attn.q_proj.bias)
+    tensors, decoded = publish(source, tmp_path, GPTQ)
+    write_weights(tmp_path, {name: t for name, t in tensors.items() if "g_idx" not in name})
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    edit_json(tmp_path / "config.json", quantization_config=None, dtype=None)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}', "utf-8-sig")
+    model = assert_loads_as_decoded(tmp_path, source, decoded)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_float_checkpoint_comes_optimized(tmp_path):
+    source = model_of("mixtral").bfloat16()
+    source.generation_config.max_new_tokens = 7
+    source.save_pretrained(tmp_path, max_shard_size="100KB")
+    model = load(str(tmp_path))
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert isinstance(model.lm_head, nn.Linear)
+    assert model.generation_config.max_new_tokens == 7
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"quant_method": "bitsandbytes"}, "unknown quant_method 'bitsandbytes'"),
+        (GPTQ | {"desc_act": True}, "act-order"),
+        (GPTQ | {"bits": 8}, "8-bit"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
+        (GPTQ | {"group_size": 0}, "above 0"),
+        (AWQ | {"version": "gemv"}, "gemv"),
+        ({"quant_method": "fp8"}, "weight_block_size"),
+    ],
+)
+def test_unknown_schemes_are_refused_before_the_weights_are_needed(settings, cause, tmp_path):
+    transformers.MixtralConfig().save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    with pytest.raises(ValueError, match=rf"config\.json: .*{cause}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "cause"),
+    [
+        (GPTQ, {f"{EXPERT}.qweight": None}, f"{EXPERT}.qweight is missing"),
+        (GPTQ, {f"{EXPERT}.scales": None}, f"{EXPERT}.scales is missing"),
+        (GPTQ, {f"{EXPERT}.g_idx": torch.arange(64) % 2}, "act-order"),
+        (GPTQ, {f"{EXPERT}.scales": torch.ones(2, 48)}, "scales differ in type"),
+        (AWQ, {f"{EXPERT}.qzeros": random_bits(torch.int32, 4, 5)}, r"qzeros must be \[4, 6\]"),
+        (AWQ, {"model.norm.weight": None}, "model.norm.weight is missing"),
+        (AWQ, {"model.norm.weight": torch.ones(3)}, r"model.norm.weight has shape \[3\]"),
+        (FP8, {f"{EXPERT}.weight_scale_inv": None}, f"{EXPERT}.weight_scale_inv is missing"),
+        (FP8, {f"{EXPERT}.weight": None, f"{EXPERT}.weight_scale_inv": None}, "weight is missing"),
+        (FP8, {f"{EXPERT}.weight": torch.ones(48, 64)}, "in torch.float8_e4m3fn; got"),
+    ],
+)
+def test_a_missing_or_wrong_tensor_is_named(settings, change, cause, tmp_path):
+    tensors, _ = publish(model_of("qwen3_moe"), tmp_path, settings)
+    write_weights(tmp_path, {name: t for name, t in (tensors | change).items() if t is not None})
+    with pytest.raises(ValueError, match=rf"model\.safetensors: .*{cause}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"quantization_config": None}, "is fp8, but the checkpoint names no scheme"),
+        ({"moe_intermediate_size": 32}, r"has shape \[48, 64\], but config.json's model needs"),
+        ({"num_experts": 5, "num_local_experts": 5}, "beyond the model's 5 experts"),
+        ({"model_type": "unheard_of"}, "config.json: .* no model_type 'unheard_of'"),
+        ({"architectures": ["pipeline"]}, "config.json: .* none of the architectures"),
+    ],
+)
+def test_a_configuration_that_does_not_fit(change, cause, tmp_path):
+    publish(model_of("qwen3_moe"), tmp_path, FP8)
+    edit_json(tmp_path / "config.json", **change)
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path)
+
+
+def test_damaged_shards(tmp_path):
+    publish(model_of("qwen3_moe"), tmp_path, AWQ, shards=2)
+    index = tmp_path / "model.safetensors.index.json"
+    places = json.loads(index.read_text())["weight_map"]
+    shard = tmp_path / places["lm_head.weight"]
+    edit_json(index, weight_map=places | {"extra": shard.name})
+    with pytest.raises(ValueError, match=f"{shard.name}: the tensor extra is missing"):
+        load(tmp_path)
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=f"{shard.name}: truncated"):
+        load(tmp_path)
+    shard.unlink()
+    with pytest.raises(FileNotFoundError, match=f"{shard.name}: missing"):
+        load(tmp_path)
+    edit_json(index, weight_map={"extra": "../model.safetensors"})
+    with pytest.raises(ValueError, match="not a safetensors file in the same folder"):
+        load(tmp_path)
+    index.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="Pickled weights are never read"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_hub_id_fetches_only_what_it_reads(shards, tmp_path, monkeypatch):
+    import huggingface_hub
+
+    repository, snapshot, source = tmp_path / "hub", tmp_path / "0123abcd", model_of("gpt_oss", 32)
+    _, decoded = publish(source, repository, MXFP4, shards)
+    needed, revisions = {path.name for path in repository.iterdir()}, []
+    unneeded = ["original/model.safetensors", "consolidated.safetensors", "pytorch_model.bin"]
+    snapshot.mkdir()
+
+    def download(name, revision=None, **patterns):
+        assert name == "someone/tiny"
+        revisions.append(revision)
+        for file in huggingface_hub.utils.filter_repo_objects([*needed, *unneeded], **patterns):
+            shutil.copy(repository / file, snapshot / file)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert_loads_as_decoded("someone/tiny", source, decoded)
+    assert revisions == [None, snapshot.name]
+    for missing in tmp_path / "nothing", "./nothing", Path("someone/tiny"):
+        with pytest.raises(FileNotFoundError, match="no such folder"):
+            load(missing)
+
+
+MEASURE_LOADING = """
+import sys, torch, onednn_ops
+from onednn_ops._cli.bench.measure import extra_bytes
+for small, large in zip(sys.argv[1::2], sys.argv[2::2]):
+    onednn_ops.load(small)  # imports the model's code
+    print(extra_bytes(lambda: onednn_ops.load(large) and [], torch.device("cpu")))
+"""
+
+
+@pytest.mark.slow
+def test_loading_never_holds_a_second_copy(tmp_path):
+    folders = []
+    for settings in MXFP4, FP8 | {"weight_block_size": [128, 128]}, GPTQ, AWQ:
+        family = "gpt_oss" if settings is MXFP4 else "qwen3_moe"
+        for width in 32, 768:
+            folders.append(tmp_path / f"{settings['quant_method']}-{width}")
+            publish(model_of(family, width, hidden_size=width).bfloat16(), folders[-1], settings)
+    command = [sys.executable, "-c", MEASURE_LOADING, *folders]
+    peaks = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    for folder, peak in zip(folders[1::2], peaks, strict=True):
+        print(folder.name, int(peak) / (folder / "model.safetensors").stat().st_size, peak)
+        assert 0.5 < int(peak) / (folder / "model.safetensors").stat().st_size <= 1.3, folder.name
