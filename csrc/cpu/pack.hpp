@@ -1,11 +1,11 @@
 // Copies a block of an operand to float32 scratch, in the order that a micro-kernel reads it.
 #pragma once
-#include "common/access.hpp"
+#include "cpu/part.hpp"
 #include "cpu/simd.hpp"
 
 namespace onednn_ops::cpu {
 
-// Part of one matrix of a stack.
+// Where the elements of part of one matrix of a stack lie.
 struct Block {
   const char* data;
   int32_t type;
@@ -15,16 +15,25 @@ struct Block {
 
   Block() = default;
   Block(const Matrix& matrix, int64_t group, int64_t row, int64_t col, int rows, int cols)
-      : data(address_of(matrix, offset_of(matrix, group, row, col))),
+      : data(static_cast<const char*>(matrix.data) +
+             (offset_of(matrix, group, row, col) * bits_of(matrix.type) >> 3)),
         type(matrix.type),
         row_stride(matrix.row_stride),
         col_stride(matrix.col_stride),
         rows(rows),
         cols(cols) {}
+  explicit Block(const Part& part)
+      : Block(part.matrix, part.group, part.picked ? 0 : part.row, part.col, part.rows, part.cols) {
+    if (part.picked) picked = part.picked + part.row;
+  }
+  Block(float* values, int pitch, int rows, int cols)
+      : Block({values, 0, pitch, 1, kFloat32}, 0, 0, 0, rows, cols) {}
 
-  static Block of_a(const Product& p, int64_t group, int64_t row, int64_t k, int rows, int depth) {
-    Block block(p.a, group, p.a_rows ? 0 : row, k, rows, depth);
-    if (p.a_rows) block.picked = p.a_rows + row;
+  // For one that has no picked rows.
+  Block transposed() const {
+    Block block = *this;
+    std::swap(block.row_stride, block.col_stride);
+    std::swap(block.rows, block.cols);
     return block;
   }
 

@@ -2,7 +2,10 @@
 #include <algorithm>
 #include <memory>
 
+#include "common/epilogue.hpp"
 #include "cpu/blocked.hpp"
+#include "cpu/decoding.hpp"
+#include "cpu/integers.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/streaming.hpp"
 #include "cpu/threads.hpp"
@@ -44,8 +47,10 @@ void store_empty_sums(const Product& p, const CpuTile& tile) {
 void compute(const Product& p, const CpuTile& tile) {
   if (tile.depth == 0) return store_empty_sums(p, tile);
   Scratch& scratch = thread_scratch();
-  if (p.low_precision)
-    multiply_any(p, tile, scratch.sums);
+  if (integers::has_far_points(p, tile))
+    integers::multiply(p, tile, scratch.sums);
+  else if (decoding::suits(p, tile))
+    decoding::multiply(p, tile, scratch.streaming, scratch.sums);
   else if (streaming::suits(p, tile))
     streaming::multiply(p, tile, scratch.streaming, scratch.sums);
   else

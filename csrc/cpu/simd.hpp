@@ -19,6 +19,21 @@ inline constexpr int kCacheLine = 64;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+ONEDNN_OPS_INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
+ONEDNN_OPS_INLINE Ints to_integers(Vec value) { return __builtin_convertvector(value, Ints); }
+
+template <class Vector, class Value, int... I>
+ONEDNN_OPS_INLINE Vector each_lane(Value value, std::integer_sequence<int, I...>) {
+  return Vector{value(I)...};
+}
+
+// The vector whose lane i is value(i).
+template <class Vector, class Value>
+ONEDNN_OPS_INLINE Vector each_lane(Value value) {
+  return each_lane<Vector>(value, std::make_integer_sequence<int, kLanes>{});
+}
 
 ONEDNN_OPS_INLINE Vec load_bits(const void* from) {
   Vec value;
@@ -83,9 +98,14 @@ ONEDNN_OPS_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
 #endif
 }
 
+template <class Source>
+ONEDNN_OPS_INLINE Vec permute(Vec a) {
+  return shuffle<Source>(a, a, std::make_integer_sequence<int, kLanes>{});
+}
+
 // Takes the even (Odd = 0) or odd blocks of `Size` lanes from a and b in turn.
 template <int Size, int Odd>
-struct Blocks {
+struct Alternate {
   static constexpr int of(int i) {
     return i / Size % 2 * kLanes + i / (2 * Size) * 2 * Size + Odd * Size + i % Size;
   }
@@ -107,7 +127,7 @@ ONEDNN_OPS_INLINE void mix(Vec& a, Vec& b) {
 
 template <int Size>
 ONEDNN_OPS_INLINE void swap_blocks(Vec& a, Vec& b) {
-  mix<Blocks<Size, 0>, Blocks<Size, 1>>(a, b);
+  mix<Alternate<Size, 0>, Alternate<Size, 1>>(a, b);
 }
 
 // Transposes every 4x4 square of four vectors.
@@ -133,11 +153,13 @@ ONEDNN_OPS_INLINE void transpose(Vec (&v)[kLanes]) {
   }
 }
 
-// Adds the sum of v[i]'s lanes to totals[i].
-ONEDNN_OPS_INLINE void add_lane_sums(Vec (&v)[4], float* totals) {
-  using Quad = float __attribute__((vector_size(16)));
+// Adds the sum of v[i]'s lanes, which hold the bits of a T, to totals[i].
+template <class T>
+ONEDNN_OPS_INLINE void add_lane_sums(Vec (&v)[4], T* totals) {
+  typedef T Lanes __attribute__((vector_size(sizeof(Vec))));
+  typedef T Quad __attribute__((vector_size(16)));
   transpose_quads(v);
-  const Vec sums = (v[0] + v[1]) + (v[2] + v[3]);
+  const Lanes sums = (Lanes(v[0]) + Lanes(v[1])) + (Lanes(v[2]) + Lanes(v[3]));
   Quad quads[kLanes / 4], total;
   std::memcpy(quads, &sums, sizeof(quads));
   std::memcpy(&total, totals, sizeof(total));

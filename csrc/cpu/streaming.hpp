@@ -1,7 +1,7 @@
 // The product for tiles of few rows, where reading b is the whole cost. b is widened in registers
 // as it streams past, in its own memory order, and only a is packed.
 #pragma once
-#include "cpu/pack.hpp"
+#include "cpu/expand.hpp"
 #include "cpu/sums.hpp"
 
 namespace onednn_ops::cpu::streaming {
@@ -14,7 +14,8 @@ struct Scratch {
 };
 
 inline bool suits(const Product& p, const CpuTile& tile) {
-  return tile.rows <= kMostRows && (p.b.row_stride == 1 || p.b.col_stride == 1);
+  return tile.rows <= kMostRows && p.arithmetic != kInt32 &&
+         (p.b.row_stride == 1 || p.b.col_stride == 1);
 }
 
 // Sums of `Rows` rows with 4 columns that are dense along k, prefetching `ahead` elements on.
@@ -120,19 +121,28 @@ void add_dense_rows(PackedA a, int rows, const Block& b, Sums sums) {
     add_scaled_rows<1>(a.at(0, k), rows, data + k * b.row_stride, b.row_stride, 0, b.cols, sums);
 }
 
+inline void add_block(PackedA a, int rows, const Block& b, Sums sums) {
+  with_float_type(b.type, [&](auto type) {
+    if (b.col_stride == 1)
+      add_dense_rows<decltype(type)>(a, rows, b, sums);
+    else
+      add_dense_cols<decltype(type)>(a, rows, b, sums);
+  });
+}
+
 inline void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
   const PackedA a{scratch.a};
-  const Sums sums{sums_data, Sums::pitch_for(tile.cols)};
-  std::memset(sums.data, 0, sizeof(float) * tile.rows * sums.pitch);
+  const Sums sums = Sums::zeroed(sums_data, tile);
   for (int64_t k = 0; k < tile.depth; k += kDepth) {
     const int depth = lesser<int64_t>(kDepth, tile.depth - k);
-    pack(Block::of_a(p, tile.group, tile.row, tile.k + k, tile.rows, depth), a);
-    const Block b(p.b, tile.group, tile.k + k, tile.col, depth, tile.cols);
-    with_float_type(b.type, [&](auto type) {
-      if (b.col_stride == 1)
-        add_dense_rows<decltype(type)>(a, tile.rows, b, sums);
-      else
-        add_dense_cols<decltype(type)>(a, tile.rows, b, sums);
+    pack_values(Part::of_a(p, tile, k, depth), a);
+    const Part b = Part::of_b(p, tile, k, depth);
+    if (b.is_plain()) {
+      add_block(a, tile.rows, Block(b), sums);
+      continue;
+    }
+    for_each_expanded(b, kFewestLines, [&](const Block& piece, int row, int col) {
+      add_block({a.at(0, row)}, tile.rows, piece, {sums.at(0, col), sums.pitch});
     });
   }
   finish(p, tile, 0, 0, tile.rows, tile.cols, sums);

@@ -1,0 +1,238 @@
+#include "cpu/blocked.hpp"
+
+#include <algorithm>
+
+#include "cpu/pairs.hpp"
+
+namespace onednn_ops::cpu::blocked {
+namespace {
+
+// Walks the cache lines of a block, dense dimension first.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  explicit Prefetcher(const Block& block) : at_(block.data) {
+    const bool dense_rows = block.col_stride == 1;
+    if (block.picked || (!dense_rows && block.row_stride != 1)) return;
+    const int bits = bits_of(block.type);
+    left_in_run_ = run_ = ceil_div((dense_rows ? block.cols : block.rows) * bits, 8 * kCacheLine);
+    gap_ = (dense_rows ? block.row_stride : block.col_stride) * bits / 8 - run_ * kCacheLine;
+    left_ = run_ * (dense_rows ? block.rows : block.cols);
+  }
+
+  int left() const { return left_; }
+
+  ONEDNN_OPS_INLINE void advance(int lines) {
+    for (lines = lesser(lines, left_), left_ -= lines; lines > 0; --lines) {
+      __builtin_prefetch(at_, 0, 2);
+      at_ += kCacheLine;
+      if (--left_in_run_ == 0) at_ += gap_, left_in_run_ = run_;
+    }
+  }
+
+ private:
+  const char* at_ = nullptr;
+  int64_t gap_ = 0;
+  int run_ = 0, left_in_run_ = 0, left_ = 0;
+};
+
+// The blocks that are touched next, and how many of their lines to fetch every kStride of k.
+struct Lookahead {
+  static constexpr int kStride = 8, kFastest = 8;
+  Prefetcher queue[3];
+  int count = 0, done = 0, lines = 0, rate = 0;
+
+  void add(const Block& block) { lines += (queue[count++] = Prefetcher(block)).left(); }
+  void spread_over(int strides) { rate = lesser(ceil_div(lines, strides), kFastest); }
+  Prefetcher& current() {
+    if (queue[done].left() == 0 && done + 1 < count) ++done;
+    return queue[done];
+  }
+};
+
+// The packed k, in segments whose sums are each multiplied by a row of `scales`.
+struct Depth {
+  int whole, segment;
+  const float* scales;
+};
+
+template <class Arithmetic, int Rows>
+[[gnu::noinline]] void micro_kernel(const float* a, const float* b, Depth depth, Sums sums,
+                                    bool first, Lookahead& ahead) {
+  Prefetcher prefetcher = ahead.current();
+  const int rate = ahead.rate;
+  do {
+    Vec acc[Rows][kMicroVecs];
+#pragma GCC unroll 16
+    for (int i = 0; i < Rows; ++i)
+#pragma GCC unroll 4
+      for (int j = 0; j < kMicroVecs; ++j) acc[i][j] = Vec{};
+
+    const auto step = [&](int k) ONEDNN_OPS_INLINE_LAMBDA {
+      Vec weights[kMicroVecs];
+#pragma GCC unroll 4
+      for (int j = 0; j < kMicroVecs; ++j) weights[j] = load(b + k * kMicroCols + j * kLanes);
+#pragma GCC unroll 16
+      for (int i = 0; i < Rows; ++i)
+#pragma GCC unroll 4
+        for (int j = 0; j < kMicroVecs; ++j)
+          acc[i][j] = Arithmetic::multiply_add(acc[i][j], a + i * PackedA::kPitch + k, weights[j]);
+    };
+
+    for (int left = lesser(depth.whole, depth.segment); left > 0; left -= Lookahead::kStride) {
+      prefetcher.advance(rate);
+      const int steps = lesser(left, Lookahead::kStride);
+      // A step of 16 registers is too short to hide the loop's own instructions.
+      if (kRegisters < 32 && !Arithmetic::kPairs && steps == Lookahead::kStride) {
+#pragma GCC unroll 8
+        for (int k = 0; k < Lookahead::kStride; ++k) step(k);
+      } else {
+#pragma GCC unroll 1
+        for (int k = 0; k < steps; ++k) step(k);
+      }
+      a += steps;
+      b += steps * kMicroCols;
+    }
+
+#pragma GCC unroll 4
+    for (int j = 0; j < kMicroVecs; ++j) {
+      const Vec scale = Arithmetic::kScalesSums ? load(depth.scales + j * kLanes) : Vec{};
+#pragma GCC unroll 16
+      for (int i = 0; i < Rows; ++i) {
+        float* sum = sums.at(i, j * kLanes);
+        const Vec more = Arithmetic::kScalesSums ? acc[i][j] * scale : acc[i][j];
+        store(sum, Arithmetic::add(first ? Vec{} : load(sum), more));
+      }
+    }
+    first = false, depth.scales += kCols;
+  } while (Arithmetic::kScalesSums && (depth.whole -= depth.segment) > 0);
+  ahead.queue[ahead.done] = prefetcher;
+}
+
+using MicroKernel = decltype(&micro_kernel<Floats, 1>);
+
+template <class Arithmetic>
+MicroKernel micro_kernel_for(int rows) {
+  MicroKernel kernel;
+  with_constant<kMicroRows>(rows, [&](auto height) { kernel = micro_kernel<Arithmetic, height>; });
+  return kernel;
+}
+
+// Packs a tile's blocks for the fastest arithmetic that is exact for them.
+class Packer {
+ public:
+  Packer(const Product& p, const CpuTile& tile, Scratch& scratch) : scratch_(scratch) {
+    if (p.arithmetic == kInt32) kind_ = kInt32;
+    if (kind_ != kFloat32 || !bfloat16_pairs_pay() || tile.depth < 2 * kLanes) return;
+    // The scale of b that bfloat16 would round can wait for its block's sums.
+    const int64_t height = block_height(p.b_scaling.scale);
+    scales_wait_ = !has_short_scales(p.b_scaling);
+    if (scales_wait_ && (tile.k != 0 || height < kLeastSegment || (height & (height - 1)))) return;
+    if (!is_short(p.a.type) || !is_short(p.b.type) || !has_short_scales(p.a_scaling)) return;
+    kind_ = kBFloat16;
+    if (scales_wait_) segment_ = lesser<int64_t>(height, kDepth);
+    std::fill_n(scratch.scales[0], kCols, 1.f);
+  }
+
+  void pack_a(const Part& a) {
+    const PackedA to{scratch_.a};
+    a_ = a;
+    if (kind_ == kInt32) pack_pairs<Int16Pairs>(a, true, to);
+    if (pairs_floats() && !pack_pairs<BFloat16Pairs>(a, true, to)) kind_ = kFloat32;
+    if (kind_ == kFloat32) pack_values(a, to);
+  }
+
+  void pack_b(const Part& b) {
+    const PackedB to{scratch_.b};
+    if (kind_ == kInt32) pack_pairs<Int16Pairs>(b, false, to);
+    if (pairs_floats()) {
+      Part elements = b;
+      if (scales_wait_) {
+        elements.scaling.scale = {};
+        for (int k = 0; k < b.rows; k += segment_)
+          expand_scales(b.piece(k, 0, 1, b.cols), scratch_.scales[k / segment_]);
+      }
+      if (pack_pairs<BFloat16Pairs>(elements, false, to)) return;
+      kind_ = kFloat32;
+      pack_a(a_);
+    }
+    if (kind_ == kFloat32) pack_values(b, to);
+  }
+
+  // Both are for the blocks that were packed last.
+  Depth depth(int col) const {
+    if (kind_ == kFloat32) return {a_.cols, kDepth, scratch_.scales[0]};
+    return {paired_depth(a_.cols), segment_ / 2, scratch_.scales[0] + col};
+  }
+  MicroKernel kernel(int rows) const {
+    if (pairs_floats()) return micro_kernel_for<BFloat16Pairs>(rows);
+    return kind_ == kInt32 ? micro_kernel_for<Int16Pairs>(rows) : micro_kernel_for<Floats>(rows);
+  }
+
+ private:
+  // Whether its values have few enough bits for bfloat16.
+  static bool is_short(int32_t type) { return type == kBFloat16 || bits_of(type) <= 8; }
+  static bool has_short_scales(const Scaling& scaling) {
+    return !scaling.scale.values.data || bits_of(scaling.scale.values.type) == 8;
+  }
+  // The first term keeps the code out of the libraries that never use it.
+  bool pairs_floats() const { return kLanes == 16 && kind_ == kBFloat16; }
+
+  Scratch& scratch_;
+  Part a_{};
+  int32_t kind_ = kFloat32;
+  int segment_ = kDepth;
+  bool scales_wait_ = false;
+};
+
+}  // namespace
+
+void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
+  const PackedA a{scratch.a};
+  const PackedB b{scratch.b};
+  const auto depth_at = [&](int64_t k) { return int(lesser<int64_t>(kDepth, tile.depth - k)); };
+  const auto a_part = [&](int64_t k) { return Part::of_a(p, tile, k, depth_at(k)); };
+  const auto b_part = [&](int64_t k, int col) {
+    return Part::of_b(p, tile, k, depth_at(k)).piece(0, col, kDepth, kCols);
+  };
+  // Equal shares, because a micro-kernel of one or two rows waits on its own results.
+  const int row_panels = ceil_div(tile.rows, kMicroRows);
+  const int pitch = Sums::pitch_for(kCols);
+  Packer packer(p, tile, scratch);
+
+  for (int64_t k = 0; k < tile.depth; k += kDepth) {
+    const bool first = k == 0, last = k + kDepth >= tile.depth;
+    packer.pack_a(a_part(k));
+    for (int col = 0; col < tile.cols; col += kCols) {
+      const int cols = lesser(kCols, tile.cols - col), col_panels = ceil_div(cols, kMicroCols);
+      packer.pack_b(b_part(k, col));
+
+      Lookahead ahead;
+      const Matrix& whole = p.gate.layout == kGateNone ? p.out : p.pre_activation;
+      if (last && whole.data)
+        ahead.add(Block(whole, tile.group, tile.row, tile.col + col, tile.rows, cols));
+      if (col + cols < tile.cols) {
+        ahead.add(Block(b_part(k, col + cols)));
+      } else if (!last) {
+        ahead.add(Block(b_part(k + kDepth, 0)));
+        ahead.add(Block(a_part(k + kDepth)));
+      }
+      ahead.spread_over(row_panels * col_panels *
+                        ceil_div(packer.depth(0).whole, Lookahead::kStride));
+
+      for (int panel = 0, row = 0; panel < row_panels; ++panel) {
+        const int rows = (tile.rows - row) / (row_panels - panel);
+        // Sums that need not outlive this panel all go to one place, which stays in L1.
+        const int kept_row = first && last ? 0 : col / kCols * tile.rows + row;
+        const Sums sums{sums_data + kept_row * pitch, pitch};
+        const MicroKernel kernel = packer.kernel(rows);
+        for (int j = 0; j < cols; j += kMicroCols)
+          kernel(a.at(row, 0), b.at(0, j), packer.depth(j), {sums.at(0, j), pitch}, first, ahead);
+        if (last) finish(p, tile, row, col, rows, cols, sums);
+        row += rows;
+      }
+    }
+  }
+}
+
+}  // namespace onednn_ops::cpu::blocked

@@ -1,0 +1,154 @@
+#include "cpu/expand.hpp"
+
+#include <algorithm>
+
+#include "cpu/decoders.hpp"
+
+namespace onednn_ops::cpu {
+namespace {
+
+// `rows` runs of `count` numbers of any type. Of an int64, the low half.
+[[gnu::noinline]] void widen_runs(Matrix matrix, int64_t offset, int rows, int count, float* to,
+                                  int pitch) {
+  if (is_4_bit(matrix.type)) {
+    for (int row = 0; row < rows; ++row)
+      for (int i = 0; i < count; ++i) {
+        float value[1];
+        load_numbers(matrix, offset + offset_of(matrix, 0, row, i), 1, 1, value);
+        to[row * pitch + i] = value[0];
+      }
+    return;
+  }
+  if (matrix.type == kInt64) offset *= 2, matrix.row_stride *= 2, matrix.col_stride *= 2;
+  with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+    const auto* from = static_cast<const decltype(type)*>(matrix.data) + offset;
+    for (int row = 0; row < rows; ++row, from += matrix.row_stride, to += pitch) {
+      int i = 0;
+      if (matrix.col_stride == 1)
+        for (; i + kLanes <= count; i += kLanes) {
+          ONEDNN_OPS_EACH_LANE
+          for (int lane = 0; lane < kLanes; ++lane) to[i + lane] = widen(from[i + lane]);
+        }
+#pragma omp simd if (false)
+      for (int rest = i; rest < count; ++rest) to[rest] = widen(from[rest * matrix.col_stride]);
+    }
+  });
+}
+
+// Replaces each element with `step(element, its block's value)`.
+template <class Step>
+void apply(const Blocks& blocks, const Part& piece, float* to, int pitch, Step step) {
+  if (!blocks.values.data) return;
+  float buffer[kPieceSize];
+  const BlockValues values(blocks, piece, 0, buffer);
+  const int64_t width = block_width(blocks), inside = piece.col % width;
+  for (int i = 0; i < piece.rows; ++i, to += pitch) {
+    const float* value = values.of_row(i);
+    if (width == 1) {
+      for (int j = 0; j < piece.cols; ++j) to[j] = step(to[j], value[j]);
+      continue;
+    }
+    for (int j = 0; j < piece.cols;) {
+      const int end = j + lesser<int64_t>(piece.cols - j, j ? width : width - inside);
+      for (const float its_value = *value++; j < end; ++j) to[j] = step(to[j], its_value);
+    }
+  }
+}
+
+void apply_scales(const Part& piece, float* to, int pitch) {
+  apply(piece.scaling.scale, piece, to, pitch, [](float x, float scale) { return x * scale; });
+}
+
+void apply_scaling(const Part& piece, float* to, int pitch) {
+  apply(piece.scaling.zero_point, piece, to, pitch, [](float x, float point) { return x - point; });
+  apply_scales(piece, to, pitch);
+}
+
+template <class Decoder>
+struct BackInOrder {
+  static constexpr int of(int element) {
+    int lane = 0;
+    while (Decoder::element_in(lane) != element) ++lane;
+    return lane;
+  }
+};
+
+// For whole steps.
+template <class Decoder>
+void decode(const Part& piece, float* to, int pitch) {
+  // A row may meet one block more than it would fill.
+  float point_buffer[kPieceSize / 8], scale_buffer[kPieceSize / 8];
+  const BlockValues points(piece.scaling.zero_point, piece, 0, point_buffer);
+  const BlockValues scales(piece.scaling.scale, piece, 1, scale_buffer);
+  const auto along = [&](const Blocks& blocks, const float* values) ONEDNN_OPS_INLINE_LAMBDA {
+    const int64_t width = block_width(blocks), inside = piece.col & (width - 1);
+    return [=, shift = __builtin_ctzll(width)](int64_t j)
+               ONEDNN_OPS_INLINE_LAMBDA { return values[(inside + j) >> shift]; };
+  };
+  const int64_t row_bytes = piece.matrix.row_stride * Decoder::kBits / 8;
+  const int cols = piece.cols, rows = piece.rows;
+  const uint8_t* row = piece.bytes(0);
+  for (int i = 0; i < rows; ++i, row += row_bytes, to += pitch) {
+    const auto point = along(piece.scaling.zero_point, points.of_row(i));
+    const auto scale = along(piece.scaling.scale, scales.of_row(i));
+    for (int byte = 0; byte < cols * Decoder::kBits / 8; byte += kCacheLine)
+      __builtin_prefetch(row + kFewestLines * row_bytes + byte);
+    for (int j = 0; j < cols; j += kStep)
+      decode_step<Decoder>(row, j, point, scale, [&](int at, Vec value) ONEDNN_OPS_INLINE_LAMBDA {
+        store(to + j + at, permute<BackInOrder<Decoder>>(value) * Decoder::kUnit);
+      });
+  }
+}
+
+}  // namespace
+
+BlockValues::BlockValues(const Blocks& blocks, const Part& part, float absent, float* to)
+    : values_(to), height_(block_height(blocks)), rows_before_(0), pitch_(1) {
+  to[0] = absent;
+  if (!blocks.values.data) return;
+  const int64_t width = block_width(blocks);
+  const int64_t first_row = block_of(part.row, height_), first_col = block_of(part.col, width);
+  const int rows = block_of(part.row + part.rows - 1, height_) - first_row + 1;
+  rows_before_ = part.row - first_row * height_;
+  pitch_ = block_of(part.col + part.cols - 1, width) - first_col + 1;
+
+  Matrix values = blocks.values;
+  const int64_t offset = offset_of(values, part.group, first_row, first_col);
+  if (pitch_ == 1) values.col_stride = values.row_stride;
+  if (values.row_stride == pitch_ * values.col_stride)
+    widen_runs(values, offset, 1, rows * pitch_, to, 0);
+  else
+    widen_runs(values, offset, rows, pitch_, to, pitch_);
+}
+
+void expand(const Part& piece, float* to, int pitch) {
+  if (piece.picked) {
+    for (int i = 0; i < piece.rows; ++i) {
+      Part row = piece.piece(i, 0, 1, piece.cols);
+      row.row = piece.matrix_row(i), row.picked = nullptr;
+      expand(row, to + i * pitch, pitch);
+    }
+    return;
+  }
+  const int decoded = has_decoder(piece) ? piece.cols / kStep * kStep : 0;
+  const bool scales = decoded && decoder_scales(piece);
+  if (decoded) {
+    Part steps = piece.piece(0, 0, piece.rows, decoded);
+    if (!scales) steps.scaling = {};
+    with_decoder(steps, [&](auto* decoder) {
+      decode<std::remove_pointer_t<decltype(decoder)>>(steps, to, pitch);
+    });
+  }
+  if (decoded < piece.cols)
+    widen_runs(piece.matrix, offset_of(piece.matrix, piece.group, piece.row, piece.col + decoded),
+               piece.rows, piece.cols - decoded, to + decoded, pitch);
+  if (const int scaled = scales ? decoded : 0; scaled < piece.cols)
+    apply_scaling(piece.piece(0, scaled, piece.rows, piece.cols), to + scaled, pitch);
+}
+
+void expand_scales(const Part& piece, float* to) {
+  std::fill_n(to, piece.cols, 1.f);
+  apply_scales(piece.piece(0, 0, 1, piece.cols), to, 0);
+}
+
+}  // namespace onednn_ops::cpu

@@ -1,0 +1,53 @@
+#include "cpu/sums.hpp"
+
+#include "common/low_precision.hpp"
+
+namespace onednn_ops::cpu {
+namespace {
+
+// The epilogue reaches nine matrices of many types. Inlined, that takes a minute to compile.
+struct OutOfLine : LowPrecision {
+  template <int N>
+  [[gnu::noinline]] static void load(const Matrix& matrix, int64_t offset, int64_t stride,
+                                     int count, float (&values)[N]) {
+    LowPrecision::load(matrix, offset, stride, count, values);
+  }
+};
+
+void finish_low_precision(const Product& p, const CpuTile& tile, int row, int col, int cols,
+                          float* sums) {
+  constexpr int kLength = kRun / 2;
+  static_assert(kLength % kFormatCols == 0);
+  if (p.arithmetic == kInt32 && !p.exact)
+    for (int j = 0; j < cols; ++j) sums[j] = bit_cast<int32_t>(sums[j]);
+  for (int j = 0; j < cols; j += kLength)
+    finish_run<Along::kRow, OutOfLine>(p, tile, row, col + j,
+                                       *reinterpret_cast<float (*)[kLength]>(sums + j));
+  if (p.out_format == kFormatNone) return;
+  for (int j = 0; j < cols; j += kFormatCols) store_formatted(p, tile, row, col + j, sums + j);
+}
+
+// Most products of quantized weights have only their operands in low precision.
+bool ends_as_floats(const Product& p) {
+  const auto floats = [](const Matrix& matrix) { return !matrix.data || is_float(matrix.type); };
+  for (const Matrix& scale : p.sum_scales)
+    if (scale.data) return false;
+  return p.arithmetic != kInt32 && floats(p.out) && floats(p.bias) && floats(p.residual) &&
+         !p.out_scale.data && !p.out_zero_point.data;
+}
+
+}  // namespace
+
+void finish(const Product& p, const CpuTile& tile, int row, int col, int rows, int cols,
+            Sums sums) {
+  if (p.low_precision && !ends_as_floats(p)) {
+    for (int i = 0; i < rows; ++i) finish_low_precision(p, tile, row + i, col, cols, sums.at(i, 0));
+    return;
+  }
+  for (int i = 0; i < rows; ++i)
+    for_each_run(cols, [&](int j, auto length) ONEDNN_OPS_INLINE_LAMBDA {
+      finish_run(p, tile, row + i, col + j, *reinterpret_cast<float (*)[length]>(sums.at(i, j)));
+    });
+}
+
+}  // namespace onednn_ops::cpu
