@@ -239,5 +239,4 @@ def test_loading_never_holds_a_second_copy(tmp_path):
     command = [sys.executable, "-c", MEASURE_LOADING, *folders]
     peaks = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     for folder, peak in zip(folders[1::2], peaks, strict=True):
-        print(folder.name, int(peak) / (folder / "model.safetensors").stat().st_size, peak)
         assert 0.5 < int(peak) / (folder / "model.safetensors").stat().st_size <= 1.3, folder.name

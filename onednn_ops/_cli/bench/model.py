@@ -2,13 +2,13 @@
 
 import argparse
 import copy
-import functools
 import json
 import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -75,31 +75,28 @@ def _size(model: Any) -> Row:
     }
 
 
-def _seconds(run: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    run()
-    synchronize(device)
-    return time.perf_counter() - start
-
-
 def _time_generation(model: Any, tokens: Tensor) -> tuple[float, float, Tensor]:
-    """Seconds for the prompt and for each later token, and the prompt's logits.
+    """Seconds for the prompt and for each later token, and the logits of every step."""
+    prompt, logits = tokens[:, :-_DECODED], []
 
-    The later tokens come from the text, so that every model is routed by the same ones.
-    """
-    prompt, later = tokens[:, :-_DECODED], tokens[:, -_DECODED:]
-    outputs = []
+    def follow_the_text(so_far: Tensor, scores: Tensor) -> Tensor:
+        """Every model then routes the same tokens, and their logits can be compared."""
+        synchronize(tokens.device)
+        times.append(time.perf_counter())
+        logits.append(scores)
+        return torch.zeros_like(scores).scatter_(1, tokens[:, so_far.shape[1], None], 1)
 
-    def step(new: Tensor) -> None:
-        cache = outputs[-1].past_key_values if outputs else None
-        outputs.append(model(new, past_key_values=cache, use_cache=True, logits_to_keep=1))
-
-    first, *steps = [
-        _seconds(functools.partial(step, new), tokens.device)
-        for new in (prompt, *later.split(1, 1))
-    ]
-    return first, statistics.median(steps), torch.cat([out.logits for out in outputs], 1).float()
+    times = [time.perf_counter()]
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=_DECODED,
+        do_sample=False,
+        eos_token_id=None,
+        logits_processor=[follow_the_text],
+    )
+    first, *steps = [end - start for start, end in pairwise(times)]
+    return first, statistics.median(steps), torch.cat(logits)
 
 
 def _speed(stock: Any, tokens: Tensor, formats: list[str]) -> list[Row]:
