@@ -1,6 +1,7 @@
-"""Streams text from a mixture-of-experts model whose experts run on onednn_ops.
+"""Streams text from a mixture-of-experts model that runs on onednn_ops.
 
 python examples/generate.py --prompt "Why is the sky blue?"
+python examples/generate.py --weights int4
 python examples/generate.py --experts grouped_mm    # stock PyTorch, for comparison
 """
 
@@ -10,7 +11,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
-import onednn_ops.integrations.transformers  # noqa: F401  (registers "onednn_ops")
+import onednn_ops
 
 
 class TimedStreamer:
@@ -30,7 +31,7 @@ class TimedStreamer:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Stream text from a mixture-of-experts model in bfloat16.",
+        description="Stream text from a mixture-of-experts model.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument(
@@ -45,8 +46,10 @@ def parse_arguments() -> argparse.Namespace:
         default=torch.accelerator.current_accelerator(check_available=True) or "cpu",
         help="cpu, xpu or cuda",
     )
-    parser.add_argument(
-        "--experts", default="onednn_ops", help="or one of transformers', such as eager, grouped_mm"
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--weights", metavar="FORMAT", help="quantize, e.g. to int8, int4 or mxfp4")
+    choice.add_argument(
+        "--experts", help="run stock transformers with these experts, e.g. grouped_mm or eager"
     )
     return parser.parse_args()
 
@@ -54,9 +57,13 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=torch.bfloat16, experts_implementation=arguments.experts
-    ).to(arguments.device)
+    if arguments.experts:
+        model = AutoModelForCausalLM.from_pretrained(
+            arguments.model, experts_implementation=arguments.experts
+        )
+    else:
+        model = onednn_ops.optimize(onednn_ops.load(arguments.model), weights=arguments.weights)
+    model.to(arguments.device)
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": arguments.prompt}]
@@ -78,7 +85,7 @@ def main() -> None:
     )
 
     start, first, *later = streamer.arrivals
-    print(f"\n{arguments.experts} experts on {arguments.device}")
+    print(f"\n{arguments.experts or 'onednn_ops'} experts on {arguments.device}")
     report("prompt", inputs["input_ids"].shape[1], first - start)
     if later:
         report("decode", len(later), later[-1] - first)

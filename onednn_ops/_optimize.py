@@ -71,7 +71,7 @@ def optimize(model: _Model, *, weights: str | None = None, skip: Sequence[str] =
     if weights is not None:
         find_format(weights, "weights")
     named = list(model.named_modules(remove_duplicate=False))
-    skipped = {}
+    skipped: dict[Module, str] = {}
     for pattern in _checked_patterns(skip):
         matching = {module: pattern for name, module in named if _matches(name, pattern)}
         if not matching:

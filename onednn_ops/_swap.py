@@ -71,28 +71,29 @@ def why_it_stays(module: Module, kind: Kind) -> str | None:
 
 
 @functools.cache
-def _children_read_by(parent: type[Module]) -> frozenset[str]:
+def _children_read_by(parent: type) -> frozenset[str]:
     """The children x for which a method has `.x.weight`, and asks more than PackedWeight knows."""
-    found = set()
-    for base in parent.__mro__[:-2]:  # up to Module
-        for name, method in vars(base).items():
-            if inspect.isfunction(method) and "init" not in name and "reset" not in name:
-                steps = dis.get_instructions(inspect.unwrap(method))
-                names = [step.argval for step in steps if step.opname != "EXTENDED_ARG"]
-                for child, attribute, then in zip(names, names[1:], names[2:], strict=False):
-                    if attribute == "weight" and then not in ("dtype", "device", "shape"):
-                        found.add(child)
+    found = {child for base in parent.__bases__ for child in _children_read_by(base)}
+    for name, member in vars(parent).items():
+        method = inspect.unwrap(member) if inspect.isfunction(member) else None
+        if inspect.isfunction(method) and "init" not in name and "reset" not in name:
+            steps = dis.get_instructions(method)
+            names = [step.argval for step in steps if step.opname != "EXTENDED_ARG"]
+            for child, attribute, then in zip(names, names[1:], names[2:], strict=False):
+                if attribute == "weight" and then not in ("dtype", "device", "shape"):
+                    found.add(child)
     return frozenset(found)
 
 
 def weight_users(model: Module) -> Callable[[Module, Kind], str | None]:
     """Gives a function that says who else needs a module's weights as float parameters."""
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    parents: dict[Module, type] = {parent: type(parent) for parent in model.modules()}
     readers = {
-        child: type(parent).__name__
-        for parent in model.modules()
+        child: kind.__name__
+        for parent, kind in parents.items()
         for name, child in parent.named_children()
-        if name in _children_read_by(type(parent))
+        if name in _children_read_by(kind)
     }
 
     def why_it_stays_float(module: Module, kind: Kind) -> str | None:
@@ -117,14 +118,13 @@ def _combined(theirs: type[Module], ours: type[Module]) -> type[Module]:
     return type(theirs.__name__, (theirs, ours), members)
 
 
-def _new_combined(theirs: type[Module], ours: type[Module]) -> Module:
+def _new_combined(theirs: type, ours: type) -> Module:
     return object.__new__(_combined(theirs, ours))
 
 
 def swap(module: Module, kind: Kind, packed: Mapping[str, PackedWeight] | None = None) -> None:
     """`packed` takes the place of the parameters that it names."""
-    ours = kind.quantized if packed else kind.ours
-    assert ours is not None
+    ours: Any = kind.quantized if packed else kind.ours
     for name, weight in (packed or {}).items():
         replace_parameter(module, name, weight)
     if not isinstance(module, ours):

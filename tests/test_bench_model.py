@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers", minversion="5.7")
+pytest.importorskip("transformers", minversion="5.7")
 
+import transformers
 from test_transformers import VOCABULARY, tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -19,7 +20,7 @@ from onednn_ops._cli.bench.measure import WrongResultError
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs `bench model` on a tiny model and a text of its words, and returns the rows."""
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "3"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     tiny_model("granitemoe").save_pretrained(tmp_path)
@@ -52,7 +53,7 @@ def test_speed(run, capsys):
 
 
 def test_accuracy(run, tmp_path):
-    rows = run("--accuracy --tokens 49 --text text --weights int8 mxfp4")
+    rows = run("--accuracy --tokens 49 --text text --formats int8 mxfp4")
     tokens = torch.arange(VOCABULARY)[None]
     loss = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(tokens, labels=tokens).loss
     assert rows["transformers float32"]["perplexity"] == pytest.approx(math.exp(loss.item()), 1e-4)
@@ -75,5 +76,5 @@ def test_training(run):
 def test_a_wrong_model_is_not_timed(options, run, monkeypatch):
     forward = nn.Linear.forward
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: forward(self, x).roll(1, -1))
-    with pytest.raises(WrongResultError):
+    with pytest.raises(WrongResultError, match=r"by \d+%"):
         run(options)

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers", minversion="5.7")
+pytest.importorskip("transformers", minversion="5.7")
 
+import transformers
 from publisher import edit_json, publish, random_bits, write_weights
 from test_optimize import packed_names
 from test_transformers import MODEL_SIZES, MODELS, assert_agree

@@ -52,6 +52,7 @@ def test_quantized_model(family):
     ours = optimize(copy.deepcopy(stock), weights="mxfp4")
     names = packed_names(ours)
     assert any(name.endswith("experts.down_proj") for name in names)
+    assert ("lm_head.weight" in names) != stock.config.tie_word_embeddings
     assert not any("router" in name or ".gate." in name for name in names)
     stock = with_rounded_weights(stock, names, "mxfp4")
     with torch.no_grad():

@@ -259,7 +259,11 @@ def test_threads():
 
 @pytest.mark.parametrize(
     ("kind", "format", "backend"),
-    [("linear", "mxfp8", "inductor"), ("grouped", "nvfp4", "aot_eager"), ("experts", "int4", "aot_eager")],
+    [
+        ("linear", "mxfp8", "inductor"),
+        ("grouped", "nvfp4", "aot_eager"),
+        ("experts", "int4", "aot_eager"),
+    ],
 )
 def test_compiles_once_and_exports(kind, format, backend):
     torch.compiler.reset()

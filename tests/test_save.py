@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers", minversion="5.7")
+pytest.importorskip("transformers", minversion="5.7")
 
 import safetensors.torch
+import transformers
 from test_transformers import MODELS, families, tiny_model
 
 from onednn_ops import load, optimize, save
@@ -38,7 +39,11 @@ def test_every_format(weights, tmp_path):
 
 def test_a_stock_model_with_mixed_types_and_ties(tmp_path):
     config = transformers.LlamaConfig(
-        vocab_size=50, hidden_size=32, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
     )
     model = transformers.LlamaForCausalLM(config).half().eval()
     first, second = model.model.layers
@@ -56,7 +61,7 @@ def test_a_stock_model_with_mixed_types_and_ties(tmp_path):
 
 def test_transformers_reads_a_float_checkpoint(tmp_path):
     model = optimize(tiny_model("mixtral"))
-    save(model, tmp_path)
+    save(torch.compile(model, backend="eager"), tmp_path)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(stock.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1

@@ -13,6 +13,8 @@ from .program import Program
 # Planning takes far longer than a small kernel. A program holds no tensor and no address.
 _programs: dict[tuple[Any, ...], Program] = {}
 _MOST_PROGRAMS = 4096
+# Most arguments are of these types, and isinstance takes three times as long to refuse one.
+CONSTANTS = frozenset((type(None), bool, int, float, str, tuple))
 
 
 def forget_programs() -> None:
@@ -36,7 +38,7 @@ def run(
     key: list[Any] = [plan, choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()]
     tensors = []
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if type(argument) not in CONSTANTS and isinstance(argument, Tensor):
             tensors.append(argument)
             key.append((argument.shape, argument.stride(), argument.dtype, argument.device))
         else:

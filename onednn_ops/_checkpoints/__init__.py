@@ -48,4 +48,5 @@ def load(folder_or_hub_id: str | os.PathLike[str]) -> Any:
         else:
             model = published.load(config, tensors, scheme)
     models.read_generation_config(model, source.folder)
+    model.name_or_path = model.config.name_or_path = os.fspath(folder_or_hub_id)
     return model.eval()

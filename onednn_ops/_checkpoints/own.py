@@ -11,9 +11,10 @@ import transformers
 from torch import Tensor
 
 from .. import _swap
+from .._ops.checks import FLOATS
 from .._optimize import optimize
 from ..integrations import _transformers_experts as hf
-from ..nn._packed import HEADER, PackedWeight, unknown_version
+from ..nn._packed import DTYPES, HEADER, PackedWeight, dtype_name, unknown_version
 from . import files, models
 from .files import Tensors
 
@@ -26,13 +27,12 @@ class _Manifest(NamedTuple):
 
     optimized: list[str]  # the modules that are on our kernels
     tied: dict[str, str]  # for a tensor that is left out, the name that it is stored under
-    buffers: dict[str, str]  # the types of the float buffers that are computed, and not stored
+    buffers: dict[str, torch.dtype]  # those float ones that are computed, and not stored
 
 
 def _is_optimized(module: Any) -> bool:
     kind = _swap.kind_of(module)
-    by_registry = hf.is_experts(module) and module.config._experts_implementation == hf.NAME
-    return kind is not None and (by_registry or isinstance(module, kind.ours))
+    return kind is not None and (isinstance(module, kind.ours) or hf.is_on_our_kernels(module))
 
 
 def _unstored_buffers(model: Any) -> dict[str, Tensor]:
@@ -75,14 +75,8 @@ def _check_loadable(model: Any, config: Any, packed: list[str]) -> None:
             )
 
 
-def save(model: Any, folder: Path) -> None:
-    config = _config_to_save(model)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    packed = [name for name, module in modules.items() if isinstance(module, PackedWeight)]
-    _check_loadable(model, config, packed)
-    if packed:
-        config.quantization_config = {"quant_method": NAME}
-
+def _tensors_to_save(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Those to store, and the manifest's `tied`."""
     tensors, tied, first_names = {}, {}, dict[int, str]()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if (
@@ -97,19 +91,27 @@ def save(model: Any, folder: Path) -> None:
         if (storage := tensor.untyped_storage().data_ptr()) in storages:
             tensors[name] = tensor.clone()
         storages.add(storage)
+    return tensors, tied
 
+
+def save(model: Any, folder: Path) -> None:
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    config = _config_to_save(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    packed = [name for name, module in modules.items() if isinstance(module, PackedWeight)]
+    _check_loadable(model, config, packed)
+    if packed:
+        config.quantization_config = {"quant_method": NAME}
+
+    tensors, tied = _tensors_to_save(model)
     optimized = [name for name, module in modules.items() if _is_optimized(module)]
-    buffers = {
-        name: str(buffer.dtype).removeprefix("torch.")
-        for name, buffer in _unstored_buffers(model).items()
-        if buffer.is_floating_point()
-    }
+    buffers = {name: b.dtype for name, b in _unstored_buffers(model).items() if b.dtype in FLOATS}
     manifest = {"version": VERSION, **_Manifest(optimized, tied, buffers)._asdict()}
     with files.replacing_checkpoint(folder) as new:
         config.to_json_file(new / files.CONFIG)
         if model.can_generate():
             model.generation_config.to_json_file(new / files.GENERATION_CONFIG)
-        metadata = {"format": "pt", NAME: json.dumps(manifest)}
+        metadata = {"format": "pt", NAME: json.dumps(manifest, default=dtype_name)}
         safetensors.torch.save_file(tensors, new / files.WEIGHTS, metadata)
 
 
@@ -126,8 +128,10 @@ def _read_manifest(tensors: Tensors, model: Any) -> _Manifest:
     try:
         fields = json.loads(tensors.metadata[NAME])
         if fields["version"] == VERSION:
-            return _Manifest(list(fields["optimized"]), {**fields["tied"]}, {**fields["buffers"]})
-    except (KeyError, TypeError, ValueError) as error:
+            tied = {name: str(source) for name, source in fields["tied"].items()}
+            buffers = {name: DTYPES[dtype] for name, dtype in fields["buffers"].items()}
+            return _Manifest(list(map(str, fields["optimized"])), tied, buffers)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise tensors.error(f"its manifest is damaged: {error!r}") from error
     raise tensors.error(unknown_version("it", fields["version"], VERSION))
 
@@ -154,7 +158,7 @@ def load(config: Any, tensors: Tensors) -> Any:
     model.initialize_weights()  # computes those buffers; the parameters are still meta
     for name, buffer in _unstored_buffers(model).items():
         if name in manifest.buffers:
-            _set(model, name, buffer.to(getattr(torch, manifest.buffers[name])))
+            _set(model, name, buffer.to(manifest.buffers[name]))
 
     floats, optimized = model.state_dict(keep_vars=True), set(manifest.optimized)
     for name, module in list(model.named_modules()):

@@ -13,15 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from .._experts import Groups, routed_experts
 from .._ops import checks
 from .._ops.registry import autocast
+from ..integrations._transformers_experts import is_on_our_kernels
 from ..nn._experts import Experts, _as_rows, check_tokens
 from .exchange import on_owning_ranks
 
 
 def _is_experts(module: Module) -> bool:
-    if isinstance(module, Experts):
-        return True
-    implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-    return implementation == "onednn_ops" and hasattr(module, "has_gate")  # transformers' mark
+    return isinstance(module, Experts) or is_on_our_kernels(module)
 
 
 def _local_view(module: Module, ranks: int) -> Module:

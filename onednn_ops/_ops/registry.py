@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
 from .. import _backends
+from .._backends import CONSTANTS
 from .._backends.problems import Operand, Plan
 from .checks import FLOATS, check_placement
 
@@ -57,7 +58,7 @@ def _dispatch_is_plain(arguments: tuple[object, ...]) -> bool:
     """
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if type(argument) not in CONSTANTS and isinstance(argument, Tensor):
             keys |= torch._C._dispatch_keys(argument).raw_repr()
     return not (keys & ~_PLAIN_KEYS or torch.autograd.profiler._is_profiler_enabled)
 

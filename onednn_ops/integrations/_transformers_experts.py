@@ -20,6 +20,12 @@ def is_experts(module: torch.nn.Module) -> bool:
     return all(flag in vars(module) for flag in ("has_gate", "has_bias", "is_transposed"))
 
 
+def is_on_our_kernels(module: Any) -> bool:
+    """By `optimize`, or by the name in its configuration."""
+    named = is_experts(module) and module.config._experts_implementation == NAME
+    return named or isinstance(module, OnOurKernels)
+
+
 def has_stock_forward(kind: type[torch.nn.Module]) -> bool:
     scope = getattr(kind.forward, "__globals__", {})
     return scope.get("__name__") == "transformers.integrations.moe"
@@ -79,7 +85,7 @@ def forward(
     up, up_bias, dtype = _projection(module, up_name(module))
     if torch.float64 in (dtype, top_k_weights.dtype):  # which moe mixes with nothing
         top_k_weights = top_k_weights.to(torch.promote_types(dtype, torch.float32))
-    return moe(
+    out = moe(
         _as_operand(hidden_states, dtype),
         top_k_index,
         top_k_weights,
@@ -89,7 +95,8 @@ def forward(
         down_bias=down_bias,
         activation=activation,
         gate=gate,
-    ).to(hidden_states.dtype)
+    )
+    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
 class OnOurKernels(torch.nn.Module):

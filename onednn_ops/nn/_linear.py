@@ -6,7 +6,7 @@ from .._ops.dense import linear
 from ._affine import Affine
 
 
-class Linear(Affine, torch.nn.Linear):
+class Linear(Affine, torch.nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear`, with an optional fused activation. The two exchange state dicts."""
 
     in_features: int

@@ -15,8 +15,14 @@ VERSION = 1
 HEADER = "_extra_state"  # torch's name, which its distributed checkpoints know
 _TENSORS = ("data", "scale", "zero_point", "tensor_scale")
 _HEADER_BYTES = 128  # loaders that fill a state dict in place need a size that does not vary
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 _FLOAT_SCALES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 
 
 class _Header(NamedTuple):
@@ -26,10 +32,10 @@ class _Header(NamedTuple):
     dtype: torch.dtype
 
     def encode(self) -> Tensor:
-        fields = {"version": VERSION, **self._asdict()}
-        fields["dtype"] = str(self.dtype).removeprefix("torch.")
-        text = json.dumps(fields).ljust(_HEADER_BYTES)
-        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        text = json.dumps({"version": VERSION, **self._asdict()}, default=dtype_name)
+        return torch.tensor(
+            list(text.encode().ljust(_HEADER_BYTES)), dtype=torch.uint8, device="cpu"
+        )
 
 
 def _decode(header: Tensor, name: str) -> _Header:
@@ -38,7 +44,7 @@ def _decode(header: Tensor, name: str) -> _Header:
         if fields["version"] == VERSION:
             find_format(fields["format"])
             block, columns = check_block(fields["block"]), fields["columns"].__index__()
-            return _Header(fields["format"], block, columns, _DTYPES[fields["dtype"]])
+            return _Header(fields["format"], block, columns, DTYPES[fields["dtype"]])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{name} is not a packed weight's header: {error!r}") from error
     raise ValueError(unknown_version(name, fields["version"], VERSION))

@@ -77,7 +77,7 @@ class Quantized(torch.nn.Module):
                 weight.load_state_dict(pack(fresh[name], weight.format, weight.block).state_dict())
 
 
-class QuantizedLinear(Quantized, Linear):
+class QuantizedLinear(Quantized, Linear):  # type: ignore[misc]
     """`Linear` with a packed weight. `from_float` takes a `torch.nn.Linear` too."""
 
     _FLOAT = torch.nn.Linear

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
     add("--tokens", nargs="+", type=positive, help="the rows; default: 1 16 512, and more on a GPU")
     add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
-    add("--formats", nargs="+", choices=list(FORMATS), help="the weights of moe_quantized")
+    add("--formats", nargs="+", choices=list(FORMATS), help="the weights of moe_quantized, model")
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
     add("--liger", action="store_true", help="add Liger-Kernel's moe, which tunes for minutes")
     add("--tune", action="store_true", help="instead, find and store this GPU's best tile shapes")

@@ -42,11 +42,13 @@ def _text_file(name: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "Its --tokens are a prompt's (512), the text's (2048) or a training batch's (8192)."
+    about = (
+        "Its --tokens are a prompt's (16 512), the text's (2048) or a training batch's (8192). "
+        "Its --formats are int4, or all for --accuracy."
+    )
     group = parser.add_argument_group("bench model", about)
     add, mode = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--model", default=_GRANITE, help="a hub id or a folder; default: %(default)s")
-    add("--weights", nargs="*", choices=list(FORMATS), help="default: int4, or all for accuracy")
     mode("--accuracy", action="store_true", help="instead, perplexity and agreement with float32")
     add("--text", type=_text_file, metavar="FILE", help="default: Python's language reference")
     mode("--train", action="store_true", help="instead, a training step of a random Qwen3-MoE")
@@ -77,7 +79,7 @@ def _size(model: Any) -> Row:
 
 def _time_generation(model: Any, tokens: Tensor) -> tuple[float, float, Tensor]:
     """Seconds for the prompt and for each later token, and the logits of every step."""
-    prompt, logits = tokens[:, :-_DECODED], []
+    prompt, logits = tokens[:, :-_DECODED], list[Tensor]()
 
     def follow_the_text(so_far: Tensor, scores: Tensor) -> Tensor:
         """Every model then routes the same tokens, and their logits can be compared."""
@@ -162,16 +164,14 @@ def _inference(arguments: argparse.Namespace, device: torch.device, count: int) 
     if tokens.shape[1] < needed:
         sys.exit(f"error: the text has {tokens.shape[1]} tokens, and --tokens needs {needed}")
 
-    dtype, formats = getattr(torch, arguments.dtype), arguments.weights
+    dtype, formats = getattr(torch, arguments.dtype), arguments.formats
     stock = AutoModelForCausalLM.from_pretrained(
         arguments.model, dtype=torch.float32 if arguments.accuracy else dtype, use_safetensors=True
     ).to(device)
     with torch.no_grad():
         if arguments.accuracy:
-            return _accuracy(
-                stock, tokens.to(device), [*FORMATS] if formats is None else formats, dtype
-            )
-        return _speed(stock, tokens.to(device), ["int4"] if formats is None else formats)
+            return _accuracy(stock, tokens.to(device), formats or [*FORMATS], dtype)
+        return _speed(stock, tokens.to(device), formats or ["int4"])
 
 
 def _cell(value: object) -> str:
@@ -190,8 +190,8 @@ def main(arguments: argparse.Namespace, device: torch.device) -> int:
     title = f"{device_name(device)}, {arguments.dtype}"
     print(f"{versions()}\n{title}", flush=True)
     everything = []
-    default = 8192 if arguments.train else 2048 if arguments.accuracy else 512
-    for count in arguments.tokens or [default]:
+    default = [8192] if arguments.train else [2048] if arguments.accuracy else [16, 512]
+    for count in arguments.tokens or default:
         try:
             if arguments.train:
                 name = f"Qwen3-30B-A3B, {arguments.depth} layers, shrunk by {arguments.shrink}"
