@@ -223,21 +223,31 @@ def test_a_hub_id_fetches_only_what_it_reads(shards, tmp_path, monkeypatch):
 MEASURE_LOADING = """
 import sys, torch, onednn_ops
 from onednn_ops._cli.bench.measure import extra_bytes
-for small, large in zip(sys.argv[1::2], sys.argv[2::2]):
-    onednn_ops.load(small)  # imports the model's code
-    print(extra_bytes(lambda: onednn_ops.load(large) and [], torch.device("cpu")))
+for folder in sys.argv[1:]:
+    print(extra_bytes(lambda: onednn_ops.load(folder) and [], torch.device("cpu")))
 """
 
 
 @pytest.mark.slow
 def test_loading_never_holds_a_second_copy(tmp_path):
-    folders = []
-    for settings in MXFP4, FP8 | {"weight_block_size": [128, 128]}, GPTQ, AWQ:
-        family = "gpt_oss" if settings is MXFP4 else "qwen3_moe"
-        for width in 32, 768:
-            folders.append(tmp_path / f"{settings['quant_method']}-{width}")
-            publish(model_of(family, width, hidden_size=width).bfloat16(), folders[-1], settings)
-    command = [sys.executable, "-c", MEASURE_LOADING, *folders]
+    wide = {"intermediate": 768, "hidden_size": 768}
+    models = {
+        "imports": ("gpt_oss", MXFP4, {"intermediate": 32}),
+        "more imports": ("qwen3_moe", AWQ, {}),
+        "mxfp4": ("gpt_oss", MXFP4, wide),
+        "fp8": ("qwen3_moe", FP8 | {"weight_block_size": [128, 128]}, wide),
+        "gptq": ("qwen3_moe", GPTQ, wide),
+        "awq": ("qwen3_moe", AWQ, wide),
+        "one large tensor": ("qwen3_moe", AWQ, {"vocab_size": 10**5, "tie_word_embeddings": True}),
+    }
+    for name, (family, settings, sizes) in models.items():
+        publish(model_of(family, **sizes).bfloat16(), tmp_path / name, settings)
+        edit_json(tmp_path / name / "config.json", dtype="float32")
+    command = [sys.executable, "-c", MEASURE_LOADING, *(tmp_path / name for name in models)]
     peaks = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    for folder, peak in zip(folders[1::2], peaks, strict=True):
-        assert 0.5 < int(peak) / (folder / "model.safetensors").stat().st_size <= 1.3, folder.name
+    shares = {
+        name: int(peak) / (tmp_path / name / "model.safetensors").stat().st_size
+        for name, peak in zip(models, peaks, strict=True)
+        if "imports" not in name
+    }
+    assert all(0.5 < share <= 1.3 for share in shares.values()), shares

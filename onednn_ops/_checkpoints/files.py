@@ -92,9 +92,10 @@ class Tensors(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._files)
 
-    def unread(self, name: str) -> Any:
-        """It has `get_shape()` and `get_dtype()`, and `[...]` reads it."""
-        return self._files[name][1].get_slice(name)
+    def describe(self, name: str) -> tuple[str, list[int]]:
+        """The type, as safetensors names it, and the shape."""
+        unread = self._files[name][1].get_slice(name)
+        return unread.get_dtype(), unread.get_shape()
 
     def error(self, cause: str, name: str | None = None) -> ValueError:
         """Names the file that holds the tensor `name`, or else the one that should list it."""

@@ -4,12 +4,15 @@ transformers loads the float tensors, by its own rules for each family's names. 
 quantized weight it gets a stand-in that takes no memory, which the packed weight then replaces.
 """
 
+import functools
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -21,7 +24,7 @@ from .._qtensor import QTensor, put_together, take_apart
 from ..nn._packed import PackedWeight
 from . import models
 from .files import Tensors
-from .schemes import Scheme
+from .schemes import Fp8Blocks, Scheme
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]
@@ -36,24 +39,24 @@ class _Piece(NamedTuple):
     parts: int = 1
 
 
-class _Expanded(NamedTuple):
-    """A quantized matrix that the model can only take in float. `[...]` reads it."""
+class _Unread:
+    """transformers reads it by `[...]`. safetensors' own slices would hold a tensor twice."""
 
-    tensors: Tensors
-    scheme: Scheme
-    stem: str
+    def __init__(self, read: Callable[..., Tensor], *arguments: Any) -> None:
+        self._read = functools.partial(read, *arguments)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.scheme.read(self.tensors, self.stem).dequantize()[index]
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._read()[index]
 
 
-def _model_dtype(config: Any, tensors: Tensors) -> torch.dtype:
-    """gpt-oss's configuration names none, so that of the largest float tensor stands in."""
-    if config.dtype in _FLOATS.values():
-        return config.dtype
-    unread = [t for t in map(tensors.unread, tensors) if t.get_dtype() in _FLOATS]
-    largest = max(unread, key=lambda tensor: math.prod(tensor.get_shape()), default=None)
-    return torch.float32 if largest is None else _FLOATS[largest.get_dtype()]
+def _model_dtype(config: Any, tensors: Tensors, scheme: Scheme | None) -> torch.dtype:
+    """The configuration's, unless it names none, as gpt-oss's does, or one wider than the file's."""
+    scales = () if scheme is None else scheme.suffixes[1:]
+    entries = [tensors.describe(name) for name in tensors if not name.endswith(scales)]
+    sizes = {math.prod(shape): _FLOATS[dtype] for dtype, shape in entries if dtype in _FLOATS}
+    stored = sizes[max(sizes)] if sizes else torch.float32
+    fits = config.dtype in _FLOATS.values() and config.dtype.itemsize <= stored.itemsize
+    return config.dtype if fits else stored
 
 
 def _find_pieces(
@@ -170,7 +173,9 @@ def _read_quantized(
     for stem, reason in others.items():
         if reason:
             LOG.warning("expanded %s to floats, as %s", stem, reason)
-        state[stem + scheme.float_suffix] = _Expanded(tensors, scheme, stem)
+        state[stem + scheme.float_suffix] = _Unread(
+            lambda s: scheme.read(tensors, s).dequantize(), stem
+        )
 
     # Repacking needs room for a copy, so the largest go first, while there is most.
     targets = sorted(pieces, key=lambda name: -skeleton.get_parameter(name).numel())
@@ -189,12 +194,12 @@ def _read_quantized(
 
 
 def load(config: Any, tensors: Tensors, scheme: Scheme | None) -> Any:
-    config.dtype = _model_dtype(config, tensors)
-    state = {name: tensors.unread(name) for name in tensors}
+    config.dtype = _model_dtype(config, tensors, scheme)
+    state = {name: _Unread(tensors.__getitem__, name) for name in tensors}
     packed = {} if scheme is None else _read_quantized(config, tensors, scheme, state)
-    for name in state.keys() - packed.keys():
+    for name in () if isinstance(scheme, Fp8Blocks) else tensors:
         # transformers would cast such elements to floats, without their scales.
-        if not isinstance(state[name], _Expanded) and state[name].get_dtype().startswith("F8_"):
+        if name in state and tensors.describe(name)[0].startswith("F8_"):
             raise tensors.error(f"{name} is fp8, but the checkpoint names no scheme for it", name)
 
     try:

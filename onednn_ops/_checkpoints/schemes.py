@@ -78,8 +78,8 @@ class Fp8Blocks(Scheme):
 
     def stems(self, tensors: Tensors) -> set[str]:
         end = self.suffixes[1]
-        elements = {name for name in tensors if tensors.unread(name).get_dtype() == "F8_E4M3"}
-        return elements | {name.removesuffix(end) for name in tensors if name.endswith(end)}
+        fp8 = {name for name in tensors if tensors.describe(name)[0].startswith("F8_")}
+        return {name.removesuffix(end) for name in tensors if name in fp8 or name.endswith(end)}
 
     def read(self, tensors: Tensors, stem: str) -> QTensor:
         data = _read(tensors, stem, [E4M3], None)
