@@ -124,11 +124,12 @@ class Packer {
   Packer(const Product& p, const CpuTile& tile, Scratch& scratch) : scratch_(scratch) {
     if (p.arithmetic == kInt32) kind_ = kInt32;
     if (kind_ != kFloat32 || !bfloat16_pairs_pay() || tile.depth < 2 * kLanes) return;
-    // The scale of b that bfloat16 would round can wait for its block's sums.
+    if (!BFloat16Pairs::may_hold(p.a.type, p.a_scaling) || !BFloat16Pairs::may_hold(p.b.type, {}))
+      return;
+    // A scale of b that bfloat16 would round can wait for its block's sums.
     const int64_t height = block_height(p.b_scaling.scale);
-    scales_wait_ = !has_short_scales(p.b_scaling);
+    scales_wait_ = !BFloat16Pairs::may_hold(p.b.type, p.b_scaling);
     if (scales_wait_ && (tile.k != 0 || height < kLeastSegment || (height & (height - 1)))) return;
-    if (!is_short(p.a.type) || !is_short(p.b.type) || !has_short_scales(p.a_scaling)) return;
     kind_ = kBFloat16;
     if (scales_wait_) segment_ = lesser<int64_t>(height, kDepth);
     std::fill_n(scratch.scales[0], kCols, 1.f);
@@ -170,11 +171,6 @@ class Packer {
   }
 
  private:
-  // Whether its values have few enough bits for bfloat16.
-  static bool is_short(int32_t type) { return type == kBFloat16 || bits_of(type) <= 8; }
-  static bool has_short_scales(const Scaling& scaling) {
-    return !scaling.scale.values.data || bits_of(scaling.scale.values.type) == 8;
-  }
   // The first term keeps the code out of the libraries that never use it.
   bool pairs_floats() const { return kLanes == 16 && kind_ == kBFloat16; }
 

@@ -102,12 +102,11 @@ struct E2M1Decoder : Nibbles {
   }
 };
 
-// Calls `body(offset, vector)` for each vector of the step that starts at element `first` of a row.
-// `points` and `scales` give the value for an element.
+// Calls `body(offset, vector)` for each vector of the step at `bytes`, which starts at element
+// `first` of its row. `points` and `scales` give the value for an element.
 template <class Decoder, class Values, class Body>
-ONEDNN_OPS_INLINE void decode_step(const uint8_t* row, int64_t first, Values points, Values scales,
-                                   Body body) {
-  const uint8_t* const bytes = row + (first >> (Decoder::kBits == 4));
+ONEDNN_OPS_INLINE void decode_step(const uint8_t* bytes, int64_t first, Values points,
+                                   Values scales, Body body) {
 #pragma GCC unroll 2
   for (int block = 0; block < kStep; block += Decoder::kBlock) {
     const Decoder decode(points(first + block), scales(first + block));

@@ -1,6 +1,8 @@
 #include "cpu/decoding.hpp"
 
 #include "cpu/decoders.hpp"
+#include "cpu/pair_decoders.hpp"
+#include "cpu/pairs.hpp"
 
 namespace onednn_ops::cpu::decoding {
 namespace {
@@ -9,69 +11,161 @@ using streaming::PackedA;
 
 // float32 holds a sum of 256 products of 8-bit integers exactly, and no lane gets more.
 constexpr int kDepth = lesser(streaming::kDepth, 256 * kLanes);
-// Columns far apart make long streams, which the hardware prefetches best. The scales are widened
-// for a batch of each stream's columns at once.
-constexpr int kStreams = 4, kBatch = 8;
-constexpr int kRowsAtOnce = 4, kBytesAhead = 1024;
+// Columns far apart make long streams, which the hardware prefetches best.
+constexpr int kStreams = 4, kRowsAtOnce = 4;
+#ifndef AHEAD
+#define AHEAD 1024
+#endif
+constexpr int kBytesAhead = AHEAD;
 
-struct Column {
-  const uint8_t* bytes;
-  const float *points, *scales;
+// The zero points or the scales of a batch, as floats.
+struct BatchValues {
+  static constexpr int kMost = 512, kApart = kMost + kLanes;
+  static_assert(kMost >= kDepth / (kStep / 2));
+  alignas(kCacheLine) float streams[kStreams * kApart];
+  int pitch, shift;
+
+  // The most columns for which there is room.
+  static int room(const Blocks& blocks, int depth) {
+    return kMost / ceil_div<int64_t>(depth, block_width(blocks));
+  }
+
+  void fill(int stream, const Blocks& blocks, const Part& columns, float absent) {
+    BlockValues values(blocks, columns, absent, streams + stream * kApart);
+    values.give_each_row_its_own(columns.rows);
+    pitch = values.pitch();
+    shift = __builtin_ctzll(lesser<int64_t>(block_width(blocks), kDepth));
+    if (block_height(blocks) != 1) return;
+
+    // The next batch's values, which are a stream of their own.
+    const int bytes = bits_of(blocks.values.type) / 8;
+    const char* const next =
+        static_cast<const char*>(blocks.values.data) +
+        offset_of(blocks, columns.group, columns.row + columns.rows, columns.col) * bytes;
+    for (int at = 0; at < columns.rows * pitch * bytes; at += kCacheLine)
+      __builtin_prefetch(next + at, 0, 2);
+  }
 };
 
-// What all columns share.
-struct Pass {
-  int depth, point_shift, scale_shift;
-  int64_t bytes_ahead;
+// Those of one column of each stream.
+struct ColumnValues {
+  const float* first;
+  int shift;
+  Words block_of_lane;
+
+  ONEDNN_OPS_INLINE ColumnValues(const BatchValues& values, int stream, int col, int step)
+      : first(values.streams + stream * BatchValues::kApart + col * values.pitch),
+        shift(values.shift),
+        block_of_lane(each_lane<Words>([](uint32_t i) { return i; }) * (step / kLanes) >> shift) {}
+
+  ONEDNN_OPS_INLINE const float* at(int stream, int64_t k) const {
+    return first + (k >> shift) + stream * BatchValues::kApart;
+  }
+  ONEDNN_OPS_INLINE auto of_each_element(int stream) const {
+    return [this, stream](int64_t k) ONEDNN_OPS_INLINE_LAMBDA { return *at(stream, k); };
+  }
+  ONEDNN_OPS_INLINE Vec of_each_lane(int stream, int64_t k) const {
+    return look_up_few(at(stream, k), block_of_lane);
+  }
+};
+
+// Some neighbouring columns from each stream.
+struct Batch {
+  BatchValues points, scales;
+  const uint8_t* bytes;
+  int64_t column_bytes, stream_bytes, bytes_ahead;
+  int cols, depth;
   bool integers;
 };
 
-ONEDNN_OPS_INLINE auto values_along(const float* values, int shift) {
-  return [=](int64_t k) ONEDNN_OPS_INLINE_LAMBDA { return values[k >> shift]; };
-}
+// Adds one step of a column's products with each row. `x` is a's first row, from the step on.
+template <class Decoder>
+struct FloatSteps {
+  static constexpr int kBits = Decoder::kBits, kStep = cpu::kStep, kFloatsOfA = kStep;
+  static constexpr float kUnit = Decoder::kUnit;
 
-// Gives each of `Rows` x `Cols` dot products as a vector, whose lanes are still to be added.
-template <class Decoder, int Rows, int Cols>
-ONEDNN_OPS_INLINE void dot_products(const float* a, const Column* columns, const Pass& pass,
-                                    Vec (&sums)[Rows][kStreams], int first) {
-  Vec acc[Rows][Cols];
+  template <int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
+                             const ColumnValues& points, const ColumnValues& scales,
+                             Vec (&sums)[Rows]) const {
+    decode_step<Decoder>(bytes, k, points.of_each_element(stream), scales.of_each_element(stream),
+                         [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma GCC unroll 4
+                           for (int i = 0; i < Rows; ++i)
+                             sums[i] += load(x + i * PackedA::kPitch + at) * weights;
+                         });
+  }
+};
+
+template <class Decoder>
+struct PairSteps {
+  static constexpr int kBits = Decoder::kBits, kStep = Decoder::kStep, kFloatsOfA = kStep / 2;
+  static constexpr float kUnit = 1;
+  Decoder decode;
+
+  template <int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
+                             const ColumnValues& points, const ColumnValues& scales,
+                             Vec (&sums)[Rows]) const {
+    Words weights[Decoder::kVecs];
+    decode(Bytes(load_bits(bytes)), Bytes(points.of_each_lane(stream, k)), weights);
+    const Vec scale = scales.of_each_lane(stream, k);
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) {
+      Vec sum = Decoder::kScaled ? Vec{} : sums[i];
+#pragma GCC unroll 4
+      for (int j = 0; j < Decoder::kVecs; ++j)
+        sum =
+            add_bfloat16_pairs(sum, Words(load(x + i * PackedA::kPitch + j * kLanes)), weights[j]);
+      sums[i] = Decoder::kScaled ? sums[i] + sum * scale : sum;
+    }
+  }
+};
+
+// Gives the dot products of each row with a column of `Cols` streams, as vectors whose lanes are
+// still to be added.
+template <int Cols, class Steps, int Rows>
+ONEDNN_OPS_INLINE void dot_products(const Steps& steps, const float* a, const Batch& batch, int col,
+                                    int first_stream, Vec (&sums)[Rows][kStreams]) {
+  constexpr int kStepBytes = Steps::kStep * Steps::kBits / 8;
+  const ColumnValues points(batch.points, first_stream, col, Steps::kStep);
+  const ColumnValues scales(batch.scales, first_stream, col, Steps::kStep);
+  const int64_t apart = batch.stream_bytes, ahead = batch.bytes_ahead, depth = batch.depth;
+  const uint8_t* bytes = batch.bytes + col * batch.column_bytes + first_stream * apart;
+  Vec acc[Cols][Rows];
 #pragma GCC unroll 16
-  for (int i = 0; i < Rows * Cols; ++i) acc[i / Cols][i % Cols] = Vec{};
+  for (int i = 0; i < Rows * Cols; ++i) acc[i / Rows][i % Rows] = Vec{};
+
 #pragma GCC unroll 1
-  for (int64_t k = 0; k < pass.depth; k += kStep) {
+  for (int64_t k = 0; k < depth; k += Steps::kStep, bytes += kStepBytes, a += Steps::kFloatsOfA) {
+    // Where a cache line lasts several steps, the streams take turns.
+    constexpr int kTurns = lesser(Cols, kCacheLine / kStepBytes);
+#pragma GCC unroll 4
+    for (int j = 0; j < Cols; j += kTurns)
+      __builtin_prefetch(bytes + ahead + (j + uint64_t(k) / Steps::kStep % kTurns) * apart);
 #pragma GCC unroll 4
     for (int j = 0; j < Cols; ++j) {
-      const Column& column = columns[first + j];
-      __builtin_prefetch(column.bytes + pass.bytes_ahead + (k >> (Decoder::kBits == 4)));
-      const float* x = a + k;
-      // With few registers, reading a again is better than the copies that the compiler would
-      // spill.
-      if (kRegisters < 32) asm volatile("" : "+r"(x));
-      decode_step<Decoder>(column.bytes, k, values_along(column.points, pass.point_shift),
-                           values_along(column.scales, pass.scale_shift),
-                           [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
-#pragma GCC unroll 4
-                             for (int i = 0; i < Rows; ++i)
-                               acc[i][j] += load(x + i * PackedA::kPitch + at) * weights;
-                           });
+      // Reading a again is better than the copies that the compiler would keep and spill.
+      if (Rows * Steps::kFloatsOfA / kLanes > kRegisters / 4) asm volatile("" : "+r"(a));
+      steps.add(a, bytes + j * apart, j, k, points, scales, acc[j]);
     }
   }
 #pragma GCC unroll 16
   for (int i = 0; i < Rows * Cols; ++i)
-    sums[i / Cols][first + i % Cols] = acc[i / Cols][i % Cols] * Decoder::kUnit;
+    sums[i % Rows][first_stream + i / Rows] = acc[i / Rows][i % Rows] * Steps::kUnit;
 }
 
-// Adds to the sums of `count` columns of each stream. The streams' sums are `apart` from each
-// other.
-template <class Decoder, int Rows>
-void add_batch(const float* a, const Column (*columns)[kStreams], int count, const Pass pass,
-               Sums sums, int apart) {
+// Adds to the sums of a batch. Those of its streams are `apart` from each other.
+template <class Steps, int Rows>
+void add_batch(const float* a, const Batch& batch, Sums sums, int apart) {
   constexpr int kCols = Rows * kStreams <= kRegisters / 2 ? kStreams : kStreams / 2;
-  for (int col = 0; col < count; ++col) {
+  static const Steps tables{};
+  const Steps steps = tables;
+  for (int col = 0; col < batch.cols; ++col) {
     Vec lanes[Rows][kStreams];
 #pragma GCC unroll 1
     for (int first = 0; first < kStreams; first += kCols)
-      dot_products<Decoder, Rows, kCols>(a, columns[col], pass, lanes, first);
+      dot_products<kCols>(steps, a, batch, col, first, lanes);
 
     const auto add = [&](auto type, Vec(&row)[kStreams], float* to) ONEDNN_OPS_INLINE_LAMBDA {
       using T = decltype(type);
@@ -82,7 +176,7 @@ void add_batch(const float* a, const Column (*columns)[kStreams], int count, con
     };
 #pragma GCC unroll 4
     for (int i = 0; i < Rows; ++i) {
-      if (!pass.integers) {
+      if (!batch.integers) {
         add(float{}, lanes[i], sums.at(i, col));
         continue;
       }
@@ -93,61 +187,101 @@ void add_batch(const float* a, const Column (*columns)[kStreams], int count, con
   }
 }
 
-// One for each number of rows.
-using Kernels = decltype (&add_batch<UInt4Decoder, 1>)[kRowsAtOnce];
+// The packed rows of a, and what multiplies each number of them.
+struct Kernels {
+  decltype(&add_batch<FloatSteps<UInt4Decoder>, 1>) of_height[kRowsAtOnce];
+  PackedA a;
 
-// The next batch's scales, which are a stream of their own.
-void prefetch_after(const Blocks& blocks, const Part& batch) {
-  if (block_height(blocks) != 1) return;
-  const Matrix& values = blocks.values;
-  const int bytes = bits_of(values.type) / 8;
-  const char* const next = static_cast<const char*>(values.data) +
-                           offset_of(blocks, batch.group, batch.row + kBatch, batch.col) * bytes;
-  const int64_t length = lesser<int64_t>(kBatch * values.row_stride * bytes, kBytesAhead);
-  for (int at = 0; at < length; at += kCacheLine) __builtin_prefetch(next + at);
-}
+  template <class Steps>
+  static Kernels of(PackedA a) {
+    return {{add_batch<Steps, 1>, add_batch<Steps, 2>, add_batch<Steps, 3>, add_batch<Steps, 4>},
+            a};
+  }
+};
 
-// The rows of `b` are the product's columns.
-void add_columns(const Kernels& kernels, PackedA a, int rows, const Part& b, bool integers,
-                 Sums sums) {
+// The rows of `b` are the product's columns. Without `pairs`, or where they cannot take the zero
+// points, `floats` do the work.
+void add_columns(const Kernels& floats, const Kernels* pairs, int rows, const Part& b,
+                 bool integers, Sums sums) {
   const Scaling& scaling = b.scaling;
-  const int bits = bits_of(b.matrix.type), apart = ceil_div(b.rows, kStreams);
-  const int64_t stride = b.matrix.row_stride * bits / 8;
-  const Pass pass{b.cols, __builtin_ctzll(block_width(scaling.zero_point)),
-                  __builtin_ctzll(block_width(scaling.scale)),
-                  ceil_div(kBytesAhead, b.cols * bits / 8) * stride, integers};
-  alignas(kCacheLine) float point_buffers[kStreams][kBatch * kDepth / kStep];
-  alignas(kCacheLine) float scale_buffers[kStreams][kBatch * kDepth / (kStep / 2)];
+  const int bits = bits_of(b.matrix.type);
+  Batch batch;
+  batch.depth = b.cols, batch.integers = integers;
+  batch.column_bytes = b.matrix.row_stride * bits / 8;
+  batch.bytes_ahead = ceil_div(kBytesAhead, b.cols * bits / 8) * batch.column_bytes;
 
-  for (int col = 0; col < apart; col += kBatch) {
-    const int count = lesser(kBatch, apart - col);
-    Column columns[kBatch][kStreams];
-    for (int j = 0; j < kStreams; ++j) {
-      // Past the last column it is read again, for sums that are never stored.
-      const Part batch = b.piece(lesser(col + j * apart, b.rows - 1), 0, count, b.cols);
-      prefetch_after(scaling.zero_point, batch);
-      prefetch_after(scaling.scale, batch);
-      const BlockValues points(scaling.zero_point, batch, 0, point_buffers[j]);
-      const BlockValues scales(scaling.scale, batch, 1, scale_buffers[j]);
-      const uint8_t* const first = batch.bytes(0);
-      for (int i = 0; i < count; ++i) {
-        const int there = lesser(i, batch.rows - 1);
-        columns[i][j] = {first + there * stride, points.of_row(there), scales.of_row(there)};
+  const auto add = [&](int col, int cols, int apart, int sums_apart) {
+    const auto fill = [&](BatchValues& values, const Blocks& blocks, float absent) {
+      for (int j = 0; j < kStreams; ++j)
+        values.fill(j, blocks, b.piece(col + j * apart, 0, cols, b.cols), absent);
+    };
+    batch.bytes = b.bytes(col), batch.cols = cols, batch.stream_bytes = apart * batch.column_bytes;
+    fill(batch.scales, scaling.scale, 1);
+    fill(batch.points, scaling.zero_point, 0);
+    for (int j = 0; pairs && j < kStreams; ++j)
+      if (!UInt4Pairs::prepare_points(batch.points.streams + j * BatchValues::kApart,
+                                      cols * batch.points.pitch)) {
+        pairs = nullptr;
+        fill(batch.points, scaling.zero_point, 0);
       }
-    }
+    const Kernels& kernels = pairs ? *pairs : floats;
     for (int row = 0, left = ceil_div(rows, kRowsAtOnce); left > 0; --left) {
       const int height = (rows - row) / left;
-      kernels[height - 1](a.at(row, 0), columns, count, pass, {sums.at(row, col), sums.pitch},
-                          apart);
+      kernels.of_height[height - 1](kernels.a.at(row, 0), batch, {sums.at(row, col), sums.pitch},
+                                    sums_apart);
       row += height;
     }
-  }
+  };
+  // With more rows, a batch is read again, and must stay in the cache.
+  const int most = lesser(lesser(BatchValues::room(scaling.scale, b.cols), 32),
+                          BatchValues::room(scaling.zero_point, b.cols));
+  const int apart = b.rows / kStreams, left_over = b.rows % kStreams;
+  for (int col = 0; col < apart; col += most) add(col, lesser(most, apart - col), apart, apart);
+  // Every stream reads these, and the sums of all but the first fall in the row's padding.
+  if (left_over) add(b.rows - left_over, left_over, 0, left_over);
 }
 
 template <class Decoder>
 struct AsDecoded {
   static constexpr int of(int lane) { return Decoder::element_in(lane); }
 };
+
+// Puts packed floats in the order of the part's decoder.
+Kernels prepare_floats(const Part& b, PackedA a, int rows) {
+  Kernels kernels;
+  with_decoder(b, [&](auto* decoder) {
+    using Decoder = std::remove_pointer_t<decltype(decoder)>;
+    if constexpr (Decoder::element_in(1) != 1)
+      for (int row = 0; row < rows; ++row)
+        for (int at = 0; at < b.cols; at += kLanes)
+          store(a.at(row, at), permute<AsDecoded<Decoder>>(load(a.at(row, at))));
+    kernels = Kernels::of<FloatSteps<Decoder>>(a);
+  });
+  return kernels;
+}
+
+// Pairs packed floats for the part's pair decoder. Returns how many of a row's it could, exactly.
+int prepare_pairs(const Part& b, PackedA a, int rows, PackedA to, Kernels& kernels) {
+  int depth = 0;
+  if constexpr (kLanes == 16) {
+    with_pair_decoder(b, [&](auto* decoder) {
+      using Decoder = std::remove_pointer_t<decltype(decoder)>;
+      const int steps = b.cols / Decoder::kStep;
+      BFloat16Pairs::Pairing check;
+      for (int row = 0; row < rows; ++row)
+        for (int step = 0; step < steps; ++step) {
+          const float* const from = a.at(row, step * Decoder::kStep);
+          for (int at = 0; at < Decoder::kStep; at += 2 * kLanes)
+            check(load(from + at), load(from + at + kLanes));
+          Decoder::put_in_order(from,
+                                reinterpret_cast<uint16_t*>(to.at(row, step * Decoder::kStep / 2)));
+        }
+      if (check.exact()) depth = steps * Decoder::kStep;
+      kernels = Kernels::of<PairSteps<Decoder>>(to);
+    });
+  }
+  return depth;
+}
 
 }  // namespace
 
@@ -157,24 +291,23 @@ bool suits(const Product& p, const CpuTile& tile) {
   return has_decoder(columns) && decoder_scales(columns);
 }
 
-void multiply(const Product& p, const CpuTile& tile, streaming::Scratch& scratch,
-              float* sums_data) {
-  const PackedA a{scratch.a};
+void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
+  const PackedA a{scratch.a}, a_pairs{scratch.pairs};
   const Sums sums = Sums::zeroed(sums_data, tile);
+  const bool integers = p.arithmetic == kInt32;
+  const bool may_pair = bfloat16_pairs_pay() && BFloat16Pairs::may_hold(p.a.type, p.a_scaling);
   for (int64_t k = 0; k < tile.depth; k += kDepth) {
     const int depth = lesser<int64_t>(kDepth, tile.depth - k);
     const Part b = Part::of_b(p, tile, k, depth).transposed();
     pack_values(Part::of_a(p, tile, k, depth), a);
-    with_decoder(b, [&](auto* decoder) {
-      using Decoder = std::remove_pointer_t<decltype(decoder)>;
-      if constexpr (Decoder::element_in(1) != 1)
-        for (int row = 0; row < tile.rows; ++row)
-          for (int at = 0; at < depth; at += kLanes)
-            store(a.at(row, at), permute<AsDecoded<Decoder>>(load(a.at(row, at))));
-      static constexpr Kernels kKernels = {add_batch<Decoder, 1>, add_batch<Decoder, 2>,
-                                           add_batch<Decoder, 3>, add_batch<Decoder, 4>};
-      add_columns(kKernels, a, tile.rows, b, p.arithmetic == kInt32, sums);
-    });
+    Kernels pairs;
+    const int paired = may_pair ? prepare_pairs(b, a, tile.rows, a_pairs, pairs) : 0;
+    Kernels floats = prepare_floats(b, a, tile.rows);
+    if (paired)
+      add_columns(floats, &pairs, tile.rows, b.piece(0, 0, b.rows, paired), integers, sums);
+    floats.a = {a.at(0, paired)};
+    if (paired < depth)
+      add_columns(floats, nullptr, tile.rows, b.piece(0, paired, b.rows, depth), integers, sums);
   }
   finish(p, tile, 0, 0, tile.rows, tile.cols, sums);
 }

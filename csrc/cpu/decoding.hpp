@@ -8,7 +8,11 @@ namespace onednn_ops::cpu::decoding {
 // Up to here, decoding b again for every few rows costs less than packing it.
 inline constexpr int kMostRows = 24;
 
+struct Scratch : streaming::Scratch {
+  alignas(kCacheLine) float pairs[streaming::PackedA::kPanelFloats];
+};
+
 bool suits(const Product& p, const CpuTile& tile);
-void multiply(const Product& p, const CpuTile& tile, streaming::Scratch& scratch, float* sums_data);
+void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data);
 
 }  // namespace onednn_ops::cpu::decoding

@@ -7,6 +7,37 @@
 namespace onednn_ops::cpu {
 namespace {
 
+// Each widens 2 * kLanes dense numbers.
+template <class T>
+ONEDNN_OPS_INLINE void widen_two(const T* from, Vec (&to)[2]) {
+  for (int i = 0; i < 2; ++i, from += kLanes) {
+    if constexpr (std::is_same_v<T, int32_t>) {
+      to[i] = to_floats(Ints(load_bits(from)));
+    } else if constexpr (std::is_integral_v<T>) {
+      to[i] = to_floats(load_integers(from));
+    } else {
+      to[i] = load(from);
+    }
+  }
+}
+ONEDNN_OPS_INLINE void widen_two(const E8M0* from, Vec (&to)[2]) {
+  for (int i = 0; i < 2; ++i) {
+    const Ints codes = load_integers(&from[i * kLanes].bits);
+    // As in widen(E8M0).
+    to[i] = Vec(Words(codes) << 23 | (Words(((codes + 1) & 0xfe) == 0) & 1 << 22));
+  }
+}
+template <class Decoder, class T>
+ONEDNN_OPS_INLINE void decode_two(const T* from, Vec (&to)[2]) {
+  Decoder(0, Decoder::kUnit)(&from->bits, to);
+}
+ONEDNN_OPS_INLINE void widen_two(const Float8E4M3* from, Vec (&to)[2]) {
+  decode_two<Float8Decoder<Float8E4M3, true>>(from, to);
+}
+ONEDNN_OPS_INLINE void widen_two(const Float8E5M2* from, Vec (&to)[2]) {
+  decode_two<Float8Decoder<Float8E5M2, false>>(from, to);
+}
+
 // `rows` runs of `count` numbers of any type. Of an int64, the low half.
 [[gnu::noinline]] void widen_runs(Matrix matrix, int64_t offset, int rows, int count, float* to,
                                   int pitch) {
@@ -21,14 +52,17 @@ namespace {
   }
   if (matrix.type == kInt64) offset *= 2, matrix.row_stride *= 2, matrix.col_stride *= 2;
   with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-    const auto* from = static_cast<const decltype(type)*>(matrix.data) + offset;
+    using T = decltype(type);
+    const T* from = static_cast<const T*>(matrix.data) + offset;
+    const auto widen_dense = [](const T* from, float* to) ONEDNN_OPS_INLINE_LAMBDA {
+      Vec values[2];
+      widen_two(from, values);
+      store(to, values[0]), store(to + kLanes, values[1]);
+    };
     for (int row = 0; row < rows; ++row, from += matrix.row_stride, to += pitch) {
       int i = 0;
       if (matrix.col_stride == 1)
-        for (; i + kLanes <= count; i += kLanes) {
-          ONEDNN_OPS_EACH_LANE
-          for (int lane = 0; lane < kLanes; ++lane) to[i + lane] = widen(from[i + lane]);
-        }
+        for (; i + 2 * kLanes <= count; i += 2 * kLanes) widen_dense(from + i, to + i);
 #pragma omp simd if (false)
       for (int rest = i; rest < count; ++rest) to[rest] = widen(from[rest * matrix.col_stride]);
     }
@@ -94,16 +128,18 @@ void decode(const Part& piece, float* to, int pitch) {
     for (int byte = 0; byte < cols * Decoder::kBits / 8; byte += kCacheLine)
       __builtin_prefetch(row + kFewestLines * row_bytes + byte);
     for (int j = 0; j < cols; j += kStep)
-      decode_step<Decoder>(row, j, point, scale, [&](int at, Vec value) ONEDNN_OPS_INLINE_LAMBDA {
-        store(to + j + at, permute<BackInOrder<Decoder>>(value) * Decoder::kUnit);
-      });
+      decode_step<Decoder>(row + unsigned(j) * Decoder::kBits / 8, j, point, scale,
+                           [&](int at, Vec value) ONEDNN_OPS_INLINE_LAMBDA {
+                             store(to + j + at,
+                                   permute<BackInOrder<Decoder>>(value) * Decoder::kUnit);
+                           });
   }
 }
 
 }  // namespace
 
 BlockValues::BlockValues(const Blocks& blocks, const Part& part, float absent, float* to)
-    : values_(to), height_(block_height(blocks)), rows_before_(0), pitch_(1) {
+    : values_(to), height_(block_height(blocks)), rows_before_(0), pitch_(0) {
   to[0] = absent;
   if (!blocks.values.data) return;
   const int64_t width = block_width(blocks);
@@ -119,6 +155,16 @@ BlockValues::BlockValues(const Blocks& blocks, const Part& part, float absent, f
     widen_runs(values, offset, 1, rows * pitch_, to, 0);
   else
     widen_runs(values, offset, rows, pitch_, to, pitch_);
+}
+
+void BlockValues::give_each_row_its_own(int rows) {
+  // No row's values lie after its own place.
+  if (height_ != 1)
+    for (int i = rows - 1; i > 0; --i) {
+      const float* const from = of_row(i);
+      for (int j = 0; j < pitch_; ++j) values_[i * pitch_ + j] = from[j];
+    }
+  height_ = 1, rows_before_ = 0;
 }
 
 void expand(const Part& piece, float* to, int pitch) {

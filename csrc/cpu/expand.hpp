@@ -16,9 +16,12 @@ class BlockValues {
   ONEDNN_OPS_INLINE const float* of_row(int i) const {
     return values_ + block_of(rows_before_ + i, height_) * pitch_;
   }
+  int pitch() const { return pitch_; }
+  // Repeats the values until each of the first `rows` rows has its own, pitch() after the last's.
+  void give_each_row_its_own(int rows);
 
  private:
-  const float* values_;
+  float* values_;
   int64_t height_, rows_before_;
   int pitch_;
 };

@@ -90,29 +90,4 @@ ONEDNN_OPS_INLINE Words int16_pairs(Words a, Words b) {
 
 #endif
 
-// add_bfloat16_pairs adds both halves' products to each float32 sum. It takes subnormals for zero.
-
-#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
-
-// AMD's cores issue it as often as a multiply-add of floats. Intel's issue it half as often or
-// less.
-inline bool bfloat16_pairs_pay() {
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
-}
-// The intrinsic would need a compiler flag, and so one more library.
-ONEDNN_OPS_INLINE Vec add_bfloat16_pairs(Vec sums, Words a, Words b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-}
-
-#else
-
-// The 16-lane code that is compiled for AVX2 takes the same path, to be tested there.
-inline bool bfloat16_pairs_pay() { return kLanes == 16; }
-ONEDNN_OPS_INLINE Vec add_bfloat16_pairs(Vec sums, Words a, Words b) {
-  return sums + Vec(a & 0xffff0000) * Vec(b & 0xffff0000) + Vec(a << 16) * Vec(b << 16);
-}
-
-#endif
-
 }  // namespace onednn_ops::cpu

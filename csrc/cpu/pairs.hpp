@@ -2,7 +2,7 @@
 // twice the work. Both operands pair each k with k + kLanes, which takes no shuffle.
 #pragma once
 #include "cpu/expand.hpp"
-#include "cpu/narrow_simd.hpp"
+#include "cpu/pair_simd.hpp"
 
 namespace onednn_ops::cpu {
 
@@ -42,6 +42,12 @@ struct BFloat16Pairs : Floats {
     return add_bfloat16_pairs(sums, broadcast_bits(a), Words(b));
   }
 
+  // Whether the values have few enough bits to be worth a try.
+  static bool may_hold(int32_t type, const Scaling& scaling) {
+    const Matrix& scales = scaling.scale.values;
+    return (type == kBFloat16 || bits_of(type) <= 8) && (!scales.data || bits_of(scales.type) == 8);
+  }
+
   // It notes what would make the result differ from float32 arithmetic's: a value that bfloat16
   // does not hold, or one so small that a sum could be subnormal.
   class Pairing {
@@ -56,10 +62,7 @@ struct BFloat16Pairs : Floats {
     ONEDNN_OPS_INLINE bool exact() const {
       // From 2^-56 on, products are multiples of 2^-126.
       constexpr uint16_t kLeast = (127 - 56) << 7;
-      const Words faults = (bits_ & 0xffff) | Words(least_ < kLeast - 1);
-      uint32_t any = 0;
-      for (int i = 0; i < kLanes; ++i) any |= faults[i];
-      return !any;
+      return !any((bits_ & 0xffff) | Words(least_ < kLeast - 1));
     }
 
    private:

@@ -16,10 +16,10 @@ namespace {
 // Wide tiles pack a fewer times and stream longer runs of b, until their sums outgrow the cache.
 constexpr int kBlockedCols = 512, kMostCols = 2048;
 
-// About 2.3 MiB for each thread that has run a product, of which few tiles touch half.
+// About 2.6 MiB for each thread that has run a product, of which few tiles touch half.
 struct Scratch {
   blocked::Scratch blocked;
-  streaming::Scratch streaming;
+  decoding::Scratch streaming;
   alignas(kCacheLine) float sums[blocked::kMostRows * (kMostCols / blocked::kCols) *
                                  Sums::pitch_for(blocked::kCols)];
 };

@@ -24,6 +24,12 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 ONEDNN_OPS_INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
 ONEDNN_OPS_INLINE Ints to_integers(Vec value) { return __builtin_convertvector(value, Ints); }
 
+ONEDNN_OPS_INLINE bool any(Words words) {
+  uint32_t all = 0;
+  for (int i = 0; i < kLanes; ++i) all |= words[i];
+  return all;
+}
+
 template <class Vector, class Value, int... I>
 ONEDNN_OPS_INLINE Vector each_lane(Value value, std::integer_sequence<int, I...>) {
   return Vector{value(I)...};

@@ -10,6 +10,8 @@ struct OutOfLine : LowPrecision {
   template <int N>
   [[gnu::noinline]] static void load(const Matrix& matrix, int64_t offset, int64_t stride,
                                      int count, float (&values)[N]) {
+    if (matrix.type == kFloat32 && stride == 1 && count >= N)
+      return load_run(static_cast<const float*>(matrix.data) + offset, 1, N, values);
     LowPrecision::load(matrix, offset, stride, count, values);
   }
 };

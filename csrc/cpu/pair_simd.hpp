@@ -1,0 +1,76 @@
+// The operations for multiplying pairs of bfloat16, which only the 16-lane code does.
+#pragma once
+#include "cpu/narrow_simd.hpp"
+
+namespace onednn_ops::cpu {
+
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+// add_bfloat16_pairs  adds both halves' products to each sum, and takes subnormals for zero
+// look_up_few         table[index] in each lane, for a table of kLanes / 2 in memory
+// look_up_halves      table[index % (2 * kLanes)] in each half
+// look_up_bytes       table[index % (8 * kLanes)] in each byte
+// zip_bytes           halves of `low` and `high`, from the first or second 8 of each 16 bytes
+
+#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
+
+// AMD's cores issue it as often as a multiply-add of floats. Intel's issue it half as often or
+// less.
+inline bool bfloat16_pairs_pay() {
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_supports("avx512vbmi");
+}
+
+// The intrinsics of these two would need compiler flags, and so one more library.
+ONEDNN_OPS_INLINE Vec add_bfloat16_pairs(Vec sums, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(b), "vm"(a));
+  return sums;
+}
+ONEDNN_OPS_INLINE Bytes look_up_bytes(const Bytes (&table)[2], Bytes index) {
+  asm("vpermi2b %2, %1, %0" : "+v"(index) : "v"(table[0]), "v"(table[1]));
+  return index;
+}
+
+ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
+  return look_up(_mm512_castps256_ps512(_mm256_loadu_ps(table)), index);
+}
+ONEDNN_OPS_INLINE Words look_up_halves(Halves table, Halves index) {
+  return Words(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));
+}
+ONEDNN_OPS_INLINE void zip_bytes(Bytes low, Bytes high, Words (&to)[2]) {
+  to[0] = Words(_mm512_unpacklo_epi8(__m512i(low), __m512i(high)));
+  to[1] = Words(_mm512_unpackhi_epi8(__m512i(low), __m512i(high)));
+}
+ONEDNN_OPS_INLINE Bytes magnitudes(Bytes values) { return Bytes(_mm512_abs_epi8(__m512i(values))); }
+
+#else
+
+// The 16-lane code that is compiled for AVX2 takes the same paths, to be tested there.
+inline bool bfloat16_pairs_pay() { return kLanes == 16; }
+
+[[gnu::noinline]] inline Vec add_bfloat16_pairs(Vec sums, Words a, Words b) {
+  return sums + Vec(a & 0xffff0000) * Vec(b & 0xffff0000) + Vec(a << 16) * Vec(b << 16);
+}
+[[gnu::noinline]] inline Bytes look_up_bytes(const Bytes (&table)[2], Bytes index) {
+  for (int i = 0; i < 4 * kLanes; ++i)
+    index[i] = table[index[i] / (4 * kLanes) % 2][index[i] % (4 * kLanes)];
+  return index;
+}
+[[gnu::noinline]] inline Vec look_up_few(const float* table, Words index) {
+  return each_lane<Vec>([&](int i) { return table[index[i]]; });
+}
+[[gnu::noinline]] inline Words look_up_halves(Halves table, Halves index) {
+  for (int i = 0; i < 2 * kLanes; ++i) index[i] = table[index[i] % (2 * kLanes)];
+  return Words(index);
+}
+[[gnu::noinline]] inline void zip_bytes(Bytes low, Bytes high, Words (&to)[2]) {
+  Halves zipped[2] = {};
+  for (int i = 0; i < 4 * kLanes; ++i)
+    zipped[i / 8 % 2][i / 16 * 8 + i % 8] = low[i] | high[i] << 8;
+  to[0] = Words(zipped[0]), to[1] = Words(zipped[1]);
+}
+[[gnu::noinline]] inline Bytes magnitudes(Bytes values) { return values < 128 ? values : -values; }
+
+#endif
+
+}  // namespace onednn_ops::cpu
