@@ -98,6 +98,11 @@ def sycl_target(request, monkeypatch):
     yield from run_on(request.param, monkeypatch)
 
 
+@pytest.fixture(params=[t for t in TARGETS if t.backend == "cpu"], ids=str)
+def cpu_target(request, monkeypatch):
+    yield from run_on(request.param, monkeypatch)
+
+
 @pytest.fixture
 def sycl_cpu():
     """For tests that need the SYCL libraries and the CPU device, and drive them themselves."""

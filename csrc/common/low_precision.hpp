@@ -61,8 +61,9 @@ ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, in
 #pragma GCC unroll 1
   for (int done = 0; done < count; done += kRun, to += kBytes) {
     uint32_t word = 0;
+    const int elements = lesser(kRun, count - done);
 #pragma GCC unroll 1
-    for (int i = 0; i < lesser(kRun, count - done); ++i)
+    for (int i = 0; i < elements; ++i)
       word |= (encode(values[done + i]) & 0xff) << i * Recipe::kBits;
     bit_cast<Run<uint8_t, kBytes>>(word).write(to, ceil_div(count - done, kPerByte), 1);
   }

@@ -108,7 +108,7 @@ struct PairSteps {
                              const ColumnValues& points, const ColumnValues& scales,
                              Vec (&sums)[Rows]) const {
     Words weights[Decoder::kVecs];
-    decode(Bytes(load_bits(bytes)), Bytes(points.of_each_lane(stream, k)), weights);
+    decode(load_once(bytes), Bytes(points.of_each_lane(stream, k)), weights);
     const Vec scale = scales.of_each_lane(stream, k);
 #pragma GCC unroll 4
     for (int i = 0; i < Rows; ++i) {

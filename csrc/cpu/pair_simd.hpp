@@ -7,6 +7,7 @@ namespace onednn_ops::cpu {
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 // add_bfloat16_pairs  adds both halves' products to each sum, and takes subnormals for zero
+// load_once           a vector, which the compiler would read again for each use
 // look_up_few         table[index] in each lane, for a table of kLanes / 2 in memory
 // look_up_halves      table[index % (2 * kLanes)] in each half
 // look_up_bytes       table[index % (8 * kLanes)] in each byte
@@ -31,6 +32,11 @@ ONEDNN_OPS_INLINE Bytes look_up_bytes(const Bytes (&table)[2], Bytes index) {
   return index;
 }
 
+ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) {
+  Bytes bytes = Bytes(load_bits(from));
+  asm("" : "+v"(bytes));
+  return bytes;
+}
 ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
   return look_up(_mm512_castps256_ps512(_mm256_loadu_ps(table)), index);
 }
@@ -56,6 +62,7 @@ inline bool bfloat16_pairs_pay() { return kLanes == 16; }
     index[i] = table[index[i] / (4 * kLanes) % 2][index[i] % (4 * kLanes)];
   return index;
 }
+ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) { return Bytes(load_bits(from)); }
 [[gnu::noinline]] inline Vec look_up_few(const float* table, Words index) {
   return each_lane<Vec>([&](int i) { return table[index[i]]; });
 }
