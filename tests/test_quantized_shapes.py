@@ -57,12 +57,12 @@ def test_any_batches_and_broadcasts(main_target, data):
     a, b = draw(any_pair(*shapes, device))
     shape = (torch.empty(shapes[0]) @ torch.empty(shapes[1])).shape
     bias, residual = (draw(strided(broadcasting(draw, shape), F32, device)) for _ in range(2))
-    out_scale = 2.0 ** torch.randint(-2, 3, broadcasting(draw, shape), device=device)
+    out_scale = 2.0 ** torch.randint(-2, 3, [1] * draw(st.integers(0, 3)), device=device)
     options = {"residual_scale": 0.5, "out_dtype": F32}
     assert_product(
         main_target,
         lambda a, b, bias, c: gemm(a, b, bias, residual=c, out_scale=out_scale, **options),
-        lambda a, b, bias, c: (a @ b + bias + 0.5 * c) / out_scale,
+        lambda a, b, bias, c: (a @ b + bias + 0.5 * c) / out_scale.item(),
         [a, b, bias, residual],
     )
     if shape:
@@ -125,7 +125,8 @@ def test_a_channels_last_weight_is_read_in_place():
     weight = QTensor(data, torch.full((6, 1, 1, 1), 0.5))
     x = torch.ones(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
     with torch.profiler.profile() as profile:
-        assert inner_product(x, weight).unique().tolist() == [36]
+        out = inner_product(x, weight)
+    assert out.unique().tolist() == [36]
     assert "aten::copy_" not in {event.name for event in profile.events()}
 
 

@@ -1,22 +1,21 @@
 // The Hopper product for low precision: 16-bit rows of a, by a b that stays packed in local memory.
 // wgmma can take its first operand from registers, so this works out the transposed product. Each
-// weight is expanded once for all of a tile's rows, while the other consumer multiplies.
+// weight is expanded once for all of a tile's rows.
 #pragma once
 #include <sycl/sycl.hpp>
 
 #include "sycl/hopper/expand.hpp"
+#include "sycl/hopper/packed_stores.hpp"
 #include "sycl/hopper/producers.hpp"
 #include "sycl/hopper/wgmma.hpp"
-#include "sycl/staged_sums.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
-template <class S, int32_t Type, bool BDenseK>
+template <int32_t Type, bool BDenseK>
 struct PackedKernel {
+  using S = Packed;
   using Sums = float[S::kRows / 2];
-  static constexpr int kStagedRows = lesser(S::kRows, 32);
-  using Staged = StagedSums<kStagedRows, kLine, S::kSplitsDepth ? 2 : 8>;
-  static_assert(S::kBuffersAt + 2 * sizeof(Staged) == S::kControlAt);
+  using Stores = PackedStores<Type, BDenseK>;
   Params params;
 
   [[intel::max_work_group_size(1, 1, S::kWorkItems),
@@ -25,11 +24,11 @@ struct PackedKernel {
     const Ring<S> ring = open_ring<S>(params, item, 1);
     const int warp = ptx::uniform(item.get_local_id(0) / 32);
     if (warp >= 4 * S::kConsumers) {
-      if constexpr (!S::kSplitsDepth) ptx::give_up_registers<56>();
+      ptx::give_up_registers<56>();
       if (warp == 4 * S::kConsumers)
         feed_ring<S, true>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA { load_b(arguments...); });
     } else {
-      if constexpr (!S::kSplitsDepth) ptx::take_registers<224>();
+      ptx::take_registers<224>();
       ptx::follow_earlier_kernel();
       consume(ring, warp / 4, warp % 4);
     }
@@ -38,21 +37,17 @@ struct PackedKernel {
   // The tensor map counts bytes.
   ONEDNN_OPS_INLINE void load_b(const Ring<S>& ring, const Tile<int32_t>& tile, int k,
                                 int a_bytes) const {
-    const int bits = bits_of(params.p.b.type), pieces = ceil_div(tile.cols, kLine);
+    const int bits = bits_of(params.p.b.type), pieces = count_pieces(params, tile.cols);
     const auto along = [&](bool dense, int index) { return dense ? index / 8 * bits : index; };
-    ptx::arrive_expecting(ring.full(), a_bytes + S::kLayers * pieces * kLine * kLine / 8 * bits);
+    ptx::arrive_expecting(ring.full(), a_bytes + pieces * kLine * kLine / 8 * bits);
 #pragma unroll
-    for (int layer = 0; layer < S::kLayers; ++layer)
-#pragma unroll
-      for (int piece = 0; piece < S::kPieces; ++piece)
-        if (piece < pieces)
-          load_box(ring.b(layer) + piece * S::kBBytes, offsetof(Params, b_map), BDenseK,
-                   along(BDenseK, k + layer * kLine), along(!BDenseK, tile.col + piece * kLine),
-                   plane_of(params.p.b, tile), ring.full());
+    for (int piece = 0; piece < S::kPieces; ++piece)
+      if (piece < pieces)
+        load_box(ring.b() + piece * kBlockBytes, offsetof(Params, b_map), BDenseK, along(BDenseK, k),
+                 along(!BDenseK, Piece(params, tile, piece).col), plane_of(params.p.b, tile), ring.full());
   }
 
   ONEDNN_OPS_INLINE void consume(Ring<S> ring, int consumer, int warp) const {
-    const int first_col = S::kSplitsDepth ? 0 : consumer * kLine;
     while (true) {
       ring.wait_full();
       const Tile<int32_t> tile = ring.tile();
@@ -60,85 +55,110 @@ struct PackedKernel {
       if (rows == 0) break;
 
       Sums sums = {};
-      const bool outside = first_col >= ptx::uniform(tile.cols);
-      if (depth == 0 || outside)
+      if (depth == 0 || consumer >= count_pieces(params, ptx::uniform(tile.cols)))
         ring.skip(depth);
-      else if (S::kRows == 256 && rows <= 128)
-        multiply<lesser(S::kRows, 128)>(ring, tile, depth, consumer, warp, sums);
       else
-        multiply<S::kRows>(ring, tile, depth, consumer, warp, sums);
-      if (!outside) finish(ring, tile, consumer, warp, sums);
+        with_expansion<Type, BDenseK, true>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
+          multiply(ring, tile, rows, depth, consumer, warp, expansion, sums);
+        });
+
+      Stores::sync_consumers();  // the sums are staged where the tables were
+      const Stores store{params, tile, &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt), consumer, warp, ptx::lane()};
+      if (params.fused_store)
+        store.fused(sums);
+      else
+        store.finished(sums);
     }
   }
 
-  template <int Rows>
-  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int depth, int consumer,
-                                  int warp, Sums& sums) const {
-    constexpr int kApart = S::kSplitsDepth ? S::kConsumers : 1;
+  template <class Expansion>
+  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int rows, int depth,
+                                  int consumer, int warp, Expansion expansion, Sums& sums) const {
     const Product& p = params.p;
-    const int lane = ptx::lane(), piece = S::kSplitsDepth ? 0 : consumer;
-    const int first_layer = S::kSplitsDepth ? consumer : 0, col = tile.col + piece * kLine + 16 * warp;
-    BlockValues<BDenseK> scales(p.b_scaling.scale, p, tile.group, col, lane);
-    BlockValues<BDenseK> zero_points(p.b_scaling.zero_point, p, tile.group, col, lane);
-    const auto load_values = [&](int k) ONEDNN_OPS_INLINE_LAMBDA {
-      scales.load(k, depth - 1, lane);
-      zero_points.load(k, depth - 1, lane);
+    const int lane = ptx::lane(), col = Piece(params, tile, consumer).col + 16 * warp;
+    const uint32_t table = ring.base + S::kBuffersAt + (4 * consumer + warp) * kTableBytes;
+    BlockValues<BDenseK> scales(p.b_scaling.scale, p, tile.group, col, table);
+    BlockValues<BDenseK> zero_points(p.b_scaling.zero_point, p, tile.group, col, table + kTableBytes / 2);
+    const auto load_values = [&](int done) ONEDNN_OPS_INLINE_LAMBDA {
+      if (Expansion::kScaled) scales.load(done, depth - 1);
+      if (Expansion::kHasZeroPoint) zero_points.load(done, depth - 1);
     };
-    load_values(first_layer * kLine);
+    load_values(0);
+
+    uint32_t previous_empty = 0;
+    wgmma::pin(sums);
     __builtin_assume(depth > 0);
 #pragma nounroll
     for (int done = 0; done < depth; done += S::kStep, ring.advance()) {
-      ring.wait_full();
-#pragma nounroll
-      for (int layer = first_layer; layer < S::kLayers; layer += kApart) {
-        float scale[2], zero_point[2];
-        scales.widen_to(scale, 1);
-        zero_points.widen_to(zero_point, 0);
-        load_values(done + (layer + kApart) * kLine);
-        Expansion<Type, BDenseK> b;
-        b.template expand<S::kMostBits>(p.b.type, ring.b(layer) + piece * S::kBBytes, warp, lane, scale, zero_point);
-        wgmma::pin(b.fragments);
-        wgmma::pin(sums);
-        wgmma::begin();
-#pragma unroll
-        for (int slice = 0; slice < b.kSlices; ++slice)
-          wgmma::multiply<Rows, Type>(sums, b.fragments[slice], {ring.a(layer)}, slice);
-        wgmma::commit();
-        wgmma::wait<0>();
-        wgmma::pin(sums);
+      float scale[kPairs] = {}, zero_point[kPairs] = {};
+      if constexpr (Expansion::kScaled) {
+        const int step = unsigned(done) / S::kStep % kTableSteps;
+        if (step == 0) {
+          ptx::sync_warp();
+          scales.publish(1, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.scale_entry(value); });
+          if (Expansion::kHasZeroPoint)
+            zero_points.publish(0, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.zero_point_entry(value); });
+          ptx::sync_warp();
+          load_values(done + kTableSteps * S::kStep);
+        }
+        scales.read(step, lane, scale);
+        if (Expansion::kHasZeroPoint) zero_points.read(step, lane, zero_point);
       }
-      if (lane == 0) ptx::arrive(ring.empty());
+      ring.wait_full();
+      // One half of the step is expanded while the other is multiplied. ptxas lets a register be
+      // overwritten while wgmma reads it, so each half's loads must come after its wait.
+#pragma unroll
+      for (int first = 0; first < kSlices; first += kSlices / 2) {
+        wgmma::wait<1>();
+        if (first > 0 && done > 0 && lane == 0) ptx::arrive(previous_empty);
+        uint32_t fragments[kSlices / 2][4];
+        expand(ring.b() + consumer * kBlockBytes, warp, lane, 4 * first, expansion, scale, zero_point, fragments);
+        wgmma::pin(fragments);
+        const auto issue = [&](auto height) ONEDNN_OPS_INLINE_LAMBDA {
+          wgmma::begin();
+#pragma unroll
+          for (int slice = 0; slice < kSlices / 2; ++slice)
+            wgmma::multiply<height, Type>(sums, fragments[slice], {ring.a()}, first + slice);
+          wgmma::commit();
+        };
+        if (rows <= S::kRows / 2)
+          issue(std::integral_constant<int, S::kRows / 2>{});
+        else
+          issue(std::integral_constant<int, S::kRows>{});
+      }
+      previous_empty = ring.empty();
     }
+    wgmma::wait<0>();
+    wgmma::pin(sums);
+    if (lane == 0) ptx::arrive(previous_empty);
   }
 
-  // The sums are transposed on their way through local memory.
-  ONEDNN_OPS_INLINE void finish(const Ring<S>& ring, const Tile<int32_t>& tile, int consumer,
-                                int warp, const Sums& sums) const {
-    constexpr int kEach = kStagedRows / 2, kTogether = S::kSplitsDepth ? 2 * kWarpGroup : kWarpGroup;
-    const int lane = ptx::lane(), team = S::kSplitsDepth ? 0 : consumer;
-    Staged* const both = &ptx::local<Staged>(ring.base + S::kBuffersAt);
-    const auto barrier = [&]() ONEDNN_OPS_INLINE_LAMBDA { ptx::sync_named(kConsumerBarriers + team, kTogether); };
-    const auto place = [&](Staged& staged, int i) ONEDNN_OPS_INLINE_LAMBDA -> float& {
-      return staged.at[i / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + column_of<BDenseK>(lane, i / 2 % 2)];
-    };
-#pragma nounroll
-    for (int first_row = 0; first_row < tile.rows; first_row += kStagedRows) {
-      // Registers cannot be indexed, so each part has a branch of its own.
+  // The place of an element of a line, in TMA's swizzle. It is linear in the bits of both.
+  template <int Bits>
+  ONEDNN_OPS_INLINE static constexpr uint32_t swizzled(uint32_t line, uint32_t element) {
+    const uint32_t offset = (line * kLine + element) * Bits / 8;
+    return offset ^ (offset >> 7 & (Bits / 2 - 1)) << 4;
+  }
+
+  // The lane's pairs from `first` on, of the block at a local address.
+  template <class Expansion, int Slices>
+  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, int first, Expansion expansion,
+                                       const float (&scales)[kPairs], const float (&zero_points)[kPairs],
+                                       uint32_t (&fragments)[Slices][4]) {
+    constexpr int kBits = Expansion::kBits;
+    const uint32_t col = 16 * warp + column_of<BDenseK>(lane, 0), k = lane % 4 * 2;
+    const uint32_t start = block + (BDenseK ? swizzled<kBits>(col, k) : swizzled<kBits>(k, col));
+    uint32_t pairs[4 * Slices];
 #pragma unroll
-      for (int part = 0; part < S::kRows / kStagedRows; ++part) {
-        if (part * kStagedRows != first_row) continue;
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) place(both[consumer], i) = ptx::copy(sums[part * kEach + i]);
-      }
-      if constexpr (S::kSplitsDepth) {
-        barrier();
-#pragma unroll
-        for (int i = 0; i < kEach; ++i)
-          if (consumer == 0) place(both[0], i) += place(both[1], i);
-      }
-      const int id = (consumer - team) * kWarpGroup + 32 * warp + lane;
-      both[team].finish(params.p, tile, first_row, team * kLine, id, kTogether, barrier);
+    for (int i = first; i < first + 4 * Slices; ++i) {
+      const uint32_t place = BDenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
+      const uint32_t bits = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70));
+      pairs[i - first] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
     }
+    // wgmma's pairs lie along k.
+#pragma unroll
+    for (int i = 0; i < 4 * Slices; ++i)
+      fragments[i / 4][i % 4] = BDenseK ? pairs[i] : ptx::pick_halves(pairs[i & ~1], pairs[i | 1], i % 2);
   }
 };
 

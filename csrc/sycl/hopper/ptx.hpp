@@ -37,10 +37,6 @@ ONEDNN_OPS_INLINE T& local(uint32_t address) {
   return *static_cast<T*>(reinterpret_cast<__attribute__((opencl_local)) T*>(uint64_t{address}));
 }
 
-ONEDNN_OPS_INLINE float from_lane(float value, int lane) {
-  return __nvvm_shfl_sync_idx_f32(0xffffffff, value, lane, 31);
-}
-
 // Tells the compiler that a value is the same in every lane.
 ONEDNN_OPS_INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(0xffffffff, value, 0, 31); }
 
@@ -138,6 +134,36 @@ ONEDNN_OPS_INLINE uint32_t load_ahead(const T* address) {
   return bits;
 }
 
+// 16 bytes that are read once, or zeroes.
+ONEDNN_OPS_INLINE void stream_4(const void* address, bool wanted, uint32_t (&words)[4]) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  if (wanted)
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+}
+
+// The low halves of two words, or else the high ones.
+ONEDNN_OPS_INLINE uint32_t pick_halves(uint32_t first, uint32_t second, bool high) {
+  return __nvvm_prmt(first, second, high ? 0x7632 : 0x5410);
+}
+
+// A warp adds a 16x16 by 16x8 product. `a` and the sums are laid out as wgmma.hpp has a warp's.
+// Lane 4 g + t has column g of `b`, at the same k as in `a`.
+template <int32_t Type>
+ONEDNN_OPS_INLINE void multiply_16x8(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#define MMA(type)                                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (Type == kBFloat16)
+    MMA("bf16");
+  else
+    MMA("f16");
+#undef MMA
+}
+
 template <int Bits>
 ONEDNN_OPS_INLINE uint32_t load_local(uint32_t address) {
   uint32_t bits;
@@ -151,10 +177,23 @@ ONEDNN_OPS_INLINE uint32_t e4m3_to_halves(uint16_t pair) {
   return halves;
 }
 
-ONEDNN_OPS_INLINE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+// These two are for pairs of bfloat16.
+ONEDNN_OPS_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   return product;
+}
+ONEDNN_OPS_INLINE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
+}
+
+// (bits & mask) | others, in one instruction.
+ONEDNN_OPS_INLINE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+  return result;
 }
 
 ONEDNN_OPS_INLINE void arrive_after_copies(uint32_t barrier) {
@@ -188,6 +227,12 @@ ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
 
 ONEDNN_OPS_INLINE void store_2(uint32_t address, const float* values) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(values[0]), "f"(values[1])
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_4(uint32_t address, const float* values) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
                : "memory");
 }
 
