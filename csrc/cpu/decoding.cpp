@@ -13,10 +13,8 @@ using streaming::PackedA;
 constexpr int kDepth = lesser(streaming::kDepth, 256 * kLanes);
 // Columns far apart make long streams, which the hardware prefetches best.
 constexpr int kStreams = 4, kRowsAtOnce = 4;
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-constexpr int kBytesAhead = AHEAD;
+// They are also fetched into L2 this far ahead, which lasts while a batch's scales are widened.
+constexpr int kBytesAhead = 3072;
 
 // The zero points or the scales of a batch, as floats.
 struct BatchValues {
@@ -31,11 +29,19 @@ struct BatchValues {
   }
 
   void fill(int stream, const Blocks& blocks, const Part& columns, float absent) {
-    BlockValues values(blocks, columns, absent, streams + stream * kApart);
-    values.give_each_row_its_own(columns.rows);
+    float* const to = streams + stream * kApart;
+    const bool shared = block_height(blocks) != 1;
+    float few[kApart];
+    const BlockValues values(blocks, columns, absent, shared ? few : to);
     pitch = values.pitch();
     shift = __builtin_ctzll(lesser<int64_t>(block_width(blocks), kDepth));
-    if (block_height(blocks) != 1) return;
+    if (!blocks.values.data) return void(*to = absent);
+    if (shared) {
+      for (int i = 0; i < columns.rows; ++i)
+        for (int j = 0; j < pitch; j += kLanes)
+          store(to + i * pitch + j, load(values.of_row(i) + j));
+      return;
+    }
 
     // The next batch's values, which are a stream of their own.
     const int bytes = bits_of(blocks.values.type) / 8;
@@ -142,7 +148,7 @@ ONEDNN_OPS_INLINE void dot_products(const Steps& steps, const float* a, const Ba
     constexpr int kTurns = lesser(Cols, kCacheLine / kStepBytes);
 #pragma GCC unroll 4
     for (int j = 0; j < Cols; j += kTurns)
-      __builtin_prefetch(bytes + ahead + (j + uint64_t(k) / Steps::kStep % kTurns) * apart);
+      __builtin_prefetch(bytes + ahead + (j + uint64_t(k) / Steps::kStep % kTurns) * apart, 0, 2);
 #pragma GCC unroll 4
     for (int j = 0; j < Cols; ++j) {
       // Reading a again is better than the copies that the compiler would keep and spill.
