@@ -12,6 +12,8 @@ inline constexpr int kStep = 32;
 struct InOrder {
   static constexpr int kBits = 8, kBlock = kStep;
   static constexpr float kUnit = 1;
+  // Whether the scale costs it a multiplication for each of more than two vectors.
+  static constexpr bool kMultiplies = false;
   // Which of a vector's elements a lane gets.
   static constexpr int element_in(int lane) { return lane; }
 };
@@ -19,6 +21,7 @@ struct InOrder {
 template <class Byte, bool Scaled>
 struct IntegerDecoder : InOrder {
   static constexpr int kVecs = 1;
+  static constexpr bool kMultiplies = Scaled && kLanes < 16;
   float point, scale;
 
   ONEDNN_OPS_INLINE IntegerDecoder(float point, float scale) : point(point), scale(scale) {}
@@ -33,6 +36,7 @@ template <class Byte, bool Scaled>
 struct Float8Decoder : InOrder {
   static constexpr bool kE4M3 = std::is_same_v<Byte, Float8E4M3>;
   static constexpr int kVecs = 2;
+  static constexpr bool kMultiplies = Scaled && kLanes < 16;
   static constexpr float kUnit = kE4M3 ? 256 : 1;  // the exponents' biases differ by 8
   float scale;
 
@@ -104,9 +108,8 @@ struct E2M1Decoder : Nibbles {
 
 // Calls `body(offset, vector)` for each vector of the step at `bytes`, which starts at element
 // `first` of its row. `points` and `scales` give the value for an element.
-template <class Decoder, class Values, class Body>
-ONEDNN_OPS_INLINE void decode_step(const uint8_t* bytes, int64_t first, Values points,
-                                   Values scales, Body body) {
+template <class Decoder, class Points, class Scales, class Body>
+ONEDNN_OPS_INLINE void decode_step(const uint8_t* bytes, int64_t first, Points points, Scales scales, Body body) {
 #pragma GCC unroll 2
   for (int block = 0; block < kStep; block += Decoder::kBlock) {
     const Decoder decode(points(first + block), scales(first + block));

@@ -1,8 +1,7 @@
 #include "cpu/decoding.hpp"
 
 #include "cpu/decoders.hpp"
-#include "cpu/pair_decoders.hpp"
-#include "cpu/pairs.hpp"
+#include "cpu/lane_decoders.hpp"
 
 namespace onednn_ops::cpu::decoding {
 namespace {
@@ -94,6 +93,15 @@ struct FloatSteps {
   ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
                              const ColumnValues& points, const ColumnValues& scales,
                              Vec (&sums)[Rows]) const {
+    if constexpr (Rows == 1 && Decoder::kMultiplies) {
+      // One row's sum takes the scale in fewer multiplications than its weights would.
+      Vec unscaled = {};
+      decode_step<Decoder>(bytes, k, points.of_each_element(stream), [](int64_t) { return 1.f; },
+                           [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+                             unscaled = at ? unscaled + load(x + at) * weights : load(x) * weights;
+                           });
+      return void(sums[0] += unscaled * *scales.at(stream, k));
+    }
     decode_step<Decoder>(bytes, k, points.of_each_element(stream), scales.of_each_element(stream),
                          [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
 #pragma GCC unroll 4
@@ -104,27 +112,30 @@ struct FloatSteps {
 };
 
 template <class Decoder>
-struct PairSteps {
-  static constexpr int kBits = Decoder::kBits, kStep = Decoder::kStep, kFloatsOfA = kStep / 2;
+struct LaneSteps {
+  static constexpr int kBits = Decoder::kBits, kStep = Decoder::kStep;
+  static constexpr int kFloatsOfA = Decoder::kVecs * kLanes;
   static constexpr float kUnit = 1;
-  Decoder decode;
+  Decoder decoder;
 
   template <int Rows>
   ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
                              const ColumnValues& points, const ColumnValues& scales,
                              Vec (&sums)[Rows]) const {
-    Words weights[Decoder::kVecs];
-    decode(load_once(bytes), Bytes(points.of_each_lane(stream, k)), weights);
+    Vec unscaled[Rows];
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) unscaled[i] = Decoder::kScaled ? Vec{} : sums[i];
+    decoder.decode(load_once(bytes), Bytes(points.of_each_lane(stream, k)),
+                   [&](int j, auto weights) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma GCC unroll 4
+                     for (int i = 0; i < Rows; ++i)
+                       unscaled[i] = Decoder::multiply_add(
+                           unscaled[i], load(x + i * PackedA::kPitch + j * kLanes), weights);
+                   });
     const Vec scale = scales.of_each_lane(stream, k);
 #pragma GCC unroll 4
-    for (int i = 0; i < Rows; ++i) {
-      Vec sum = Decoder::kScaled ? Vec{} : sums[i];
-#pragma GCC unroll 4
-      for (int j = 0; j < Decoder::kVecs; ++j)
-        sum =
-            add_bfloat16_pairs(sum, Words(load(x + i * PackedA::kPitch + j * kLanes)), weights[j]);
-      sums[i] = Decoder::kScaled ? sums[i] + sum * scale : sum;
-    }
+    for (int i = 0; i < Rows; ++i)
+      sums[i] = Decoder::kScaled ? sums[i] + unscaled[i] * scale : unscaled[i];
   }
 };
 
@@ -205,9 +216,9 @@ struct Kernels {
   }
 };
 
-// The rows of `b` are the product's columns. Without `pairs`, or where they cannot take the zero
+// The rows of `b` are the product's columns. Without `lanes`, or where they cannot take the zero
 // points, `floats` do the work.
-void add_columns(const Kernels& floats, const Kernels* pairs, int rows, const Part& b,
+void add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Part& b,
                  bool integers, Sums sums) {
   const Scaling& scaling = b.scaling;
   const int bits = bits_of(b.matrix.type);
@@ -224,13 +235,13 @@ void add_columns(const Kernels& floats, const Kernels* pairs, int rows, const Pa
     batch.bytes = b.bytes(col), batch.cols = cols, batch.stream_bytes = apart * batch.column_bytes;
     fill(batch.scales, scaling.scale, 1);
     fill(batch.points, scaling.zero_point, 0);
-    for (int j = 0; pairs && j < kStreams; ++j)
-      if (!UInt4Pairs::prepare_points(batch.points.streams + j * BatchValues::kApart,
+    for (int j = 0; lanes && j < kStreams; ++j)
+      if (!points_to_bytes(batch.points.streams + j * BatchValues::kApart,
                                       cols * batch.points.pitch)) {
-        pairs = nullptr;
+        lanes = nullptr;
         fill(batch.points, scaling.zero_point, 0);
       }
-    const Kernels& kernels = pairs ? *pairs : floats;
+    const Kernels& kernels = lanes ? *lanes : floats;
     for (int row = 0, left = ceil_div(rows, kRowsAtOnce); left > 0; --left) {
       const int height = (rows - row) / left;
       kernels.of_height[height - 1](kernels.a.at(row, 0), batch, {sums.at(row, col), sums.pitch},
@@ -266,26 +277,20 @@ Kernels prepare_floats(const Part& b, PackedA a, int rows) {
   return kernels;
 }
 
-// Pairs packed floats for the part's pair decoder. Returns how many of a row's it could, exactly.
-int prepare_pairs(const Part& b, PackedA a, int rows, PackedA to, Kernels& kernels) {
+// Packs floats again, for the part's lane decoder. Returns for how many of a row's that is exact.
+int prepare_lanes(const Product& p, const Part& b, PackedA a, int rows, PackedA to, Kernels& kernels) {
   int depth = 0;
-  if constexpr (kLanes == 16) {
-    with_pair_decoder(b, [&](auto* decoder) {
-      using Decoder = std::remove_pointer_t<decltype(decoder)>;
-      const int steps = b.cols / Decoder::kStep;
-      BFloat16Pairs::Pairing check;
-      for (int row = 0; row < rows; ++row)
-        for (int step = 0; step < steps; ++step) {
-          const float* const from = a.at(row, step * Decoder::kStep);
-          for (int at = 0; at < Decoder::kStep; at += 2 * kLanes)
-            check(load(from + at), load(from + at + kLanes));
-          Decoder::put_in_order(from,
-                                reinterpret_cast<uint16_t*>(to.at(row, step * Decoder::kStep / 2)));
-        }
-      if (check.exact()) depth = steps * Decoder::kStep;
-      kernels = Kernels::of<PairSteps<Decoder>>(to);
-    });
-  }
+  with_lane_decoder(p, b, [&](auto* decoder) {
+    using Decoder = std::remove_pointer_t<decltype(decoder)>;
+    using Steps = LaneSteps<Decoder>;
+    const int steps = b.cols / Steps::kStep;
+    for (int row = 0; row < rows; ++row)
+      for (int step = 0; step < steps; ++step)
+        if (!Decoder::pack_a(a.at(row, step * Steps::kStep), to.at(row, step * Steps::kFloatsOfA)))
+          return;
+    depth = steps * Steps::kStep;
+    kernels = Kernels::of<Steps>(to);
+  });
   return depth;
 }
 
@@ -298,22 +303,21 @@ bool suits(const Product& p, const CpuTile& tile) {
 }
 
 void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
-  const PackedA a{scratch.a}, a_pairs{scratch.pairs};
+  const PackedA a{scratch.a}, a_lanes{scratch.lanes};
   const Sums sums = Sums::zeroed(sums_data, tile);
   const bool integers = p.arithmetic == kInt32;
-  const bool may_pair = bfloat16_pairs_pay() && BFloat16Pairs::may_hold(p.a.type, p.a_scaling);
   for (int64_t k = 0; k < tile.depth; k += kDepth) {
     const int depth = lesser<int64_t>(kDepth, tile.depth - k);
     const Part b = Part::of_b(p, tile, k, depth).transposed();
     pack_values(Part::of_a(p, tile, k, depth), a);
-    Kernels pairs;
-    const int paired = may_pair ? prepare_pairs(b, a, tile.rows, a_pairs, pairs) : 0;
+    Kernels lanes;
+    const int in_lanes = prepare_lanes(p, b, a, tile.rows, a_lanes, lanes);
     Kernels floats = prepare_floats(b, a, tile.rows);
-    if (paired)
-      add_columns(floats, &pairs, tile.rows, b.piece(0, 0, b.rows, paired), integers, sums);
-    floats.a = {a.at(0, paired)};
-    if (paired < depth)
-      add_columns(floats, nullptr, tile.rows, b.piece(0, paired, b.rows, depth), integers, sums);
+    if (in_lanes)
+      add_columns(floats, &lanes, tile.rows, b.piece(0, 0, b.rows, in_lanes), integers, sums);
+    floats.a = {a.at(0, in_lanes)};
+    if (in_lanes < depth)
+      add_columns(floats, nullptr, tile.rows, b.piece(0, in_lanes, b.rows, depth), integers, sums);
   }
   finish(p, tile, 0, 0, tile.rows, tile.cols, sums);
 }

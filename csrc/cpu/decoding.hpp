@@ -9,7 +9,7 @@ namespace onednn_ops::cpu::decoding {
 inline constexpr int kMostRows = 24;
 
 struct Scratch : streaming::Scratch {
-  alignas(kCacheLine) float pairs[streaming::PackedA::kPanelFloats];
+  alignas(kCacheLine) float lanes[streaming::PackedA::kPanelFloats];
 };
 
 bool suits(const Product& p, const CpuTile& tile);

@@ -2,7 +2,7 @@
 // twice the work. Both operands pair each k with k + kLanes, which takes no shuffle.
 #pragma once
 #include "cpu/expand.hpp"
-#include "cpu/pair_simd.hpp"
+#include "cpu/lane_simd.hpp"
 
 namespace onednn_ops::cpu {
 

@@ -1,4 +1,4 @@
-// The operations for multiplying pairs of bfloat16, which only the 16-lane code does.
+// The operations for pairs of bfloat16, and for the decoders that keep elements in their lanes.
 #pragma once
 #include "cpu/narrow_simd.hpp"
 
@@ -7,8 +7,6 @@ namespace onednn_ops::cpu {
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 // add_bfloat16_pairs  adds both halves' products to each sum, and takes subnormals for zero
-// load_once           a vector, which the compiler would read again for each use
-// look_up_few         table[index] in each lane, for a table of kLanes / 2 in memory
 // look_up_halves      table[index % (2 * kLanes)] in each half
 // look_up_bytes       table[index % (8 * kLanes)] in each byte
 // zip_bytes           halves of `low` and `high`, from the first or second 8 of each 16 bytes
@@ -32,14 +30,6 @@ ONEDNN_OPS_INLINE Bytes look_up_bytes(const Bytes (&table)[2], Bytes index) {
   return index;
 }
 
-ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) {
-  Bytes bytes = Bytes(load_bits(from));
-  asm("" : "+v"(bytes));
-  return bytes;
-}
-ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
-  return look_up(_mm512_castps256_ps512(_mm256_loadu_ps(table)), index);
-}
 ONEDNN_OPS_INLINE Words look_up_halves(Halves table, Halves index) {
   return Words(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));
 }
@@ -62,10 +52,6 @@ inline bool bfloat16_pairs_pay() { return kLanes == 16; }
     index[i] = table[index[i] / (4 * kLanes) % 2][index[i] % (4 * kLanes)];
   return index;
 }
-ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) { return Bytes(load_bits(from)); }
-[[gnu::noinline]] inline Vec look_up_few(const float* table, Words index) {
-  return each_lane<Vec>([&](int i) { return table[index[i]]; });
-}
 [[gnu::noinline]] inline Words look_up_halves(Halves table, Halves index) {
   for (int i = 0; i < 2 * kLanes; ++i) index[i] = table[index[i] % (2 * kLanes)];
   return Words(index);
@@ -77,6 +63,46 @@ ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) { return Bytes(load_bits(
   to[0] = Words(zipped[0]), to[1] = Words(zipped[1]);
 }
 [[gnu::noinline]] inline Bytes magnitudes(Bytes values) { return values < 128 ? values : -values; }
+
+#endif
+
+// load_once      a vector, which the compiler would read again for each use
+// look_up_few    table[index] in each lane, for a table of kLanes / 2 in memory
+// look_up_near   in each byte, byte `index` of the same 16, or zero for an index of 128
+
+#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16 || defined(__AVX2__) && ONEDNN_OPS_LANES == 8
+
+ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) {
+  Bytes bytes = Bytes(load_bits(from));
+  asm("" : "+v"(bytes));
+  return bytes;
+}
+#if ONEDNN_OPS_LANES == 16
+ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
+  return look_up(_mm512_castps256_ps512(_mm256_loadu_ps(table)), index);
+}
+ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
+#else
+ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
+  return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)table), __m256i(index));
+}
+ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
+#endif
+
+#else
+
+ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) { return Bytes(load_bits(from)); }
+[[gnu::noinline]] inline Vec look_up_few(const float* table, Words index) {
+  return each_lane<Vec>([&](int i) { return table[index[i]]; });
+}
+[[gnu::noinline]] inline Bytes look_up_near(Bytes table, Bytes index) {
+  for (int i = 0; i < 4 * kLanes; ++i) index[i] = index[i] < 16 ? table[i / 16 * 16 + index[i]] : 0;
+  return index;
+}
 
 #endif
 

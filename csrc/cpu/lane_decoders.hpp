@@ -1,0 +1,190 @@
+// Expands a whole vector of dense 8-bit or 4-bit elements exactly, without its scales: to pairs of
+// bfloat16 on 16 lanes, and to floats on 8. A lane's elements are neighbours, so their block's scale
+// can be applied to their sum. That takes fewer instructions than decoders.hpp, but not every a.
+//
+//   decode(codes, points, body)   calls body(i, weights) for each of kVecs vectors
+//   multiply_add(sums, x, weights)
+//   pack_a(from, to)              puts a step's floats in that order; false if it would change a sum
+#pragma once
+#include "cpu/pairs.hpp"
+
+namespace onednn_ops::cpu {
+
+// Repeats each zero point of 4-bit codes in the four bytes of its float, and overwrites up to a
+// vector more. False if one is outside the codes' range.
+inline bool points_to_bytes(float* points, int count) {
+  Words all = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const Ints index = each_lane<Ints>([](int lane) { return lane; }) + i;
+    const Words point = Words(to_integers(index < count ? load(points + i) : Vec{}));
+    all |= point;
+    store(points + i, Vec(point * 0x01010101));
+  }
+  return !any(all >> 4);
+}
+
+// The low (0) or high nibbles of all bytes.
+ONEDNN_OPS_INLINE Bytes nibbles(Bytes codes, int high) {
+  return Bytes(Halves(codes) >> 4 * high) & 15;
+}
+
+// Each code becomes a signed byte, and then the top byte of an integer. a is made smaller to match.
+template <bool Integers>
+class NibbleFloats {
+ public:
+  static constexpr bool kScaled = true;
+  static constexpr int kBits = 4, kVecs = 8, kStep = kLanes * kVecs;
+
+  NibbleFloats() {
+    for (int i = 0; i < 4 * kLanes; ++i) twice_e2m1_[i] = int8_t(2 * widen_e2m1(i));
+  }
+
+  static bool pack_a(const float* __restrict from, float* __restrict to) {
+    constexpr float kUnit = Integers ? 0x1p-24f : 0x1p-25f;
+    int underflows = 0;
+    for (int lane = 0; lane < kLanes; ++lane)
+      for (int i = 0; i < kVecs; ++i) {
+        const float x = from[lane * kVecs + i];
+        to[i * kLanes + lane] = x * kUnit;
+        underflows |= (x != 0) & (__builtin_fabsf(x) < 0x1p-100f);
+      }
+    return !underflows;
+  }
+
+  template <class Body>
+  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes points, Body body) const {
+#pragma GCC unroll 2
+    for (int high = 0; high < 2; ++high) {
+      const Bytes bytes = Integers ? nibbles(codes, high) - points
+                                   : look_up_near(twice_e2m1_, nibbles(codes, high));
+      const auto top = [&](uint32_t byte) ONEDNN_OPS_INLINE_LAMBDA {
+        const auto index = [=](uint32_t lane) { return (lane % 4 * 4 + byte) << 24 | 0x808080; };
+        return Words(look_up_near(bytes, Bytes(each_lane<Words>(index))));
+      };
+      body(high, to_floats(Ints(Words(bytes) << 24)));
+      body(high + 2, to_floats(Ints(top(1))));
+      body(high + 4, to_floats(Ints(top(2))));
+      body(high + 6, to_floats(Ints(Words(bytes) & 0xff000000)));
+    }
+  }
+
+  ONEDNN_OPS_INLINE static Vec multiply_add(Vec sums, Vec x, Vec weights) {
+    return sums + x * weights;
+  }
+
+ private:
+  Bytes twice_e2m1_ = {};
+};
+
+template <int Bits, bool Scaled>
+struct PairDecoder {
+  static constexpr bool kScaled = Scaled;
+  static constexpr int kBits = Bits, kVecs = 16 / Bits, kStep = 2 * kLanes * kVecs;
+
+  static bool pack_a(const float* __restrict from, float* __restrict to) {
+    constexpr int kTogether = Bits == 4 ? 1 : 8;
+    uint16_t* const halves = reinterpret_cast<uint16_t*>(to);
+    for (int half = 0; half < 2 * kLanes; half += kTogether)
+      for (int vector = 0; vector < kVecs; ++vector)
+        for (int i = 0; i < kTogether; ++i)
+          halves[vector * 2 * kLanes + half + i] = top_bits(from[half * kVecs + vector * kTogether + i]);
+    BFloat16Pairs::Pairing check;
+    for (int at = 0; at < kStep; at += 2 * kLanes) check(load(from + at), load(from + at + kLanes));
+    return check.exact();
+  }
+
+  ONEDNN_OPS_INLINE static Vec multiply_add(Vec sums, Vec x, Words weights) {
+    return add_bfloat16_pairs(sums, Words(x), weights);
+  }
+
+ protected:
+  static uint16_t top_bits(float value) { return bit_cast<uint32_t>(value) >> 16; }
+};
+
+// Two tables give the low and the high byte of each magnitude.
+template <class Byte, bool Scaled>
+class BytePairs : public PairDecoder<8, Scaled> {
+ public:
+  BytePairs() {
+    for (int i = 0; i < 8 * kLanes; ++i) {
+      const uint16_t bits = this->top_bits(widen(bit_cast<Byte>(uint8_t(i))));
+      low_[i / (4 * kLanes)][i % (4 * kLanes)] = bits;
+      high_[i / (4 * kLanes)][i % (4 * kLanes)] = bits >> 8;
+    }
+    // The magnitude of -128 wraps to index 0. Zero itself is masked.
+    if (kInteger) high_[0][0] = this->top_bits(128) >> 8;
+  }
+
+  template <class Body>
+  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes, Body body) const {
+    Words to[2];
+    const Bytes index = kInteger ? magnitudes(codes) : codes;
+    const Bytes high = look_up_bytes(high_, index) | (codes & 0x80);
+    zip_bytes(look_up_bytes(low_, index), kInteger ? (codes == 0 ? Bytes{} : high) : high, to);
+    body(0, to[0]), body(1, to[1]);
+  }
+
+ private:
+  static constexpr bool kInteger = std::is_integral_v<Byte>;
+  Bytes low_[2] = {}, high_[2] = {};
+};
+
+class E2M1Pairs : public PairDecoder<4, true> {
+ public:
+  E2M1Pairs() {
+    for (int i = 0; i < 2 * kLanes; ++i) table_[i] = top_bits(widen_e2m1(i));
+  }
+
+  template <class Body>
+  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes, Body body) const {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) body(i, look_up_halves(table_, Halves(codes) >> 4 * i));
+  }
+
+ private:
+  Halves table_ = {};
+};
+
+// The index is code - zero point, in five bits.
+class UInt4Pairs : public PairDecoder<4, true> {
+ public:
+  UInt4Pairs() {
+    for (int i = 0; i < 2 * kLanes; ++i) table_[i] = top_bits(i < 16 ? i : i - 32);
+  }
+
+  template <class Body>
+  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes points, Body body) const {
+#pragma GCC unroll 2
+    for (int high = 0; high < 2; ++high) {
+      const Halves index = Halves(nibbles(codes, high) - points);
+      body(high, look_up_halves(table_, index));
+      body(high + 2, look_up_halves(table_, index >> 8));
+    }
+  }
+
+ private:
+  Halves table_ = {};
+};
+
+// Calls `body` with a null pointer to the lane decoder for a part of b that a decoder scales, if
+// there is one.
+template <class Body>
+ONEDNN_OPS_INLINE void with_lane_decoder(const Product& p, const Part& b, Body body) {
+  const int32_t type = b.matrix.type;
+  if constexpr (kLanes == 8) {
+    if (type == kUInt4) body((NibbleFloats<true>*)nullptr);
+    if (type == kFloat4E2M1) body((NibbleFloats<false>*)nullptr);
+  } else if constexpr (kLanes == 16) {
+    if (!bfloat16_pairs_pay() || !BFloat16Pairs::may_hold(p.a.type, p.a_scaling)) return;
+    if (type == kUInt4) return body((UInt4Pairs*)nullptr);
+    if (b.scaling.zero_point.values.data) return;
+    const bool scaled = b.scaling.scale.values.data;
+    if (type == kFloat4E2M1) body((E2M1Pairs*)nullptr);
+    if (type == kFloat8E5M2) body((BytePairs<Float8E5M2, true>*)nullptr);
+    if (type == kFloat8E4M3 && scaled) body((BytePairs<Float8E4M3, true>*)nullptr);
+    if (type == kFloat8E4M3 && !scaled) body((BytePairs<Float8E4M3, false>*)nullptr);
+    if (type == kInt8 && !scaled) body((BytePairs<int8_t, false>*)nullptr);
+  }
+}
+
+}  // namespace onednn_ops::cpu
