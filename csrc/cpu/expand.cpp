@@ -157,16 +157,6 @@ BlockValues::BlockValues(const Blocks& blocks, const Part& part, float absent, f
     widen_runs(values, offset, rows, pitch_, to, pitch_);
 }
 
-void BlockValues::give_each_row_its_own(int rows) {
-  // No row's values lie after its own place.
-  if (height_ != 1)
-    for (int i = rows - 1; i > 0; --i) {
-      const float* const from = of_row(i);
-      for (int j = 0; j < pitch_; ++j) values_[i * pitch_ + j] = from[j];
-    }
-  height_ = 1, rows_before_ = 0;
-}
-
 void expand(const Part& piece, float* to, int pitch) {
   if (piece.picked) {
     for (int i = 0; i < piece.rows; ++i) {
