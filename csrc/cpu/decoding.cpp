@@ -1,0 +1,325 @@
+#include "cpu/decoding.hpp"
+
+#include "cpu/decoders.hpp"
+#include "cpu/lane_decoders.hpp"
+
+namespace onednn_ops::cpu::decoding {
+namespace {
+
+using streaming::PackedA;
+
+// float32 holds a sum of 256 products of 8-bit integers exactly, and no lane gets more.
+constexpr int kDepth = lesser(streaming::kDepth, 256 * kLanes);
+// Columns far apart make long streams, which the hardware prefetches best.
+constexpr int kStreams = 4, kRowsAtOnce = 4;
+// They are also fetched into L2 this far ahead, which lasts while a batch's scales are widened.
+constexpr int kBytesAhead = 3072;
+
+// The zero points or the scales of a batch, as floats.
+struct BatchValues {
+  static constexpr int kMost = 512, kApart = kMost + kLanes;
+  static_assert(kMost >= kDepth / (kStep / 2));
+  alignas(kCacheLine) float streams[kStreams * kApart];
+  int pitch, shift;
+
+  // The most columns for which there is room.
+  static int room(const Blocks& blocks, int depth) {
+    return kMost / ceil_div<int64_t>(depth, block_width(blocks));
+  }
+
+  void fill(int stream, const Blocks& blocks, const Part& columns, float absent) {
+    float* const to = streams + stream * kApart;
+    const bool shared = block_height(blocks) != 1;
+    float few[kApart];
+    const BlockValues values(blocks, columns, absent, shared ? few : to);
+    pitch = values.pitch();
+    shift = __builtin_ctzll(lesser<int64_t>(block_width(blocks), kDepth));
+    if (!blocks.values.data) return void(*to = absent);
+    if (shared) {
+      for (int i = 0; i < columns.rows; ++i)
+        for (int j = 0; j < pitch; j += kLanes)
+          store(to + i * pitch + j, load(values.of_row(i) + j));
+      return;
+    }
+
+    // The next batch's values, which are a stream of their own.
+    const int bytes = bits_of(blocks.values.type) / 8;
+    const char* const next =
+        static_cast<const char*>(blocks.values.data) +
+        offset_of(blocks, columns.group, columns.row + columns.rows, columns.col) * bytes;
+    for (int at = 0; at < columns.rows * pitch * bytes; at += kCacheLine)
+      __builtin_prefetch(next + at, 0, 2);
+  }
+};
+
+// Those of one column of each stream.
+struct ColumnValues {
+  const float* first;
+  int shift;
+  Words block_of_lane;
+
+  ONEDNN_OPS_INLINE ColumnValues(const BatchValues& values, int stream, int col, int step)
+      : first(values.streams + stream * BatchValues::kApart + col * values.pitch),
+        shift(values.shift),
+        block_of_lane(each_lane<Words>([](uint32_t i) { return i; }) * (step / kLanes) >> shift) {}
+
+  ONEDNN_OPS_INLINE const float* at(int stream, int64_t k) const {
+    return first + (k >> shift) + stream * BatchValues::kApart;
+  }
+  ONEDNN_OPS_INLINE auto of_each_element(int stream) const {
+    return [this, stream](int64_t k) ONEDNN_OPS_INLINE_LAMBDA { return *at(stream, k); };
+  }
+  ONEDNN_OPS_INLINE Vec of_each_lane(int stream, int64_t k) const {
+    return look_up_few(at(stream, k), block_of_lane);
+  }
+};
+
+// Some neighbouring columns from each stream.
+struct Batch {
+  BatchValues points, scales;
+  const uint8_t* bytes;
+  int64_t column_bytes, stream_bytes, bytes_ahead;
+  int cols, depth;
+  bool integers;
+};
+
+// Adds one step of a column's products with each row. `x` is a's first row, from the step on.
+template <class Decoder>
+struct FloatSteps {
+  static constexpr int kBits = Decoder::kBits, kStep = cpu::kStep, kFloatsOfA = kStep;
+  static constexpr float kUnit = Decoder::kUnit;
+
+  template <int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
+                             const ColumnValues& points, const ColumnValues& scales,
+                             Vec (&sums)[Rows]) const {
+    if constexpr (Rows == 1 && Decoder::kMultiplies) {
+      // One row's sum takes the scale in fewer multiplications than its weights would.
+      Vec unscaled = {};
+      decode_step<Decoder>(bytes, k, points.of_each_element(stream), [](int64_t) { return 1.f; },
+                           [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+                             unscaled = at ? unscaled + load(x + at) * weights : load(x) * weights;
+                           });
+      return void(sums[0] += unscaled * *scales.at(stream, k));
+    }
+    decode_step<Decoder>(bytes, k, points.of_each_element(stream), scales.of_each_element(stream),
+                         [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma GCC unroll 4
+                           for (int i = 0; i < Rows; ++i)
+                             sums[i] += load(x + i * PackedA::kPitch + at) * weights;
+                         });
+  }
+};
+
+template <class Decoder>
+struct LaneSteps {
+  static constexpr int kBits = Decoder::kBits, kStep = Decoder::kStep;
+  static constexpr int kFloatsOfA = Decoder::kVecs * kLanes;
+  static constexpr float kUnit = 1;
+  Decoder decoder;
+
+  template <int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
+                             const ColumnValues& points, const ColumnValues& scales,
+                             Vec (&sums)[Rows]) const {
+    Vec unscaled[Rows];
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) unscaled[i] = Decoder::kScaled ? Vec{} : sums[i];
+    decoder.decode(load_once(bytes), Bytes(points.of_each_lane(stream, k)),
+                   [&](int j, auto weights) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma GCC unroll 4
+                     for (int i = 0; i < Rows; ++i)
+                       unscaled[i] = Decoder::multiply_add(
+                           unscaled[i], load(x + i * PackedA::kPitch + j * kLanes), weights);
+                   });
+    const Vec scale = scales.of_each_lane(stream, k);
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i)
+      sums[i] = Decoder::kScaled ? sums[i] + unscaled[i] * scale : unscaled[i];
+  }
+};
+
+// Gives the dot products of each row with a column of `Cols` streams, as vectors whose lanes are
+// still to be added.
+template <int Cols, class Steps, int Rows>
+ONEDNN_OPS_INLINE void dot_products(const Steps& steps, const float* a, const Batch& batch, int col,
+                                    int first_stream, Vec (&sums)[Rows][kStreams]) {
+  constexpr int kStepBytes = Steps::kStep * Steps::kBits / 8;
+  const ColumnValues points(batch.points, first_stream, col, Steps::kStep);
+  const ColumnValues scales(batch.scales, first_stream, col, Steps::kStep);
+  const int64_t apart = batch.stream_bytes, ahead = batch.bytes_ahead, depth = batch.depth;
+  const uint8_t* bytes = batch.bytes + col * batch.column_bytes + first_stream * apart;
+  Vec acc[Cols][Rows];
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * Cols; ++i) acc[i / Rows][i % Rows] = Vec{};
+
+#pragma GCC unroll 1
+  for (int64_t k = 0; k < depth; k += Steps::kStep, bytes += kStepBytes, a += Steps::kFloatsOfA) {
+    // Where a cache line lasts several steps, the streams take turns.
+    constexpr int kTurns = lesser(Cols, kCacheLine / kStepBytes);
+#pragma GCC unroll 4
+    for (int j = 0; j < Cols; j += kTurns)
+      __builtin_prefetch(bytes + ahead + (j + uint64_t(k) / Steps::kStep % kTurns) * apart, 0, 2);
+#pragma GCC unroll 4
+    for (int j = 0; j < Cols; ++j) {
+      // Reading a again is better than the copies that the compiler would keep and spill.
+      if (Rows * Steps::kFloatsOfA / kLanes > kRegisters / 4) asm volatile("" : "+r"(a));
+      steps.add(a, bytes + j * apart, j, k, points, scales, acc[j]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * Cols; ++i)
+    sums[i % Rows][first_stream + i / Rows] = acc[i / Rows][i % Rows] * Steps::kUnit;
+}
+
+// Adds to the sums of a batch. Those of its streams are `apart` from each other.
+template <class Steps, int Rows>
+void add_batch(const float* a, const Batch& batch, Sums sums, int apart) {
+  constexpr int kCols = Rows * kStreams <= kRegisters / 2 ? kStreams : kStreams / 2;
+  static const Steps tables{};
+  const Steps steps = tables;
+  for (int col = 0; col < batch.cols; ++col) {
+    Vec lanes[Rows][kStreams];
+#pragma GCC unroll 1
+    for (int first = 0; first < kStreams; first += kCols)
+      dot_products<kCols>(steps, a, batch, col, first, lanes);
+
+    const auto add = [&](auto type, Vec(&row)[kStreams], float* to) ONEDNN_OPS_INLINE_LAMBDA {
+      using T = decltype(type);
+      T totals[kStreams] = {};
+      add_lane_sums(row, totals);
+#pragma GCC unroll 4
+      for (int j = 0; j < kStreams; ++j) reinterpret_cast<T*>(to)[j * apart] += totals[j];
+    };
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) {
+      if (!batch.integers) {
+        add(float{}, lanes[i], sums.at(i, col));
+        continue;
+      }
+#pragma GCC unroll 4
+      for (Vec& vector : lanes[i]) vector = Vec(to_integers(vector));
+      add(uint32_t{}, lanes[i], sums.at(i, col));
+    }
+  }
+}
+
+// The packed rows of a, and what multiplies each number of them.
+struct Kernels {
+  decltype(&add_batch<FloatSteps<UInt4Decoder>, 1>) of_height[kRowsAtOnce];
+  PackedA a;
+
+  template <class Steps>
+  static Kernels of(PackedA a) {
+    return {{add_batch<Steps, 1>, add_batch<Steps, 2>, add_batch<Steps, 3>, add_batch<Steps, 4>},
+            a};
+  }
+};
+
+// The rows of `b` are the product's columns. Without `lanes`, or where they cannot take the zero
+// points, `floats` do the work.
+void add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Part& b,
+                 bool integers, Sums sums) {
+  const Scaling& scaling = b.scaling;
+  const int bits = bits_of(b.matrix.type);
+  Batch batch;
+  batch.depth = b.cols, batch.integers = integers;
+  batch.column_bytes = b.matrix.row_stride * bits / 8;
+  batch.bytes_ahead = ceil_div(kBytesAhead, b.cols * bits / 8) * batch.column_bytes;
+
+  const auto add = [&](int col, int cols, int apart, int sums_apart) {
+    const auto fill = [&](BatchValues& values, const Blocks& blocks, float absent) {
+      for (int j = 0; j < kStreams; ++j)
+        values.fill(j, blocks, b.piece(col + j * apart, 0, cols, b.cols), absent);
+    };
+    batch.bytes = b.bytes(col), batch.cols = cols, batch.stream_bytes = apart * batch.column_bytes;
+    fill(batch.scales, scaling.scale, 1);
+    fill(batch.points, scaling.zero_point, 0);
+    for (int j = 0; lanes && j < kStreams; ++j)
+      if (!points_to_bytes(batch.points.streams + j * BatchValues::kApart,
+                                      cols * batch.points.pitch)) {
+        lanes = nullptr;
+        fill(batch.points, scaling.zero_point, 0);
+      }
+    const Kernels& kernels = lanes ? *lanes : floats;
+    for (int row = 0, left = ceil_div(rows, kRowsAtOnce); left > 0; --left) {
+      const int height = (rows - row) / left;
+      kernels.of_height[height - 1](kernels.a.at(row, 0), batch, {sums.at(row, col), sums.pitch},
+                                    sums_apart);
+      row += height;
+    }
+  };
+  // With more rows, a batch is read again, and must stay in the cache.
+  const int most = lesser(lesser(BatchValues::room(scaling.scale, b.cols), 32),
+                          BatchValues::room(scaling.zero_point, b.cols));
+  const int apart = b.rows / kStreams, left_over = b.rows % kStreams;
+  for (int col = 0; col < apart; col += most) add(col, lesser(most, apart - col), apart, apart);
+  // Every stream reads these, and the sums of all but the first fall in the row's padding.
+  if (left_over) add(b.rows - left_over, left_over, 0, left_over);
+}
+
+template <class Decoder>
+struct AsDecoded {
+  static constexpr int of(int lane) { return Decoder::element_in(lane); }
+};
+
+// Puts packed floats in the order of the part's decoder.
+Kernels prepare_floats(const Part& b, PackedA a, int rows) {
+  Kernels kernels;
+  with_decoder(b, [&](auto* decoder) {
+    using Decoder = std::remove_pointer_t<decltype(decoder)>;
+    if constexpr (Decoder::element_in(1) != 1)
+      for (int row = 0; row < rows; ++row)
+        for (int at = 0; at < b.cols; at += kLanes)
+          store(a.at(row, at), permute<AsDecoded<Decoder>>(load(a.at(row, at))));
+    kernels = Kernels::of<FloatSteps<Decoder>>(a);
+  });
+  return kernels;
+}
+
+// Packs floats again, for the part's lane decoder. Returns for how many of a row's that is exact.
+int prepare_lanes(const Product& p, const Part& b, PackedA a, int rows, PackedA to, Kernels& kernels) {
+  int depth = 0;
+  with_lane_decoder(p, b, [&](auto* decoder) {
+    using Decoder = std::remove_pointer_t<decltype(decoder)>;
+    using Steps = LaneSteps<Decoder>;
+    const int steps = b.cols / Steps::kStep;
+    for (int row = 0; row < rows; ++row)
+      for (int step = 0; step < steps; ++step)
+        if (!Decoder::pack_a(a.at(row, step * Steps::kStep), to.at(row, step * Steps::kFloatsOfA)))
+          return;
+    depth = steps * Steps::kStep;
+    kernels = Kernels::of<Steps>(to);
+  });
+  return depth;
+}
+
+}  // namespace
+
+bool suits(const Product& p, const CpuTile& tile) {
+  if (!p.low_precision || tile.rows > kMostRows || tile.k != 0 || tile.depth % kStep) return false;
+  const Part columns = Part::of_b(p, tile, 0, kStep).transposed();
+  return has_decoder(columns) && decoder_scales(columns);
+}
+
+void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
+  const PackedA a{scratch.a}, a_lanes{scratch.lanes};
+  const Sums sums = Sums::zeroed(sums_data, tile);
+  const bool integers = p.arithmetic == kInt32;
+  for (int64_t k = 0; k < tile.depth; k += kDepth) {
+    const int depth = lesser<int64_t>(kDepth, tile.depth - k);
+    const Part b = Part::of_b(p, tile, k, depth).transposed();
+    pack_values(Part::of_a(p, tile, k, depth), a);
+    Kernels lanes;
+    const int in_lanes = prepare_lanes(p, b, a, tile.rows, a_lanes, lanes);
+    Kernels floats = prepare_floats(b, a, tile.rows);
+    if (in_lanes)
+      add_columns(floats, &lanes, tile.rows, b.piece(0, 0, b.rows, in_lanes), integers, sums);
+    floats.a = {a.at(0, in_lanes)};
+    if (in_lanes < depth)
+      add_columns(floats, nullptr, tile.rows, b.piece(0, in_lanes, b.rows, depth), integers, sums);
+  }
+  finish(p, tile, 0, 0, tile.rows, tile.cols, sums);
+}
+
+}  // namespace onednn_ops::cpu::decoding
