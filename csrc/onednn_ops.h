@@ -127,8 +127,9 @@ typedef struct {
  *
  * Only a `low_precision` product has types other than the three floats, or any field after that
  * one. Its sums are multiplied by each of `sum_scales`, and its result is divided by `out_scale`
- * before `out_zero_point` is added. All broadcast, and only kColumnScale may change along a row. With an `out_format`,
- * `out` gets the elements, and `out_scales` a byte for each block of a row. */
+ * before `out_zero_point` is added. All broadcast, and only kColumnScale may change along a row.
+ * With an `out_format`, `out` gets the elements, and `out_scales` a byte for each block of a row.
+ */
 typedef struct {
   OnednnOpsMatrix a, b, bias, residual, out, pre_activation;
   OnednnOpsGroups groups;

@@ -101,7 +101,9 @@ def assert_same_qtensor(got, want):
 
 def assert_its_engine_ran(target):
     own = "torch" if target.backend == "reference" else target.engine
-    assert {name.split(":")[0] for name in target.ran} == {own}
+    # A call that has no product, such as a bias's gradient, names no shape.
+    products = [name for name in target.ran if ":" in name or target.backend != "sycl"]
+    assert {name.split(":")[0] for name in products} == {own}
 
 
 @st.composite

@@ -102,7 +102,8 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
       for (int i = 0; i < N; ++i) sums[i] *= linear_factor(p.gate, linear[i]);
     }
   }
-  combine_one(p.out_scale, [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum / term; });
+  combine_one(p.out_scale,
+              [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum / term; });
   combine_one(p.out_zero_point, add(1));
   if (!paired) return Types::store(p, offset_in(p.out), count, sums, kDown ? p.out.row_stride : 1);
   float results[N / 2];

@@ -1,7 +1,8 @@
 // What a low-precision product adds to the epilogue: scales, narrow types, and `out_format`.
 //
 // An engine hands each run along a row to finish_run<Along::kRow, LowPrecision>. With an out_format
-// that leaves the results in the run, and the engine then calls store_formatted for each 32 columns.
+// that leaves the results in the run, and the engine then calls store_formatted for each 32
+// columns.
 #pragma once
 #include "common/epilogue.hpp"
 #include "common/recipes.hpp"
@@ -52,7 +53,8 @@ ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, in
   const auto scale = recipe.scale(range);
   const auto encode = recipe.encoder(scale);
   const Index out_row = tile.row + row, out_col = tile.col + col;
-  static_cast<uint8_t*>(p.out_scales.data)[offset_of(p.out_scales, tile.group, out_row, out_col / Block)] =
+  static_cast<uint8_t*>(
+      p.out_scales.data)[offset_of(p.out_scales, tile.group, out_row, out_col / Block)] =
       scale.bits;
 
   constexpr int kPerByte = 8 / Recipe::kBits, kBytes = 4, kRun = kBytes * kPerByte;
@@ -63,15 +65,15 @@ ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, in
     uint32_t word = 0;
     const int length = lesser(kRun, count - done);
 #pragma GCC unroll 1
-    for (int i = 0; i < length; ++i)
-      word |= (encode(values[done + i]) & 0xff) << i * Recipe::kBits;
+    for (int i = 0; i < length; ++i) word |= (encode(values[done + i]) & 0xff) << i * Recipe::kBits;
     bit_cast<Run<uint8_t, kBytes>>(word).write(to, ceil_div(count - done, kPerByte), 1);
   }
 }
 
 }  // namespace detail
 
-// Quantizes and stores the kFormatCols results from (row, col) within the tile, which are in memory.
+// Quantizes and stores the kFormatCols results from (row, col) within the tile, which are in
+// memory.
 template <class Index, class Values>
 ONEDNN_OPS_INLINE void store_formatted(const Product& p, const Tile<Index>& tile, int row, int col,
                                        Values values) {

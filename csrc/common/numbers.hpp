@@ -68,7 +68,8 @@ ONEDNN_OPS_INLINE void load_nibbles(const uint8_t* bytes, int64_t offset, int64_
 }
 
 template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t,
+                                  std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
 
 }  // namespace detail
 

@@ -19,7 +19,7 @@ ONEDNN_OPS_INLINE int64_t offset_of(const Blocks& blocks, int64_t group, int64_t
 }
 
 // The value of each element's block, for a run of count > 0 elements. `load(matrix, offset)`.
-template <class T, int N, class Load>
+template <bool InOneBlock, class T, int N, class Load>
 ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t row, int64_t col,
                                    Along along, int count, T (&values)[N], Load load) {
   const bool down = along == Along::kColumn;
@@ -28,7 +28,7 @@ ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t 
   const int64_t row_block = block_of(row, blocks.rows), col_block = block_of(col, blocks.cols);
   int64_t offset = offset_of(blocks.values, group, row_block, col_block);
   int64_t left = size - (first - (down ? row_block : col_block) * size);
-  if (left >= lesser(count, N)) {
+  if (InOneBlock || left >= lesser(count, N)) {
     const T value = load(blocks.values, offset);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) values[i] = value;
@@ -51,7 +51,7 @@ ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t 
 
 // (element - zero point) * scale, for a run that starts at (row, col). T is float, or int32_t for
 // integers that have no scale. Values from `count` on are zero, and their memory is not touched.
-template <class T, int N>
+template <bool InOneBlock = false, class T, int N>
 ONEDNN_OPS_INLINE void expand_run(const Matrix& matrix, const Scaling& scaling, int64_t group,
                                   int64_t row, int64_t col, Along along, int count,
                                   T (&values)[N]) {
@@ -64,16 +64,18 @@ ONEDNN_OPS_INLINE void expand_run(const Matrix& matrix, const Scaling& scaling, 
 
   if (scaling.zero_point.values.data) {
     int32_t points[N];
-    load_blocks(scaling.zero_point, group, row, col, along, count, points,
-                [](const Matrix& m, int64_t at) ONEDNN_OPS_INLINE_LAMBDA { return load_integer(m, at); });
+    load_blocks<InOneBlock>(scaling.zero_point, group, row, col, along, count, points,
+                            [](const Matrix& m, int64_t at)
+                                ONEDNN_OPS_INLINE_LAMBDA { return load_integer(m, at); });
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) values[i] -= T(points[i]);
   }
   if constexpr (std::is_same_v<T, float>) {
     if (scaling.scale.values.data) {
       float scales[N];
-      load_blocks(scaling.scale, group, row, col, along, count, scales,
-                  [](const Matrix& m, int64_t at) ONEDNN_OPS_INLINE_LAMBDA { return load_number(m, at); });
+      load_blocks<InOneBlock>(scaling.scale, group, row, col, along, count, scales,
+                              [](const Matrix& m, int64_t at)
+                                  ONEDNN_OPS_INLINE_LAMBDA { return load_number(m, at); });
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N; ++i) values[i] *= scales[i];
     }

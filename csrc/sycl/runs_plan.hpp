@@ -21,7 +21,8 @@ Grid grid_for_runs(const Launcher& launcher, int64_t rows, int64_t cols) {
 inline bool has_whole_runs(int64_t cols, std::initializer_list<Matrix> matrices) {
   bool whole = cols % RunShape::kRun == 0;
   for (const Matrix& m : matrices)
-    whole &= !m.data || (m.type == matrices.begin()->type && m.col_stride == 1 && m.row_stride % RunShape::kRun == 0 &&
+    whole &= !m.data || (m.type == matrices.begin()->type && m.col_stride == 1 &&
+                         m.row_stride % RunShape::kRun == 0 &&
                          reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0);
   return whole;
 }

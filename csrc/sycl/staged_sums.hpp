@@ -25,7 +25,8 @@ struct alignas(16) StagedSums {
       const int row = unsigned(index) / (Cols / kRun), col = unsigned(index) % (Cols / kRun) * kRun;
       Run<float, kRun> run;
       run.read(&at[row][col]);
-      finish_run<Along::kRow, LowPrecision>(p, tile, first_row + row, first_col + col, run.elements);
+      finish_run<Along::kRow, LowPrecision>(p, tile, first_row + row, first_col + col,
+                                            run.elements);
       if (p.out_format != kFormatNone) run.write(&at[row][col]);
     }
     barrier();

@@ -37,7 +37,13 @@ def run(
 
     `check_new` sees the real arguments whenever their shapes, types or devices are new.
     """
-    parts = [*arguments, plan, choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()]
+    parts: list[Any] = [
+        *arguments,
+        plan,
+        choice.environment(),
+        tuning.state,
+        torch._C._get_mkldnn_enabled(),
+    ]
     tensors = []
     for place in places:
         if (tensor := parts[place]) is not None:

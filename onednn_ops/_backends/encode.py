@@ -52,7 +52,9 @@ def _scaling(operand: scaling.Split) -> _Values:
 
     def sizes(blocks: scaling.Blocks) -> list[int]:
         counts = (1, 1, *blocks.values.shape)[-2:]
-        return [whole if count == 1 else size for count, size in zip(counts, blocks.block, strict=True)]
+        return [
+            whole if count == 1 else size for count, size in zip(counts, blocks.block, strict=True)
+        ]
 
     return tuple(
         blocks and (_block_values(blocks), *sizes(blocks))

@@ -80,11 +80,12 @@ class DriverLauncher {
   }
 
   void encode(hopper::TensorMap& map, const hopper::TensorMapSpec& spec) {
-    const uint32_t box[] = {spec.line_bytes / spec.element_bytes, spec.box_lines, 1}, steps[] = {1, 1, 1};
+    const uint32_t box[] = {spec.line_bytes / spec.element_bytes, spec.box_lines, 1},
+                   steps[] = {1, 1, 1};
     const int type = spec.element_bytes == 1 ? kTensorMapUint8 : kTensorMapUint16;
     const int swizzle = kSwizzle32Bytes + spec.line_bytes / 64;
-    driver().encode_tensor_map(&map, type, 3, spec.data, spec.sizes, spec.stride_bytes,
-                               box, steps, 0, swizzle, kL2Promotion256Bytes, 0);
+    driver().encode_tensor_map(&map, type, 3, spec.data, spec.sizes, spec.stride_bytes, box, steps,
+                               0, swizzle, kL2Promotion256Bytes, 0);
   }
 
   template <class Kernel, class Params>

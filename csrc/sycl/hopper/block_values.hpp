@@ -31,7 +31,8 @@ class BlockValues {
       : loaded_{blocks}, table_(table) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int col = lesser<int>(warp_col + (DenseK ? column_of<true>(ptx::lane(), i) : 0), p.n - 1);
+      const int col =
+          lesser<int>(warp_col + (DenseK ? column_of<true>(ptx::lane(), i) : 0), p.n - 1);
       starts_[i] = loaded_.start_of(group, col);
     }
   }

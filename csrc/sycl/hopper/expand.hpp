@@ -41,7 +41,9 @@ struct Expansion {
   // An integer is widened with this added, which takes no conversion.
   static constexpr float kBias = 0x1p23f;
 
-  ONEDNN_OPS_INLINE uint32_t flips() const { return Stored == kUInt8 && is_signed ? 0x80808080 : 0; }
+  ONEDNN_OPS_INLINE uint32_t flips() const {
+    return Stored == kUInt8 && is_signed ? 0x80808080 : 0;
+  }
 
   // Two e2m1 codes, in the lowest exponents of a 16-bit type.
   template <int MantissaBits>
@@ -51,9 +53,11 @@ struct Expansion {
     return ptx::mask_into(moved, 0x70007 << kLowest, word << (12 - at) & 0x80008000);
   }
 
-  ONEDNN_OPS_INLINE static uint32_t in_pairs(uint32_t word, int at, uint32_t scale, uint32_t zero_point) {
+  ONEDNN_OPS_INLINE static uint32_t in_pairs(uint32_t word, int at, uint32_t scale,
+                                             uint32_t zero_point) {
     constexpr uint32_t k128 = 0x43004300, k2To126 = 0x7e807e80;
-    if (!kInteger) return ptx::multiply_pairs(ptx::multiply_pairs(spread_e2m1<7>(word, at), k2To126), scale);
+    if (!kInteger)
+      return ptx::multiply_pairs(ptx::multiply_pairs(spread_e2m1<7>(word, at), k2To126), scale);
     const uint32_t values = ptx::subtract_pairs(ptx::mask_into(word >> at, 0xf000f, k128), k128);
     return ptx::multiply_pairs(ptx::subtract_pairs(values, zero_point), scale);
   }
@@ -70,7 +74,8 @@ struct Expansion {
       const uint32_t biased = kBits == 4 ? ptx::mask_into(word >> (at + 16 * i), 15, bias)
                                          : __nvvm_prmt(word ^ flips(), bias, 0x7650 + at / 8 + i);
       const float unit = Stored == kFloat4E2M1 ? 0x1p14f : 1.f;
-      values[i] = kInteger ? bit_cast<float>(biased) - zero_point : widen(Float16{uint16_t(halves >> 16 * i)}) * unit;
+      values[i] = kInteger ? bit_cast<float>(biased) - zero_point
+                           : widen(Float16{uint16_t(halves >> 16 * i)}) * unit;
     }
     return narrow_pair(values[0] * scale, values[1] * scale, Element<Type>{});
   }
@@ -114,7 +119,8 @@ struct BlockBits {
 
   ONEDNN_OPS_INLINE uint32_t start_of(int group, int col) const {
     const Matrix& values = blocks.values;
-    return group * uint32_t(values.group_stride) + (col >> shift_of(blocks.cols)) * uint32_t(values.col_stride);
+    return group * uint32_t(values.group_stride) +
+           (col >> shift_of(blocks.cols)) * uint32_t(values.col_stride);
   }
 
   // `place(i, start, k)` says where value i is.
@@ -128,7 +134,8 @@ struct BlockBits {
       for (int i = 0; i < N; ++i) {
         uint32_t start, k;
         place(i, start, k);
-          bits[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) + (start + (k >> shift) * uint32_t(values.row_stride)));
+        bits[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) +
+                                  (start + (k >> shift) * uint32_t(values.row_stride)));
       }
     };
     size == 8 ? load_as(uint8_t{}) : size == 16 ? load_as(uint16_t{}) : load_as(uint32_t{});
@@ -154,7 +161,9 @@ struct BlockBits {
   }
 
  private:
-  ONEDNN_OPS_INLINE static int shift_of(int64_t size) { return __builtin_ctz(uint32_t(size) | 1u << 31); }
+  ONEDNN_OPS_INLINE static int shift_of(int64_t size) {
+    return __builtin_ctz(uint32_t(size) | 1u << 31);
+  }
 };
 
 }  // namespace onednn_ops::gpu::hopper

@@ -27,7 +27,9 @@ struct PackedKernel {
     if (warp >= 4 * S::kConsumers) {
       ptx::give_up_registers<40>();
       if (warp == 4 * S::kConsumers)
-        feed_ring<S, true>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA { load_b(arguments...); });
+        feed_ring<S, true>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA {
+          load_b(arguments...);
+        });
     } else {
       ptx::take_registers<232>();
       ptx::follow_earlier_kernel();
@@ -44,8 +46,9 @@ struct PackedKernel {
 #pragma unroll
     for (int piece = 0; piece < S::kPieces; ++piece)
       if (piece < pieces)
-        load_box(ring.b() + piece * kBlockBytes, offsetof(Params, b_map), BDenseK, along(BDenseK, k),
-                 along(!BDenseK, Piece(params, tile, piece).col), plane_of(params.p.b, tile), ring.full());
+        load_box(ring.b() + piece * kBlockBytes, offsetof(Params, b_map), BDenseK,
+                 along(BDenseK, k), along(!BDenseK, Piece(params, tile, piece).col),
+                 plane_of(params.p.b, tile), ring.full());
   }
 
   ONEDNN_OPS_INLINE void consume(Ring<S> ring, int consumer) const {
@@ -64,7 +67,12 @@ struct PackedKernel {
         });
 
       Stores::sync_consumers();  // the sums are staged where the tables were
-      const Stores store{params, tile, &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt), consumer, ptx::warp() % 4, ptx::lane()};
+      const Stores store{params,
+                         tile,
+                         &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt),
+                         consumer,
+                         ptx::warp() % 4,
+                         ptx::lane()};
       if (params.fused_store)
         store.fused(sums);
       else
@@ -78,8 +86,10 @@ struct PackedKernel {
     const Product& p = params.p;
     const int lane = ptx::lane(), col = Piece(params, tile, consumer).col + 16 * warp;
     const uint32_t table = ring.base + S::kBuffersAt + (4 * consumer + warp) * kTableBytes;
-    BlockValues<BDenseK, Expansion::kScalesInRun> scales(p.b_scaling.scale, p, tile.group, col, table);
-    BlockValues<BDenseK, 1> zero_points(p.b_scaling.zero_point, p, tile.group, col, table + kTableBytes / 2);
+    BlockValues<BDenseK, Expansion::kScalesInRun> scales(p.b_scaling.scale, p, tile.group, col,
+                                                         table);
+    BlockValues<BDenseK, 1> zero_points(p.b_scaling.zero_point, p, tile.group, col,
+                                        table + kTableBytes / 2);
     const auto load_values = [&](int done) ONEDNN_OPS_INLINE_LAMBDA {
       if (Expansion::kScaled) scales.load(done, depth - 1);
       if (Expansion::kHasZeroPoint) zero_points.load(done, depth - 1);
@@ -88,9 +98,12 @@ struct PackedKernel {
     const auto refill = [&](int done) ONEDNN_OPS_INLINE_LAMBDA {
       if (!Expansion::kScaled) return;
       ptx::sync_warp();
-      scales.publish(1, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.scale_entry(value); });
+      scales.publish(
+          1, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.scale_entry(value); });
       if (Expansion::kHasZeroPoint)
-        zero_points.publish(0, [&](float value) ONEDNN_OPS_INLINE_LAMBDA { return expansion.zero_point_entry(value); });
+        zero_points.publish(0, [&](float value) ONEDNN_OPS_INLINE_LAMBDA {
+          return expansion.zero_point_entry(value);
+        });
       ptx::sync_warp();
       load_values(done + kTableSteps * S::kStep);
     };
@@ -106,7 +119,8 @@ struct PackedKernel {
       if (Expansion::kHasZeroPoint) zero_points.read(step, lane, zero_point);
       ring.wait_full();
       Fragments fragments;
-      expand(ring.b() + consumer * kBlockBytes, warp, lane, expansion, scale, zero_point, fragments);
+      expand(ring.b() + consumer * kBlockBytes, warp, lane, expansion, scale, zero_point,
+             fragments);
       if (rows <= S::kRows / 2)
         start<S::kRows / 2>(ring, fragments, sums);
       else
@@ -139,22 +153,24 @@ struct PackedKernel {
   // The lane's pairs of the block at a local address.
   template <class Expansion>
   ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, Expansion expansion,
-                                       const float (&scales)[kPairs], const float (&zero_points)[kPairs],
-                                       Fragments& fragments) {
+                                       const float (&scales)[kPairs],
+                                       const float (&zero_points)[kPairs], Fragments& fragments) {
     constexpr int kBits = Expansion::kBits;
     const uint32_t col = 16 * warp + column_of<BDenseK>(lane, 0), k = lane % 4 * 2;
     const uint32_t start = block + (BDenseK ? swizzled<kBits>(col, k) : swizzled<kBits>(k, col));
     uint32_t pairs[kPairs];
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const uint32_t place = BDenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
+      const uint32_t place =
+          BDenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
       const uint32_t bits = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70));
       pairs[i] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
     }
     // wgmma's pairs lie along k.
 #pragma unroll
     for (int i = 0; i < kPairs; ++i)
-      fragments[i / 4][i % 4] = BDenseK ? pairs[i] : ptx::pick_halves(pairs[i & ~1], pairs[i | 1], i % 2);
+      fragments[i / 4][i % 4] =
+          BDenseK ? pairs[i] : ptx::pick_halves(pairs[i & ~1], pairs[i | 1], i % 2);
   }
 };
 

@@ -27,20 +27,21 @@ inline Lines packed_lines(const Product& p) {
 inline bool suits_expansion(const Product& p, const Blocks& blocks) {
   const Matrix& values = blocks.values;
   if (!values.data) return true;
-  const int64_t last = offset_of(values, p.groups.count - 1, (p.k - 1) / blocks.rows, (p.n - 1) / blocks.cols);
+  const int64_t last =
+      offset_of(values, p.groups.count - 1, (p.k - 1) / blocks.rows, (p.n - 1) / blocks.cols);
   const int neighbours = p.b.type == kFloat4E2M1 ? 16 : 32;
   return (b_is_dense_k(p) ? blocks.rows : blocks.cols) >= neighbours &&
-         __builtin_popcountll(blocks.rows) == 1 && __builtin_popcountll(blocks.cols) == 1 && values.type != kInt64 && last < INT32_MAX;
+         __builtin_popcountll(blocks.rows) == 1 && __builtin_popcountll(blocks.cols) == 1 &&
+         values.type != kInt64 && last < INT32_MAX;
 }
 
 inline bool supports_packed(const Product& p) {
   const Scaling& scaling = p.b_scaling;
   const bool integers = p.b.type == kUInt4 || p.b.type == kUInt8 || p.b.type == kInt8;
-  return p.low_precision && bits_of(p.arithmetic) == 16 && p.a.type == p.arithmetic &&
-         !p.a_rows && p.ragged != kRaggedDepth && fits_32_bits(p, Streaming::kTiling) &&
-         a_is_dense_k(p) && movable(a_lines(p)) && movable(packed_lines(p)) &&
-         suits_expansion(p, scaling.scale) && suits_expansion(p, scaling.zero_point) &&
-         (integers || !scaling.zero_point.values.data);
+  return p.low_precision && bits_of(p.arithmetic) == 16 && p.a.type == p.arithmetic && !p.a_rows &&
+         p.ragged != kRaggedDepth && fits_32_bits(p, Streaming::kTiling) && a_is_dense_k(p) &&
+         movable(a_lines(p)) && movable(packed_lines(p)) && suits_expansion(p, scaling.scale) &&
+         suits_expansion(p, scaling.zero_point) && (integers || !scaling.zero_point.values.data);
 }
 
 inline bool fuses_packed(const Product& p) {
@@ -72,12 +73,14 @@ void launch_streaming(Launcher& launcher, const Product& p) {
   // Fewer warps spend less of a tile on its start and end, if there are tiles enough to go round.
   const int64_t tiles = Streaming::kTiling.most(p);
   const int warps = Streaming::kMostWarps / (tiles >= 4 * launcher.compute_units() ? 2 : 1);
-  launcher.template launch<StreamingKernel<Type>>(p, {resident_groups(launcher, tiles, 16 / warps), 32 * warps});
+  launcher.template launch<StreamingKernel<Type>>(
+      p, {resident_groups(launcher, tiles, 16 / warps), 32 * warps});
 }
 
 template <class Launcher>
 const char* plan_packed(Launcher& launcher, const Product& p, int32_t asked) {
-  const bool streaming = wanted_shape(p, asked, 4 * Streaming::kRows, 0) == kShapeDecode && streams(p);
+  const bool streaming =
+      wanted_shape(p, asked, 4 * Streaming::kRows, 0) == kShapeDecode && streams(p);
   return with_operands(p, [&](auto type, auto, auto b_dense_k) {
     if (streaming)
       launch_streaming<type>(launcher, p);

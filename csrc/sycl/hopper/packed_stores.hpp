@@ -25,8 +25,8 @@ struct PackedStores {
 #pragma nounroll
     for (int first_row = 0; first_row < tile.rows; first_row += kRows) {
       stage(sums, first_row, [](float sum, int) ONEDNN_OPS_INLINE_LAMBDA { return sum; });
-      both[consumer].finish(params.p, tile, first_row, consumer * kLine, 32 * warp + lane, kWarpGroup,
-                            []() ONEDNN_OPS_INLINE_LAMBDA { sync_consumers(); });
+      both[consumer].finish(params.p, tile, first_row, consumer * kLine, 32 * warp + lane,
+                            kWarpGroup, []() ONEDNN_OPS_INLINE_LAMBDA { sync_consumers(); });
     }
   }
 
@@ -40,13 +40,17 @@ struct PackedStores {
     const int row = id() / 8, first = interleaved ? id() % 4 * 2 * kRun : id() % 8 * kRun;
     const int pieces[2] = {interleaved ? id() / 4 % 2 : 0, interleaved ? id() / 4 % 2 : 1};
     const int places[2] = {first, interleaved ? first + kRun : first};
-    const auto write = [&](const Matrix& matrix, int at_row, int col, const float* values) ONEDNN_OPS_INLINE_LAMBDA {
+    const auto write = [&](const Matrix& matrix, int at_row, int col,
+                           const float* values) ONEDNN_OPS_INLINE_LAMBDA {
       const auto& run = *reinterpret_cast<const float (*)[kRun]>(values);
-      WholeRuns<Element<Type>>::store(matrix, tile.row + at_row, tile.group * matrix.group_stride + col, kRun, run);
+      WholeRuns<Element<Type>>::store(matrix, tile.row + at_row,
+                                      tile.group * matrix.group_stride + col, kRun, run);
     };
 #pragma nounroll
     for (int first_row = 0; first_row < tile.rows; first_row += kRows) {
-      stage(sums, first_row, [&](float sum, int which) ONEDNN_OPS_INLINE_LAMBDA { return sum * scales[which] + biases[which]; });
+      stage(sums, first_row, [&](float sum, int which) ONEDNN_OPS_INLINE_LAMBDA {
+        return sum * scales[which] + biases[which];
+      });
       sync_consumers();
       Run<float, kRun> runs[2];
 #pragma unroll
@@ -60,7 +64,8 @@ struct PackedStores {
         const int place = i ? places[1] : places[0];
         if (place >= piece.cols) break;
         Run<float, kRun> run = i ? runs[1] : runs[0], linear = run;
-        if (p.pre_activation.data) write(p.pre_activation, first_row + row, piece.col + place, run.elements);
+        if (p.pre_activation.data)
+          write(p.pre_activation, first_row + row, piece.col + place, run.elements);
         int col = piece.col + place;
         if (p.gate.layout != kGateNone) {
           if (i == 0) continue;
@@ -82,11 +87,15 @@ struct PackedStores {
     }
   }
 
-  ONEDNN_OPS_INLINE static void sync_consumers() { ptx::sync_named(kConsumerBarriers, 2 * kWarpGroup); }
+  ONEDNN_OPS_INLINE static void sync_consumers() {
+    ptx::sync_named(kConsumerBarriers, 2 * kWarpGroup);
+  }
 
  private:
   ONEDNN_OPS_INLINE int id() const { return consumer * kWarpGroup + 32 * warp + lane; }
-  ONEDNN_OPS_INLINE int column(int which) const { return 16 * warp + column_of<BDenseK>(lane, which); }
+  ONEDNN_OPS_INLINE int column(int which) const {
+    return 16 * warp + column_of<BDenseK>(lane, which);
+  }
   ONEDNN_OPS_INLINE float& place(Staged& staged, int i) const {
     return staged.at[i / 4 * 8 + lane % 4 * 2 + i % 2][column(i / 2 % 2)];
   }
@@ -106,7 +115,8 @@ struct PackedStores {
   ONEDNN_OPS_INLINE void load_column_terms(float (&scales)[2], float (&biases)[2]) const {
     const Product& p = params.p;
     const int col = Piece(params, tile, consumer).col + column(0);
-    const auto load = [&](const Matrix& matrix, float absent, float (&values)[2]) ONEDNN_OPS_INLINE_LAMBDA {
+    const auto load = [&](const Matrix& matrix, float absent,
+                          float (&values)[2]) ONEDNN_OPS_INLINE_LAMBDA {
       values[0] = values[1] = absent;
       const int apart = column(1) - column(0);
       if (matrix.data && !tile.padding)

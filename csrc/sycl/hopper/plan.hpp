@@ -24,7 +24,9 @@ inline TensorMapSpec map_of(const Lines& lines, int64_t groups, uint32_t box_lin
   return {lines.data,
           {uint64_t(lines.length), uint64_t(lines.count), uint64_t(stacked ? groups : 1)},
           {uint64_t(lines.pitch_bytes), uint64_t(stacked ? lines.group_bytes : lines.pitch_bytes)},
-          2, kLineBytes, box_lines};
+          2,
+          kLineBytes,
+          box_lines};
 }
 
 inline bool supports(const Product& p) {

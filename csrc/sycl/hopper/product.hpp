@@ -26,7 +26,9 @@ struct ProductKernel {
     if (warp < 4) {
       if constexpr (S::kConsumers > 1) ptx::give_up_registers<56>();
       if (warp == 0)
-        feed_ring<S, ADenseK>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA { load_b(arguments...); });
+        feed_ring<S, ADenseK>(params, item, ring, [&](auto... arguments) ONEDNN_OPS_INLINE_LAMBDA {
+          load_b(arguments...);
+        });
       if (warp >= 2 && gathers) gather_rows(params.p, ring, warp - 2);
     } else {
       if constexpr (S::kConsumers > 1) ptx::take_registers<224>();

@@ -24,7 +24,9 @@ ONEDNN_OPS_INLINE void take_registers() {
 
 // Every kernel is launched before the one ahead of it has ended, and must wait for it before it
 // touches global memory. The build starts all other kernels with these two instructions.
-ONEDNN_OPS_INLINE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+ONEDNN_OPS_INLINE void wait_for_earlier_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Only then may the next kernel start, which can so rely on all that came before this one.
 ONEDNN_OPS_INLINE void follow_earlier_kernel() {
@@ -38,7 +40,9 @@ ONEDNN_OPS_INLINE T& local(uint32_t address) {
 }
 
 // Tells the compiler that a value is the same in every lane.
-ONEDNN_OPS_INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(0xffffffff, value, 0, 31); }
+ONEDNN_OPS_INLINE int uniform(int value) {
+  return __nvvm_shfl_sync_idx_i32(0xffffffff, value, 0, 31);
+}
 
 // True in one lane of the warp, and always the same one.
 ONEDNN_OPS_INLINE bool elect() {
@@ -152,11 +156,12 @@ ONEDNN_OPS_INLINE uint32_t pick_halves(uint32_t first, uint32_t second, bool hig
 // A warp adds a 16x16 by 16x8 product. `a` and the sums are laid out as wgmma.hpp has a warp's.
 // Lane 4 g + t has column g of `b`, at the same k as in `a`.
 template <int32_t Type>
-ONEDNN_OPS_INLINE void multiply_16x8(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-#define MMA(type)                                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+ONEDNN_OPS_INLINE void multiply_16x8(float (&sums)[4], const uint32_t (&a)[4],
+                                     const uint32_t (&b)[2]) {
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (Type == kBFloat16)
     MMA("bf16");

@@ -36,9 +36,7 @@ struct Ring {
   }
   ONEDNN_OPS_INLINE uint32_t full() const { return control() + offsetof(Control, full); }
   ONEDNN_OPS_INLINE uint32_t empty() const { return control() + offsetof(Control, empty); }
-  ONEDNN_OPS_INLINE Tile<int32_t>& tile() const {
-    return ptx::local<Control>(control()).tile;
-  }
+  ONEDNN_OPS_INLINE Tile<int32_t>& tile() const { return ptx::local<Control>(control()).tile; }
 
   ONEDNN_OPS_INLINE void wait_full() const { ptx::wait(full(), lap); }
   // Passes at once on the first lap.

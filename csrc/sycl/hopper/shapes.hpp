@@ -24,7 +24,7 @@ inline constexpr int kWarpBufferBytes = kWarpRows * kLine * sizeof(float);
 // A stage holds `Layers` of kLine of k each. Handing one over takes some 400 cycles, which small
 // tiles must spread over more work.
 template <int Rows, int Cols, int Layers, int Stages, int PerComputeUnit>
-struct Shape : LocalMemory<Stages * Layers * (Rows + Cols) * kLineBytes,
+struct Shape : LocalMemory<Stages * Layers*(Rows + Cols) * kLineBytes,
                            Rows / kWarpRows * kWarpBufferBytes, PerComputeUnit> {
   static constexpr int kRows = Rows, kCols = Cols, kStages = Stages, kPieces = Cols / kLine;
   static constexpr int kLayers = Layers, kStep = Layers * kLine;

@@ -54,28 +54,35 @@ struct StreamingKernel {
   ONEDNN_OPS_INLINE void multiply(Tile<int32_t> tile, int warp, int warps, int lane,
                                   Expansion expansion, Sums& sums) const {
     // Otherwise every expansion's addresses would be worked out ahead of the choice among them.
-    ptx::pin(tile.group), ptx::pin(tile.row), ptx::pin(tile.rows), ptx::pin(tile.col), ptx::pin(tile.cols), ptx::pin(tile.depth);
+    ptx::pin(tile.group), ptx::pin(tile.row), ptx::pin(tile.rows), ptx::pin(tile.col),
+        ptx::pin(tile.cols), ptx::pin(tile.depth);
     constexpr int kRun = 128 / Expansion::kBits, kParts = Expansion::kScalesInRun;
     const int step = 4 * kRun * warps;
     BlockBits<kEach * kParts> scale_bits{p.b_scaling.scale};
     BlockBits<kEach> zero_point_bits{p.b_scaling.zero_point};
     // Past the tile's edge, its last column or row is read again.
-    const char* const b = static_cast<const char*>(p.b.data) + offset_of(p.b, tile.group, 0, tile.col) / (8 / Expansion::kBits);
-    const uint16_t* const a = static_cast<const uint16_t*>(p.a.data) + offset_of(p.a, tile.group, tile.row + lesser(lane / 4, tile.rows - 1), 0);
+    const char* const b = static_cast<const char*>(p.b.data) +
+                          offset_of(p.b, tile.group, 0, tile.col) / (8 / Expansion::kBits);
+    const uint16_t* const a =
+        static_cast<const uint16_t*>(p.a.data) +
+        offset_of(p.a, tile.group, tile.row + lesser(lane / 4, tile.rows - 1), 0);
     uint32_t starts[kEach], scale_starts[kEach], zero_point_starts[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int col = lesser(lane / 4 + 8 * i, tile.cols - 1);
       starts[i] = col * uint32_t(p.b.col_stride) / (8 / Expansion::kBits);
       if (Expansion::kScaled) scale_starts[i] = scale_bits.start_of(tile.group, tile.col + col);
-      if (Expansion::kHasZeroPoint) zero_point_starts[i] = zero_point_bits.start_of(tile.group, tile.col + col);
+      if (Expansion::kHasZeroPoint)
+        zero_point_starts[i] = zero_point_bits.start_of(tile.group, tile.col + col);
     }
 
     Words next[kEach];
     const auto load = [&](int wanted) ONEDNN_OPS_INLINE_LAMBDA {
       const uint32_t k = lesser(wanted, tile.depth - kRun);
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) ptx::stream_4(b + (starts[i] + k / (8 / Expansion::kBits)), wanted < tile.depth, next[i].elements);
+      for (int i = 0; i < kEach; ++i)
+        ptx::stream_4(b + (starts[i] + k / (8 / Expansion::kBits)), wanted < tile.depth,
+                      next[i].elements);
       const auto from = [&](const uint32_t (&columns)[kEach]) ONEDNN_OPS_INLINE_LAMBDA {
         return [&](int i, uint32_t& start, uint32_t& at) ONEDNN_OPS_INLINE_LAMBDA {
           start = columns[i % kEach], at = k + i / kEach * (kRun / 2);
@@ -111,11 +118,14 @@ struct StreamingKernel {
           const int word = (first + j) / kPairsInWord, index = (first + j) % kPairsInWord;
           // The two of a 4-bit pair lie 4 apart along k.
           const uint32_t* const x = inputs.elements + word * kPairsInWord;
-          pairs[j] = kRun == 16 ? x[index] : ptx::pick_halves(x[index / 2], x[kPairsInWord / 2 + index / 2], index % 2);
+          pairs[j] = kRun == 16 ? x[index]
+                                : ptx::pick_halves(x[index / 2], x[kPairsInWord / 2 + index / 2],
+                                                   index % 2);
 #pragma unroll
           for (int i = 0; i < kEach; ++i)
-            weights[i / 2][2 * j + i % 2] = expansion.pair(words[i].elements[word], index * (kRun == 16 ? 16 : 4),
-                                                           scales[word * kParts / 4 * kEach + i], zero_points[i]);
+            weights[i / 2][2 * j + i % 2] =
+                expansion.pair(words[i].elements[word], index * (kRun == 16 ? 16 : 4),
+                               scales[word * kParts / 4 * kEach + i], zero_points[i]);
         }
 #pragma unroll
         for (int i = 0; i < kEach / 2; ++i) ptx::multiply_16x8<Type>(sums[i], weights[i], pairs);

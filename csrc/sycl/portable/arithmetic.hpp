@@ -16,6 +16,7 @@ struct Floats {
   }
 };
 
+// Each run must lie in one block of scales. Runs across blocks would be several times the code.
 template <class T>
 struct Expanded {
   using Value = T;
@@ -25,7 +26,7 @@ struct Expanded {
   ONEDNN_OPS_INLINE static void load(const Matrix& matrix, const Scaling& scaling, int64_t group,
                                      int64_t row, int64_t col, Along along, int count,
                                      T (&values)[N]) {
-    expand_run(matrix, scaling, group, row, col, along, count, values);
+    expand_run<true>(matrix, scaling, group, row, col, along, count, values);
   }
 };
 

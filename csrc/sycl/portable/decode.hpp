@@ -11,11 +11,10 @@ namespace onednn_ops::gpu::portable {
 
 template <class Arithmetic>
 struct DecodeKernel {
-  using Value = typename Arithmetic::Value;
   static constexpr int kRows = kDecode.rows, kCols = kDecode.cols, kSlices = kWorkItems / kCols;
-  static constexpr int kRun = Arithmetic::kLowPrecision ? 4 : 8;
+  static constexpr int kRun = kDecodeRun;
   struct Memory {
-    Value partial[kSlices][kRows][kCols + 1];
+    float partial[kSlices][kRows][kCols + 1];
     StagedSums<kRows, kCols> sums;
   };
   Product p;
@@ -30,7 +29,7 @@ struct DecodeKernel {
     const auto barrier = [&]() ONEDNN_OPS_INLINE_LAMBDA { sycl::group_barrier(item.get_group()); };
 
     for_each_tile(p, kDecode, item, [&](const Tile<int64_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      Value sums[kRows] = {};
+      float sums[kRows] = {};
       if (col < tile.cols) multiply(tile, slice, col, sums);
 #pragma unroll
       for (int row = 0; row < kRows; ++row) memory.partial[slice][row][col] = sums[row];
@@ -38,13 +37,13 @@ struct DecodeKernel {
 
       if (id < kRows * kCols / 2) {  // two columns, which an interleaved gate needs together
         const int row = 2 * id / kCols, first = 2 * id % kCols;
-        Value totals[2] = {};
+        float totals[2] = {};
         for (int s = 0; s < kSlices; ++s)
 #pragma unroll
-          for (int i = 0; i < 2; ++i) add_product(totals[i], memory.partial[s][row][first + i], 1);
+          for (int i = 0; i < 2; ++i) totals[i] += memory.partial[s][row][first + i];
         if constexpr (Arithmetic::kLowPrecision) {
 #pragma unroll
-          for (int i = 0; i < 2; ++i) memory.sums.at[row][first + i] = as_sum(p, totals[i]);
+          for (int i = 0; i < 2; ++i) memory.sums.at[row][first + i] = totals[i];
         } else {
           finish_run(p, tile, row, first, totals);
         }
@@ -57,24 +56,18 @@ struct DecodeKernel {
   }
 
   ONEDNN_OPS_INLINE void multiply(const Tile<int64_t>& tile, int slice, int col,
-                                  Value (&sums)[kRows]) const {
+                                  float (&sums)[kRows]) const {
     for (int64_t done = slice * kRun; done < tile.depth; done += kSlices * kRun) {
       const int count = lesser<int64_t>(kRun, tile.depth - done);
       const int64_t k = tile.k + done;
-      Value a[kRun], b[kRun];
+      float a[kRun], b[kRun];
       Arithmetic::load(p.b, p.b_scaling, tile.group, k, tile.col + col, Along::kColumn, count, b);
-      // A low-precision load is too much code to have once for each row.
-#pragma unroll(Arithmetic::kLowPrecision ? 1 : kRows)
+#pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        if (row >= tile.rows) break;
-        Arithmetic::load(p.a, p.a_scaling, tile.group, row_of_a(p, tile.row + row), k, Along::kRow,
-                         count, a);
-        Value sum = 0;
+        if (row >= tile.rows) continue;
+        Floats::load(p.a, {}, tile.group, row_of_a(p, tile.row + row), k, Along::kRow, count, a);
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) add_product(sum, a[i], b[i]);
-#pragma unroll
-        for (int i = 0; i < kRows; ++i)
-          if (i == row) add_product(sums[i], sum, 1);
+        for (int i = 0; i < kRun; ++i) sums[row] += a[i] * b[i];
       }
     }
   }

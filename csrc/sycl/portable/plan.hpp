@@ -14,23 +14,40 @@ struct DecodeKernel;
 inline constexpr int kWorkItems = 256;
 inline constexpr Tiling<int64_t> kTiled{64, 64}, kDecode{4, 32};
 
-template <class Arithmetic, class Launcher>
-const char* plan_for(Launcher& launcher, const Product& p, int32_t shape) {
-  if (wanted_shape(p, shape, kDecode.rows, 0) == kShapeDecode) {
-    launcher.template launch<DecodeKernel<Arithmetic>>(
-        p, {resident_groups(launcher, kDecode.most(p), 8), kWorkItems});
-    return "portable:decode";
-  }
-  launcher.template launch<TiledKernel<Arithmetic>>(
-      p, {resident_groups(launcher, kTiled.most(p), 4), kWorkItems});
-  return "portable:large";
+inline constexpr int kDecodeRun = 8;
+
+// The decode kernel expands only b, in runs along k that must each lie in one block.
+inline bool decodes(const Product& p) {
+  const auto suits = [](const Blocks& blocks) {
+    return !blocks.values.data || blocks.rows % kDecodeRun == 0;
+  };
+  return !p.low_precision ||
+         (is_float(p.a.type) && !is_scaled(p.a_scaling) && p.ragged != kRaggedDepth &&
+          suits(p.b_scaling.scale) && suits(p.b_scaling.zero_point));
+}
+
+template <class Kernel, class Launcher>
+void launch(Launcher& launcher, const Product& p, Tiling<int64_t> tiling, int per_compute_unit) {
+  launcher.template launch<Kernel>(
+      p, {resident_groups(launcher, tiling.most(p), per_compute_unit), kWorkItems});
 }
 
 template <class Launcher>
 const char* plan(Launcher& launcher, const Product& p, int32_t shape) {
-  if (!p.low_precision) return plan_for<Floats>(launcher, p, shape);
-  if (p.arithmetic == kInt32) return plan_for<Expanded<int32_t>>(launcher, p, shape);
-  return plan_for<Expanded<float>>(launcher, p, shape);
+  if (wanted_shape(p, shape, kDecode.rows, 0) == kShapeDecode && decodes(p)) {
+    if (p.low_precision)
+      launch<DecodeKernel<Expanded<float>>>(launcher, p, kDecode, 8);
+    else
+      launch<DecodeKernel<Floats>>(launcher, p, kDecode, 8);
+    return "portable:decode";
+  }
+  if (!p.low_precision)
+    launch<TiledKernel<Floats>>(launcher, p, kTiled, 4);
+  else if (p.arithmetic == kInt32)
+    launch<TiledKernel<Expanded<int32_t>>>(launcher, p, kTiled, 4);
+  else
+    launch<TiledKernel<Expanded<float>>>(launcher, p, kTiled, 4);
+  return "portable:large";
 }
 
 }  // namespace onednn_ops::gpu::portable

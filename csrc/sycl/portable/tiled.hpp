@@ -39,15 +39,31 @@ struct TiledKernel {
       line = !IsA ? tile.col + side : sides_left > 0 ? row_of_a(p, tile.row + side) : 0;
     }
 
-    ONEDNN_OPS_INLINE void load(int64_t done, Value (&run)[kRun]) const {
+    // N elements of the run, from its `first` on.
+    template <int N>
+    ONEDNN_OPS_INLINE void load(int64_t done, int first, Value (&run)[N]) const {
       const int k_left = lesser<int64_t>(tile.depth - done, kStep) - k;
-      const int count = k_left <= 0 || sides_left <= 0 ? 0 : along_k ? k_left : sides_left;
-      const int64_t at = tile.k + done + k;
+      const int count =
+          k_left <= 0 || sides_left <= 0 ? 0 : (along_k ? k_left : sides_left) - first;
+      const int64_t at = tile.k + done + k + (along_k ? first : 0),
+                    own = line + (along_k ? 0 : first);
       const Along along = along_k == IsA ? Along::kRow : Along::kColumn;
       if constexpr (IsA)
-        Arithmetic::load(p.a, p.a_scaling, tile.group, line, at, along, count, run);
+        Arithmetic::load(p.a, p.a_scaling, tile.group, own, at, along, count, run);
       else
-        Arithmetic::load(p.b, p.b_scaling, tile.group, at, line, along, count, run);
+        Arithmetic::load(p.b, p.b_scaling, tile.group, at, own, along, count, run);
+    }
+
+    // Any element may start a block of scales, so a low-precision run is read one at a time.
+    ONEDNN_OPS_INLINE void load(int64_t done, Value (&run)[kRun]) const {
+      if constexpr (!Arithmetic::kLowPrecision) return load(done, 0, run);
+#pragma nounroll
+      for (int first = 0; first < kRun; ++first) {
+        Value one[1];
+        load(done, first, one);
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) run[i] = i == first ? one[0] : run[i];
+      }
     }
 
     ONEDNN_OPS_INLINE void store(const Value (&run)[kRun], Stage& stage) const {

@@ -22,6 +22,7 @@ def _route(p: Route) -> None:
 
 @solve.register
 def _gather(p: Gather) -> None:
+    assert isinstance(p.source, Tensor)  # only an engine asks for an expansion
     p.out.copy_(p.source[p.source_rows])
 
 
