@@ -120,7 +120,8 @@ ONEDNN_OPS_INLINE void copy_16(uint32_t to, const void* from, bool zeroes) {
       : "memory");
 }
 
-// Keeps the compiler from working an address out anew at each use.
+// These hide from the compiler how a value was made, so that it is neither hoisted nor made again.
+ONEDNN_OPS_INLINE void pin(int& value) { asm volatile("" : "+r"(value)); }
 template <class T>
 ONEDNN_OPS_INLINE void pin(T*& address) {
   asm volatile("" : "+l"(address));
@@ -216,6 +217,12 @@ ONEDNN_OPS_INLINE int lane() {
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
   __builtin_assume(index >= 0 && index < 32);
   return index;
+}
+
+ONEDNN_OPS_INLINE int warp() {
+  int id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  return unsigned(id) / 32;
 }
 
 // Writes a warp's 16x16 piece. Lane l names where row l % 16 has columns l / 16 * 8 and up.
