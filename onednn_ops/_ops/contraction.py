@@ -88,7 +88,7 @@ def contract(p: Product) -> Iterator[Problem]:
         return
     given = {field: value for field, value in p._asdict().items() if isinstance(value, Tensor)}
     rank = max(tensor.dim() for tensor in given.values())
-    out_shape, a_shape, b_shape = (_padded(t, rank) for t in (p.out, p.a, p.b))
+    out_shape, a_shape, b_shape = (_padded(given[field], rank) for field in ("out", "a", "b"))
     shape = [m if n == 1 else n for m, n in zip(a_shape, b_shape, strict=True)]
     tensors = {field: tensor.expand(shape) for field, tensor in given.items()}
 

@@ -22,6 +22,7 @@ def _route(p: Route) -> None:
 
 @solve.register
 def _gather(p: Gather) -> None:
+    assert isinstance(p.source, torch.Tensor)  # only an engine has a QTensor expanded
     p.out.copy_(p.source[p.source_rows])
 
 

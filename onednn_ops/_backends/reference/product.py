@@ -22,7 +22,8 @@ def spans(offsets: Tensor, size: int) -> list[slice]:
 
 def dense_products(p: Product) -> Iterator[Product]:
     """The same work without offsets or a gather. It zeroes the rows past the last group."""
-    assert isinstance(p.a, Tensor) and isinstance(p.b, Tensor)
+    assert isinstance(p.a, Tensor)
+    assert isinstance(p.b, Tensor)
     if p.offsets is None:
         yield p
         return
@@ -63,7 +64,8 @@ def _values(operand: Operand) -> Tensor:
 
 
 def _sums(p: Product) -> Tensor:
-    assert isinstance(p.a, Tensor) and isinstance(p.b, Tensor)
+    assert isinstance(p.a, Tensor)
+    assert isinstance(p.b, Tensor)
     value = wide(p.a) @ wide(p.b)
     if p.bias is not None:
         value = value + wide(p.bias)
