@@ -112,23 +112,25 @@ def _expanded(a: Operand, dtype: torch.dtype) -> Generator[Problem, None, Operan
     return put_together(rows, scale, None, tensor_scale, layout)
 
 
+def _hopper_gathers(p: Product) -> bool:
+    """Its kernel for floats can, in copies of 16 bytes."""
+    if scaling.is_low_precision(p) or min(len(p.out), p.b.shape[-1]) >= _COPY_ROWS_FROM:
+        return False
+    a, _ = p.tensors
+    return a.stride(1) == 1 and a.shape[1] % 8 == 0
+
+
 def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
-    arithmetic, low_precision = scaling.arithmetic(p), scaling.is_low_precision(p)
-    if engine == "portable" or (scaling.split(p.a, -1).dtype == torch.float32):
+    a, arithmetic, parts = p.a, scaling.arithmetic(p), scaling.split(p.a, -1)
+    if engine == "portable" or parts.dtype == torch.float32:
         yield p
         return
-    a = p.a
-    if p.a_rows is not None:
-        assert isinstance(a, Tensor)
-        can_gather = engine == "hopper" and a.stride(1) == 1 and a.shape[1] % 8 == 0
-        is_large = min(len(p.a_rows), p.b.shape[-1]) >= _COPY_ROWS_FROM
-        if not can_gather or is_large or low_precision:
-            a = a.new_empty(len(p.a_rows), a.shape[1])
-            yield Gather(a, p.a, p.a_rows)
-            p = p._replace(a_rows=None)
-    elif engine == "hopper" and arithmetic.itemsize == len(a.shape) == 2:
-        if not scaling.split(a, -1).is_plain:
-            a = yield from _expanded(a, arithmetic)
+    if p.a_rows is not None and not (engine == "hopper" and _hopper_gathers(p)):
+        a = parts.data.new_empty(len(p.a_rows), a.shape[1])
+        yield Gather(a, p.a, p.a_rows)
+        p = p._replace(a_rows=None)
+    elif engine == "hopper" and not parts.is_plain and arithmetic.itemsize == len(a.shape) == 2:
+        a = yield from _expanded(a, arithmetic)
     # Matrix engines load dense lines, and a copy costs far less than the portable engine.
     a = yield from with_dense_lines(a, anyway=True)
     b = yield from with_dense_lines(p.b, anyway=True)
