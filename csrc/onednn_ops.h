@@ -184,6 +184,14 @@ typedef struct {
   OnednnOpsScaling scaling;
 } OnednnOpsGather;
 
+/* out[row] = in[token], for each slot that has a row. It reads each token once, where a gather
+ * would read it top_k times. `out` has dense rows, and those of no slot are left unset. */
+typedef struct {
+  OnednnOpsMatrix in, out;
+  const int32_t* row_of_slot;
+  int64_t tokens, top_k, cols;
+} OnednnOpsSpread;
+
 /* out[token] = the sum over its slots, in their order, of weight * in[row]. Absent weights are 1.
  * `in` and `out` have dense rows. */
 typedef struct {
@@ -251,6 +259,7 @@ typedef struct {
   X(GroupSums, group_sums)             \
   X(Route, route)                      \
   X(Gather, gather)                    \
+  X(Spread, spread) \
   X(Combine, combine)                  \
   X(GateBackward, gate_backward)       \
   X(Prelu, prelu)                      \

@@ -53,8 +53,11 @@ def is_float(operand):
     return isinstance(operand, torch.Tensor) and operand.dtype in FLOATS
 
 
-def assert_product(target, function, oracle, inputs):
-    """Checks a bilinear function of its first two inputs, and the gradients of the floats."""
+def assert_product(target, function, oracle, inputs, terms=None):
+    """Checks a bilinear function of its first two inputs, and the gradients of the floats.
+
+    `terms` is the length of a sum that runs over more than one dimension.
+    """
     trained = [index for index, value in enumerate(inputs) if is_float(value)]
 
     def of_floats(function, fixed):
@@ -85,7 +88,7 @@ def assert_product(target, function, oracle, inputs):
             dtype = inputs[own].dtype
             if not torch.equal(exact[other].to(dtype).double(), exact[other]):
                 extra = torch.finfo(dtype).eps / 2
-    terms = max(max(value.shape, default=1) for value in inputs)
+    terms = terms or max(max(value.shape, default=1) for value in inputs)
     for triple in (out, want[0], sizes[0]), *zip(got, want, sizes, strict=True):
         assert_rounded(*triple, terms, extra)
     return out

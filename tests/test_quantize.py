@@ -323,9 +323,13 @@ def test_each_value_comes_back_within_half_a_step(recipe, exponent, cols):
     assert ((q.dequantize() - x).abs() <= step / 2 + 2**-21 * x.abs()).all()
 
 
+@pytest.fixture(scope="module")
+def mx():
+    return pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+
+
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp4"])
-def test_equal_bits_with_torchao(main_target, format):
-    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+def test_equal_bits_with_torchao(mx, main_target, format):
     for dtype in torch.float32, torch.bfloat16:
         # The recipes differ for Inf, and at the least scale.
         x = (torch.randn(200, 128) * torch.randint(-100, 120, (200, 1)).float().exp2()).to(dtype)

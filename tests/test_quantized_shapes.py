@@ -1,5 +1,7 @@
 """Low-precision products and their gradients over any shapes, strides, blocks and scales."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -89,6 +91,7 @@ def test_any_inner_product(main_target, data):
         lambda x, weight: inner_product(x, weight, out_dtype=F32),
         lambda x, weight: x.flatten(1) @ weight.flatten(1).T,
         data.draw(any_pair((3, *features), (5, *features), main_target.device)),
+        terms=max(math.prod(features), 5),
     )
 
 

@@ -22,6 +22,16 @@ ONEDNN_OPS_INLINE void gather_run(const Gather& p, int64_t row, int64_t col) {
   Runs::store(p.out, row, col, count, values);
 }
 
+template <int N, class Runs = AnyRuns>
+ONEDNN_OPS_INLINE void spread_run(const Spread& p, int64_t token, int64_t col) {
+  const int count = lesser<int64_t>(N, p.cols - col);
+  const int32_t* __restrict const rows = p.row_of_slot + token * p.top_k;
+  float values[N];
+  Runs::load(p.in, token, col, count, values);
+  for (int64_t choice = 0; choice < p.top_k; ++choice)
+    if (rows[choice] != kSkipped) Runs::store(p.out, rows[choice], col, count, values);
+}
+
 // Adds `Slots` of a token's rows. A skipped slot reads row 0, so that no load waits on a branch.
 template <int Slots, class Runs, int N>
 ONEDNN_OPS_INLINE void add_slots(const Combine& p, int64_t token, int64_t first, int64_t col,

@@ -38,6 +38,12 @@ void run(const Gather& p, int threads) {
              [&](int64_t row, int64_t col, auto length) { gather_run<length>(p, row, col); });
 }
 
+void run(const Spread& p, int threads) {
+  prefer_huge_pages(p.out, p.tokens * p.top_k * p.cols);
+  share_runs(threads, p.tokens, p.cols, p.top_k,
+             [&](int64_t token, int64_t col, auto length) { spread_run<length>(p, token, col); });
+}
+
 void run(const Combine& p, int threads) {
   prefer_huge_pages(p.out, p.tokens * p.cols);
   share_runs(threads, p.tokens, p.cols, p.top_k,

@@ -34,6 +34,18 @@ struct ExpandKernel {
 };
 
 template <class Runs>
+struct SpreadKernel {
+  using S = RunShape;
+  Spread p;
+
+  ONEDNN_OPS_RUN_KERNEL(6) void operator()(sycl::nd_item<1> item) const {
+    for_each_run(item, p.tokens, p.cols, [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+      spread_run<S::kRun, Runs>(p, token, col);
+    });
+  }
+};
+
+template <class Runs>
 struct CombineKernel {
   using S = RunShape;
   Combine p;

@@ -10,6 +10,8 @@ struct ExpandKernel;
 template <class Runs>
 struct GatherKernel;
 template <class Runs>
+struct SpreadKernel;
+template <class Runs>
 struct CombineKernel;
 template <class Runs>
 struct GateBackwardKernel;
@@ -31,6 +33,11 @@ void plan(Launcher& launcher, const Gather& p) {
   const Grid grid = grid_for_runs(launcher, p.rows, p.cols);
   if (!p.in_rows) return launcher.template launch<ExpandKernel>(p, grid);
   launch_on_runs<GatherKernel>(launcher, p, grid, {p.in, p.out});
+}
+
+template <class Launcher>
+void plan(Launcher& launcher, const Spread& p) {
+  launch_on_runs<SpreadKernel>(launcher, p, grid_for_runs(launcher, p.tokens, p.cols), {p.in, p.out});
 }
 
 template <class Launcher>

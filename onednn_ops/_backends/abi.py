@@ -99,6 +99,10 @@ class Gather(Structure):
     )
 
 
+class Spread(Structure):
+    _fields_ = (*_fields(Matrix, "in out"), ("row_of_slot", c_void_p), *_fields(c_int64, "tokens top_k cols"))
+
+
 class Combine(Structure):
     _fields_ = (
         *_fields(Matrix, "in weights out"),
@@ -152,6 +156,7 @@ PROBLEMS: dict[str, type[Structure]] = {
     "group_sums": GroupSums,
     "route": Route,
     "gather": Gather,
+    "spread": Spread,
     "combine": Combine,
     "gate_backward": GateBackward,
     "prelu": Prelu,

@@ -128,6 +128,11 @@ def _gather(p: problems.Gather) -> _Values:
 
 
 @_values.register
+def _spread(p: problems.Spread) -> _Values:
+    return _matrix(p.tokens), _matrix(p.out), p.row_of_slot, *p.row_of_slot.shape, p.out.shape[1]
+
+
+@_values.register
 def _combine(p: problems.Combine) -> _Values:
     matrices = map(_matrix, (p.rows, p.weights, p.out))
     return *matrices, p.row_of_slot, *p.row_of_slot.shape, p.out.shape[1]

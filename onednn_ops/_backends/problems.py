@@ -94,7 +94,7 @@ class GroupSums(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Sorts the slots of `ids` by expert. csrc/onednn_ops.h describes this and the next three."""
+    """Sorts the slots of `ids` by expert. csrc/onednn_ops.h describes this and the next four."""
 
     out: Tensor  # int32: offsets, row_of_slot and token_of_row, one after the other
     ids: Tensor
@@ -112,6 +112,12 @@ class Gather(NamedTuple):
     out: Tensor
     source: Operand
     source_rows: Tensor | None  # without them, this expands the `a` of a product for an engine
+
+
+class Spread(NamedTuple):
+    out: Tensor
+    tokens: Tensor
+    row_of_slot: Tensor  # [T, top_k]
 
 
 class Combine(NamedTuple):
@@ -192,7 +198,7 @@ Problem = (
     | EltwiseBackward
     | GroupSums
     | Route
-    | Gather
+    | Gather | Spread
     | Combine
     | GateBackward
     | Prelu

@@ -10,7 +10,7 @@ from .._backends.choice import is_set
 from .._backends.problems import (
     Combine,
     GateBackward,
-    Gather,
+    Spread,
     GroupSums,
     Operand,
     Plan,
@@ -156,6 +156,7 @@ def _plan_backward(
     d_x, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
     slots = weights.numel()
     offsets, row_of_slot, token_of_row = split_routing(routing, slots)
+    by_token = row_of_slot.view(weights.shape)
     reaches_up = not (d_x is None and d_up is None and d_up_bias is None)
     needs_d_activated = reaches_up or d_weights is not None
     # `rows` holds the gathered gradient, then the gathered x, and then the gradient of that.
@@ -166,7 +167,7 @@ def _plan_backward(
     if d_down is None and d_down_bias is None:
         yield Product(activated, grad, down, offsets, a_rows=token_of_row)
     else:
-        yield Gather(rows, grad, token_of_row)
+        yield Spread(rows, grad, by_token)
         if needs_d_activated:
             yield Product(activated, rows, down, offsets)
     yield GateBackward(
@@ -193,11 +194,11 @@ def _plan_backward(
     if d_up_bias is not None:
         yield GroupSums(d_up_bias, d_z, offsets)
     if d_up is not None:
-        yield Gather(rows, x, token_of_row)
+        yield Spread(rows, x, by_token)
         yield _weight_gradient(d_up, d_z, rows, offsets)
     if d_x is not None:
         yield Product(rows, d_z, up, offsets)
-        yield Combine(d_x, rows, row_of_slot.view(weights.shape))
+        yield Combine(d_x, rows, by_token)
 
 
 def _plan_floats(

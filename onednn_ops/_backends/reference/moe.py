@@ -2,7 +2,7 @@
 
 import torch
 
-from ..problems import Combine, GateBackward, Gather, Route
+from ..problems import Combine, GateBackward, Route, Spread
 from .base import solve, wide
 from .eltwise import activate_gated, gated_gradient
 
@@ -21,9 +21,9 @@ def _route(p: Route) -> None:
 
 
 @solve.register
-def _gather(p: Gather) -> None:
-    assert isinstance(p.source, Tensor)  # only an engine asks for an expansion
-    p.out.copy_(p.source[p.source_rows])
+def _spread(p: Spread) -> None:
+    tokens, choices = (p.row_of_slot >= 0).nonzero(as_tuple=True)
+    p.out[p.row_of_slot[tokens, choices]] = p.tokens[tokens]
 
 
 @solve.register
