@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import sycl_toolchain
-from xe_assembly import faults, read_kernel
+from xe_assembly import faults, figures, is_low_precision, read_kernel
 
 from onednn_ops._build import sycl
 from onednn_ops._build.architectures import ARCHITECTURES
@@ -56,14 +56,15 @@ def device_images(icpx: Path, library: Path) -> list[bytes]:
 
 def short_name(module: bytes) -> str:
     mangled = re.findall(rb"_ZTS\w+", module)[0].decode()
-    product = re.search(r"ShapeI((?:Li\d+E)+)EELi(\d)ELb(\d)ELb(\d)", mangled)
+    product = re.search(r"ShapeI((?:Li\d+E)+)E+(?:Li\d+EE+)?Li(\d)E(?:Lb(\d)E)?Lb(\d)", mangled)
     if not product:
         readable = subprocess.check_output(["c++filt", "-t", mangled[4:]], text=True)
         return re.sub(r"\w+::|\s", "", readable)
     _, rows, cols, grid_rows, grid_cols, *_ = map(int, re.findall(r"\d+", product[1]))
-    dtype = "bf16" if product[2] == "1" else "fp16"
-    a, b = "mk" if product[3] == "1" else "km", "nk" if product[4] == "1" else "kn"
-    return f"{rows * grid_rows}x{cols * grid_cols} {dtype} a:{a} b:{b}"
+    dtype = {"1": "bf16", "2": "fp16", "5": "int8"}[product[2]]
+    a, b = "km" if product[3] == "0" else "mk", "nk" if product[4] == "1" else "kn"
+    kind = "low-precision " if is_low_precision(mangled) else ""
+    return f"{kind}{rows * grid_rows}x{cols * grid_cols} {dtype} a:{a} b:{b}"
 
 
 def find_jobs(icpx: Path, cards: list[str], pattern: str) -> list[Job]:
@@ -133,15 +134,17 @@ def main() -> None:
         sys.exit(f"no kernel matches {arguments.only!r}")
 
     failures = []
-    row = "{:8} {:9} {:>9} {:>6} {:>5} {:>11} {:>8}  {:20}  {}".format
-    figures = "registers", "spill", "dpas", "block loads", "per dpas"
-    print(row("card", "engine", *figures, "assembly", "kernel"))
+    row = "{:8} {:9} {:>9} {:>6} {:>5} {:>11} {:>8} {:>10}  {:20}  {}".format
+    titles = "registers", "spill", "dpas", "block loads", "per dpas", "per weight"
+    print(row("card", "engine", *titles, "assembly", "kernel"))
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
         for job, path in zip(jobs, pool.map(assembly_of, jobs), strict=True):
             kernel = read_kernel(path.read_text())
-            ratio = f"{kernel.instructions / kernel.dpas:.2f}" if kernel.dpas else "-"
-            counts = kernel.registers, kernel.spill_bytes, kernel.dpas, kernel.block_loads, ratio
-            print(row(job.card, job.engine, *counts, path.name, job.name), flush=True)
+            counts = kernel.registers, kernel.spill_bytes, kernel.dpas, kernel.block_loads
+            print(
+                row(job.card, job.engine, *counts, *figures(kernel), path.name, job.name),
+                flush=True,
+            )
             failures += [
                 f"{job.card} {job.engine} {job.name} {fault}"
                 for fault in faults(kernel, job.engine, job.card)

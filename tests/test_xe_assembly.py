@@ -64,3 +64,16 @@ def test_fp64_is_allowed_on_pvc_alone():
     kernel = script["read_kernel"](GOOD + "  mov (1|M0)  r3.0<1>:df  r4.0<0;1,0>:ud\n")
     assert script["faults"](kernel, "xe", "pvc") == []
     assert script["faults"](kernel, "xe", "lnl-m") == ["uses fp64"]
+
+
+def test_a_low_precision_loop_is_counted_in_stretches():
+    rounds = "        mov (16|M0)  r8.0<2>:bf  r9.0<1;1,0>:f\n"
+    widens = "        mov (16|M0)  r9.0<1>:f  r7.0<1;1,0>:hf\n"
+    jump, local = "(W)  jmpi  _0_009\n", "(W)  load.slm.d32x64t.a32 (1|M0)  r30:4 [r4:1]\n"
+    stretches = [rounds * 32 + widens * 31, rounds * 32 + widens * 63, widens * 40, local]
+    assembly = GOOD.replace("6Kernel", "18LowPrecisionKernel")
+    kernel = script["read_kernel"](assembly.replace(LOAD, jump.join(["", *stretches])))
+    assert script["figures"](kernel) == ("4.00", "2.0-3.0")
+    assert script["faults"](kernel, "xe") == []
+    lacking = script["read_kernel"](assembly)
+    assert script["faults"](lacking, "xe") == ["has no block load in its main loop"]

@@ -99,6 +99,7 @@ def test_what_breaks_an_engines_rules_goes_to_the_portable_one(
 
 BLOCK_INSTRUCTIONS = ["load", "paired", "transposed", "prefetch", "store"]
 INSTRUCTIONS = [*BLOCK_INSTRUCTIONS, "multiply", "local", "local_store", "halves", "interleave"]
+INSTRUCTIONS += ["multiply_integers", "fragment"]
 FOR_8_LANES = ["local", "local_store", "interleave"]
 GOOD = {"start": 0, "width": 64, "height": 8, "pitch": 64, "column": 0, "by_lane": 0, "lanes": 16}
 
@@ -148,6 +149,9 @@ def test_the_emulation_enforces_each_block_rule(sycl_cpu, instruction, changes, 
         ("store", {"column": 3}, "first column"),
         ("multiply", {"lanes": 8}, "sub-group is full"),
         *[(name, {"lanes": 16}, "sub-group is full") for name in FOR_8_LANES],
+        ("multiply_integers", {"lanes": 8}, "sub-group is full"),
+        ("fragment", {"lanes": 8}, "sub-group is full"),
+        ("fragment", {"column": 1}, "local memory is aligned"),
         ("halves", {"lanes": 8}, "sub-group is full"),
         ("halves", {"column": 1}, "local memory is aligned"),
         ("local_store", {"lanes": 8, "column": 1}, "local memory is aligned"),

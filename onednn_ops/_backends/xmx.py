@@ -12,6 +12,7 @@ from torch import Tensor
 from . import abi, library
 from .encode import Encoded
 from .problems import Product
+from .xmx_samples import low_precision_samples
 
 # Odd ends, an empty group, unused rows, and more than one tile each way.
 _ENDS, _RAGGED, _SIDE, _DEPTH = [5, 5, 270, 281], 288, 264, 104
@@ -27,10 +28,15 @@ class _Variant(NamedTuple):
     dtype: torch.dtype
     a_dense_k: bool
     b_dense_n: bool
+    low_precision: bool = False
 
     @staticmethod
     def of_bit(bit: int) -> "_Variant":
-        """csrc/sycl/xmx/plan.hpp numbers them."""
+        """plan.hpp and low_precision_plan.hpp in csrc/sycl/xmx number them."""
+        if bit >= 32:
+            dtype = (torch.bfloat16, torch.float16, torch.int8)[bit // 4 - 8]
+            shape = abi.SHAPES["decode" if bit & 2 else "large"]
+            return _Variant(shape, dtype, True, not bit & 1, low_precision=True)
         dtype = torch.float16 if bit & 4 else torch.bfloat16
         return _Variant(bit // 8, dtype, bool(bit & 2), not bit & 1)
 
@@ -44,7 +50,10 @@ def _small_integers(shape: tuple[int, ...], like: Tensor, dense_rows: bool) -> T
 
 def _samples(variant: _Variant, device: torch.device) -> Iterator[Product]:
     """Small products for the variant: one stored plainly, and two through the epilogue."""
-    _, dtype, a_dense_k, b_dense_n = variant
+    shape, dtype, a_dense_k, b_dense_n, low_precision = variant
+    if low_precision:
+        yield from low_precision_samples(dtype, shape == abi.SHAPES["decode"], b_dense_n, device)
+        return
     groups, like = len(_ENDS), torch.empty(0, dtype=dtype, device=device)
     offsets: Tensor | None = torch.tensor(_ENDS, dtype=torch.int32, device=device)
     shapes: tuple[tuple[int, ...], ...]
@@ -104,7 +113,7 @@ class Engine:
         return self._portable.run(steps, buffers, context)
 
     def _solve(self, sample: Product, shape: int, trusted: int, stream: int) -> Tensor:
-        out = torch.full_like(sample.out, torch.nan)
+        out = torch.full_like(sample.out, torch.nan if sample.out.is_floating_point() else 1)
         steps = Encoded([sample._replace(out=out)], lambda t: (0, t.data_ptr()), [shape])
         context = abi.Context(stream, self._product, tested=_ALL, trusted=trusted)
         self._portable.run(steps, [0], context)

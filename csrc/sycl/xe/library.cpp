@@ -13,6 +13,8 @@ struct Engine {
                                    Shape<16, 32, 64, 8, 4, 64, 256>>;
   using Medium = Shape<16, 32, 32, 2, 4, 32, 256>;
   using Decode = Shape<16, 8, 16, 1, 4, 32, 128>;
+  using LowPrecisionLarge = InParts<Shape<16, 32, 64, 8, 4, 32, 256>, 1>;
+  using LowPrecisionDecode = InParts<Shape<16, 8, 16, 1, 2, 32, 128>, 8>;
   static constexpr const char* kNames[] = {"xe:decode", "xe:medium", "xe:large"};
 
   template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>

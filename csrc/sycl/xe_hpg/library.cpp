@@ -11,6 +11,8 @@ struct Engine {
   using Large = Shape<8, 32, 32, 8, 4, 32, 256>;
   using Medium = Shape<8, 32, 16, 2, 8, 32, 256>;
   using Decode = Shape<8, 8, 8, 1, 8, 64, 256>;
+  using LowPrecisionLarge = InParts<Shape<8, 32, 32, 8, 4, 32, 256>, 1>;
+  using LowPrecisionDecode = InParts<Shape<8, 8, 8, 1, 4, 32, 128>, 8>;
   static constexpr const char* kNames[] = {"xe_hpg:decode", "xe_hpg:medium", "xe_hpg:large"};
 
   template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>

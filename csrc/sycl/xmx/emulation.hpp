@@ -53,6 +53,34 @@ class Emulation {
     return c;
   }
 
+  template <int32_t Type, class A>
+  [[gnu::noinline]] IntegerSums multiply_add(A a, Pairs b, IntegerSums c) const {
+    static_assert(Type == kInt8);
+    constexpr int kDepth = 2 * kFragmentDepth, kPerLane = sizeof(A) / kFragmentRows;
+    if (!holds(has_lanes(kDepth / kPerLane), kLanes)) return c;
+    const auto part = [](uint32_t bits, int index) { return int8_t(bits >> 8 * index); };
+#pragma nounroll
+    for (int k = 0; k < kDepth; ++k) {
+      const int from_b = part(b[k / 4], k % 4);
+#pragma unroll
+      for (int row = 0; row < kFragmentRows; ++row) {
+        const int word = sycl::group_broadcast(lanes(), int{a[row]}, k / kPerLane);
+        c[row] = uint32_t(c[row]) + part(word, k % kPerLane) * from_b;
+      }
+    }
+    return c;
+  }
+
+  template <int32_t Type>
+  uint16_t round(float value) const {
+    Element<Type> rounded;
+    narrow(value, rounded);
+    return rounded.bits;
+  }
+
+  // It reads the byte, so that the sanitizer sees one that does not exist.
+  void prefetch(const char* byte) const { (void)*static_cast<const volatile char*>(byte); }
+
   template <int Fragments>
   [[gnu::noinline]] void load(Surface s, Coordinate at, Halves (&to)[2][Fragments]) const {
     static_assert(is_block_height(8 * Fragments));
@@ -103,6 +131,16 @@ class Emulation {
       to[i / 32][i / 8 % 4][i % 8] = static_cast<const Half*>(local)[16 * i + lane()];
   }
 
+  template <class T>
+  [[gnu::noinline]] T load_fragment(const uint32_t* local) const {
+    using Scalar __attribute__((may_alias)) = std::remove_reference_t<decltype(T{}[0])>;
+    T values = {};
+    if (allowed_locally(local, 16))
+      for (int i = 0; i < 8; ++i)
+        values[i] = reinterpret_cast<const Scalar*>(local)[16 * i + lane()];
+    return values;
+  }
+
   [[gnu::noinline]] Pairs load_local(const uint32_t* local) const {
     Pairs values = {};
     if (allowed_locally(local, 8))
@@ -115,9 +153,10 @@ class Emulation {
     second = load_local(local + ahead + apart);
   }
 
+  template <int Lanes = 8>
   [[gnu::noinline]] void store_local(uint32_t* local, Pairs from) const {
-    if (allowed_locally(local, 8))
-      for (int i = 0; i < 8; ++i) local[8 * i + lane()] = from[i];
+    if (allowed_locally(local, Lanes))
+      for (int i = 0; i < 8; ++i) local[Lanes * i + lane()] = from[i];
   }
 
   Pairs interleave(Words low, Words high) const {

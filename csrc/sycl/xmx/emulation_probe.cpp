@@ -15,7 +15,9 @@ enum class Probed : int32_t {
   kLocal,
   kLocalStore,
   kLocalHalves,
-  kInterleave
+  kInterleave,
+  kMultiplyIntegers,
+  kFragment
 };
 
 template <int Lanes>
@@ -42,6 +44,9 @@ struct ProbeKernel {
     if (instruction == Probed::kLocalStore) emulation.store_local(local, Pairs{});
     if (instruction == Probed::kLocalHalves) emulation.load_local(local, block);
     if (instruction == Probed::kInterleave) emulation.interleave(Words{}, Words{});
+    if (instruction == Probed::kMultiplyIntegers)
+      emulation.multiply_add<kInt8>(Halves{}, Pairs{}, IntegerSums{});
+    if (instruction == Probed::kFragment) emulation.load_fragment<Pairs>(local);
   }
 };
 

@@ -7,6 +7,8 @@
 //   a          Halves: a[i][l]         Pairs: a[i][2l], a[i][2l + 1]
 //   b          Pairs: b[2i][l], b[2i + 1][l]
 //   sums       Sums: c[i][l]
+//
+// With 8-bit integers the pieces are 32 deep, and two neighbours along k take each value's place.
 #pragma once
 #include <sycl/sycl.hpp>
 
@@ -26,6 +28,7 @@ inline constexpr int kFragmentRows = 8, kFragmentDepth = 16;
 using Halves = short __attribute__((ext_vector_type(8)));
 using Pairs = int __attribute__((ext_vector_type(8)));
 using Sums = float __attribute__((ext_vector_type(8)));
+using IntegerSums = Pairs;
 
 // A work-group is GridRows x GridCols sub-groups, and each of those makes SubRows x SubCols sums.
 // It takes `Step` of k at a time.

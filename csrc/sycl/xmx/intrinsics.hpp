@@ -21,6 +21,18 @@ BUILTIN XMX::Sums __spirv_SubgroupMatrixMultiplyAccumulateINTEL(int k, XMX::Halv
                                                                 XMX::Sums, int types);
 BUILTIN XMX::Sums __spirv_SubgroupMatrixMultiplyAccumulateINTEL(int k, XMX::Pairs, XMX::Pairs,
                                                                 XMX::Sums, int types);
+BUILTIN XMX::IntegerSums __spirv_SubgroupMatrixMultiplyAccumulateINTEL(int k, XMX::Halves,
+                                                                       XMX::Pairs, XMX::IntegerSums,
+                                                                       int types);
+BUILTIN XMX::IntegerSums __spirv_SubgroupMatrixMultiplyAccumulateINTEL(int k, XMX::Pairs,
+                                                                       XMX::Pairs, XMX::IntegerSums,
+                                                                       int types);
+SYCL_EXTERNAL uint16_t __spirv_ConvertFToBF16INTEL(float) noexcept;
+// This one is the GPU compiler's own, since SPIR-V's plain prefetch passes over the L1 cache.
+extern "C" SYCL_EXTERNAL void __builtin_IB_lsc_prefetch_global_uchar(const
+                                                                     __attribute__((opencl_global))
+                                                                     uint8_t*,
+                                                                     int offset, int caches);
 BUILTIN void __spirv_ControlBarrierArriveINTEL(int execution, int memory, int semantics);
 BUILTIN void __spirv_ControlBarrierWaitINTEL(int execution, int memory, int semantics);
 #undef REGION
@@ -53,6 +65,28 @@ struct Intrinsics {
   ONEDNN_OPS_INLINE Sums multiply_add(A a, Pairs b, Sums c) const {
     ON_DEVICE(return __spirv_SubgroupMatrixMultiplyAccumulateINTEL(
         kFragmentDepth, a, b, c, Type == kBFloat16 ? 0x3000 : 0xc00));
+  }
+
+  // For signed bytes. The sums wrap.
+  template <int32_t Type, class A>
+  ONEDNN_OPS_INLINE IntegerSums multiply_add(A a, Pairs b, IntegerSums c) const {
+    static_assert(Type == kInt8);
+    ON_DEVICE(
+        return __spirv_SubgroupMatrixMultiplyAccumulateINTEL(2 * kFragmentDepth, a, b, c, 0x33));
+  }
+
+  template <int32_t Type>
+  ONEDNN_OPS_INLINE uint16_t round(float value) const {
+    if constexpr (Type == kBFloat16) ON_DEVICE(return __spirv_ConvertFToBF16INTEL(value));
+    Float16 rounded;
+    narrow(value, rounded);
+    return rounded.bits;
+  }
+
+  // Each lane's own byte, into the L1 and L3 caches. It must exist, or the page may fault.
+  ONEDNN_OPS_INLINE void prefetch(const char* byte) const {
+    ON_DEVICE(__builtin_IB_lsc_prefetch_global_uchar(
+        (const __attribute__((opencl_global)) uint8_t*)byte, 0, 4));
   }
 
   // Rows x 32 elements, as [16 columns][8 rows].
@@ -114,6 +148,15 @@ struct Intrinsics {
       to[i / 2][i % 2 * 2] = twos[i].lo;
       to[i / 2][i % 2 * 2 + 1] = twos[i].hi;
     }
+  }
+
+  // For 16 lanes, one fragment: Halves or Pairs.
+  template <class T>
+  ONEDNN_OPS_INLINE T load_fragment(const uint32_t* local) const {
+    using Scalar = std::conditional_t<sizeof(T) == sizeof(Halves), uint16_t, uint32_t>;
+    using Unsigned [[maybe_unused]] = Scalar __attribute__((ext_vector_type(8)));
+    ON_DEVICE(return bit_cast<T>(__spirv_SubgroupBlockReadINTEL<Unsigned>(
+        (const __attribute__((opencl_local)) Scalar*)local)));
   }
 
   // For 8 lanes: component i of lane l is local[8 * i + l].
@@ -178,7 +221,8 @@ struct Intrinsics {
     return to;
   }
 
-  // For 8 lanes: component i of lane l goes to local[8 * i + l].
+  // Component i of lane l goes to local[Lanes * i + l].
+  template <int Lanes = 8>
   ONEDNN_OPS_INLINE void store_local(uint32_t* local, Pairs from) const {
     using Unsigned [[maybe_unused]] = uint32_t __attribute__((ext_vector_type(8)));
     ON_DEVICE(__spirv_SubgroupBlockWriteINTEL((__attribute__((opencl_local)) uint32_t*)local,

@@ -5,6 +5,7 @@
 #pragma once
 #include "sycl/operands.hpp"
 #include "sycl/queue/launcher.hpp"
+#include "sycl/xmx/low_precision_plan.hpp"
 
 // A development build compiles each engine a second time, for the CPU device.
 #ifdef ONEDNN_OPS_EMULATE
@@ -25,6 +26,7 @@ template <class Engine>
 void run(const Product& p, OnednnOpsXmxCall& call) {
   using Decode = typename Engine::Decode;
   using Medium = typename Engine::Medium;
+  if (p.low_precision && !p.a_rows) return run_low_precision<Instructions, Engine>(p, call);
   if (p.a_rows || !suits_matrix_hardware(p, Decode::kTiling) || !Engine::supports(p)) return;
   // An `a` that is dense along its rows comes from a weight gradient, which is never thin.
   call.shape =
