@@ -34,6 +34,11 @@ def uneven(*shape, device="cpu"):
     return values.to(device)
 
 
+def on_a_grid(*shape, device="cpu"):
+    """Their products add up exactly in float32, so two kernels agree whatever their order."""
+    return (uneven(*shape, device=device) * 4).round() / 4
+
+
 def elements(shape, dtype):
     if dtype.is_floating_point:
         return torch.randn(shape).to(dtype)
@@ -96,7 +101,9 @@ def assert_same_qtensor(got, want):
 
 def assert_its_engine_ran(target):
     own = "torch" if target.backend == "reference" else target.engine
-    assert {name.split(":")[0] for name in target.ran} == {own}
+    # A call that has no product, such as a bias's gradient, names no shape.
+    products = [name for name in target.ran if ":" in name or target.backend != "sycl"]
+    assert {name.split(":")[0] for name in products} == {own}
 
 
 @st.composite

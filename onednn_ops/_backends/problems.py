@@ -58,6 +58,13 @@ class Product(NamedTuple):
     out_scales: Tensor | None = None
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """a and b, where neither is quantized."""
+        assert isinstance(self.a, Tensor)
+        assert isinstance(self.b, Tensor)
+        return self.a, self.b
+
+    @property
     def ragged(self) -> Ragged:
         if self.offsets is None:
             return Ragged.NONE
@@ -208,7 +215,7 @@ def with_data(operand: Operand, data: Tensor) -> Operand:
 
 
 def with_dense_lines(operand: Operand, anyway: bool = False) -> Generator[Problem, None, Operand]:
-    """4-bit elements must be dense along their packed dimension. With `anyway`, others get one too."""
+    """4-bit elements need a dense packed dimension. With `anyway`, others get a dense one too."""
     data, *_, layout = take_apart(operand)
     packed_dim = Layout(*layout).packed_dim
     if packed_dim and data.stride(packed_dim) != 1 and data.shape[packed_dim] > 1:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -20,6 +20,8 @@ from .problems import Gather, Operand, Problem, Product, Route, with_dense_lines
 
 # From this many results on, a product has enough tiles for work-groups to claim them as they go.
 _CLAIM_TILES_FROM = 1 << 22
+# Gathering slows Hopper's loads by a tenth, which from this many rows and columns exceeds a copy.
+_COPY_ROWS_FROM = 4096
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.
 _CHUNK_SLOTS, _MOST_CHUNKS = 512, 64
 
@@ -53,13 +55,13 @@ def library_for(device: torch.device) -> library.Library:
     return library.load("cuda")
 
 
-def current_stream(device: torch.device) -> int:
-    """The address of the queue or stream. It is torch's, and may change between any two calls."""
+def _stream_finder(device: torch.device) -> Callable[[], int]:
+    """For the address of the queue or stream. It is torch's, and may change between two calls."""
     if device.type == "xpu":
-        return int(torch.xpu.current_stream(device).sycl_queue)
+        return lambda: torch.xpu.current_stream(device).sycl_queue
     if device.type == "cuda":
-        return int(torch._C._cuda_getCurrentRawStream(device.index))
-    return cpu_queue()
+        return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+    return cpu_queue
 
 
 @functools.cache
@@ -110,21 +112,25 @@ def _expanded(a: Operand, dtype: torch.dtype) -> Generator[Problem, None, Operan
     return put_together(rows, scale, None, tensor_scale, layout)
 
 
+def _hopper_gathers(p: Product) -> bool:
+    """Its kernel for floats can, in copies of 16 bytes."""
+    if scaling.is_low_precision(p) or min(len(p.out), p.b.shape[-1]) >= _COPY_ROWS_FROM:
+        return False
+    a, _ = p.tensors
+    return a.stride(1) == 1 and a.shape[1] % 8 == 0
+
+
 def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
-    arithmetic, low_precision = scaling.arithmetic(p), scaling.is_low_precision(p)
-    if engine == "portable" or (scaling.split(p.a, -1).dtype == torch.float32):
+    a, arithmetic, parts = p.a, scaling.arithmetic(p), scaling.split(p.a, -1)
+    if engine == "portable" or parts.dtype == torch.float32:
         yield p
         return
-    a = p.a
-    if p.a_rows is not None:
-        assert isinstance(a, Tensor)
-        if engine in XMX_ENGINES or a.stride(1) != 1 or a.shape[1] % 8 or low_precision:
-            a = a.new_empty(len(p.a_rows), a.shape[1])
-            yield Gather(a, p.a, p.a_rows)
-            p = p._replace(a_rows=None)
-    elif engine == "hopper" and arithmetic.itemsize == len(a.shape) == 2:
-        if not scaling.split(a, -1).is_plain:
-            a = yield from _expanded(a, arithmetic)
+    if p.a_rows is not None and not (engine == "hopper" and _hopper_gathers(p)):
+        a = parts.data.new_empty(len(p.a_rows), a.shape[1])
+        yield Gather(a, p.a, p.a_rows)
+        p = p._replace(a_rows=None)
+    elif engine == "hopper" and not parts.is_plain and arithmetic.itemsize == len(a.shape) == 2:
+        a = yield from _expanded(a, arithmetic)
     # Matrix engines load dense lines, and a copy costs far less than the portable engine.
     a = yield from with_dense_lines(a, anyway=True)
     b = yield from with_dense_lines(p.b, anyway=True)
@@ -155,11 +161,12 @@ def runner(
     steps, kernels = Encoded(problems, locate, shapes), library_for(device)
     submit = _xmx_engine(device, engine).run if engine in XMX_ENGINES else kernels.run
     blank = abi.Context(device=device.index or 0, engine=abi.ENGINES[engine])
+    current_stream = _stream_finder(device)
     waits = device.type == "cpu"  # torch's CPU code knows nothing of the queue
 
     def run(buffers: Sequence[Tensor]) -> str:
         context = abi.Context.from_buffer_copy(blank)
-        context.stream = current_stream(device)
+        context.stream = current_stream()
         ran = submit(steps, [buffer.data_ptr() for buffer in buffers], context)
         if waits:
             kernels.call("onednn_ops_wait", ctypes.c_void_p(context.stream))

@@ -1,156 +1,168 @@
-// Turns a block of b, as it is stored, into wgmma's first operand in a warp group's registers.
-//
-// A warp has 16 of the block's columns, and lane 4 g + t has two of them. Of each 16 of k it has
-// 2t, 2t + 1, 2t + 8 and 2t + 9. It reads those as four pairs, whose two elements are neighbours in
-// memory and share their scale.
+// Turns two of b's elements, as they are stored, into a pair of 16-bit floats in a register.
 #pragma once
 #include "common/scaling.hpp"
 #include "sycl/hopper/ptx.hpp"
-#include "sycl/hopper/shapes.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
-// Within the warp's 16.
-template <bool DenseK>
-ONEDNN_OPS_INLINE int column_of(int lane, int which) {
-  return DenseK ? lane / 4 + 8 * which : lane / 4 * 2 + which;
-}
+// How scales and zero points are applied. In pairs of bfloat16 takes a third fewer instructions,
+// and rounds alike where they are exact in that type.
+enum class Scaled { kNot, kInPairs, kInFloats };
 
-// A warp's scales or zero points for kLine of k. Each lane loads two, a step ahead of their use.
-template <bool DenseK>
-class BlockValues {
- public:
-  ONEDNN_OPS_INLINE BlockValues(const Blocks& blocks, const Product& p, int group, int warp_col,
-                                int lane)
-      : blocks_(blocks) {
+// int8 goes as uint8: with its top bit flipped, it has a zero point of 128.
+template <int32_t Type, int32_t Stored, Scaled How>
+struct Expansion {
+  static constexpr int kBits = bits_of(Stored);
+  static constexpr bool kInteger = Stored == kUInt4 || Stored == kUInt8;
+  static constexpr bool kScaled = How != Scaled::kNot, kHasZeroPoint = kInteger && kScaled;
+  // The most scales that 32 of k can have. Only nvfp4's blocks may be shorter.
+  static constexpr int kScalesInRun = Stored == kFloat4E2M1 ? 2 : 1;
+  const bool is_signed;
+
+  // A scale and a zero point as `pair` takes them.
+  ONEDNN_OPS_INLINE static float scale_entry(float scale) {
+    return How == Scaled::kInPairs ? bit_cast<float>(narrow_pair(scale, scale, BFloat16{})) : scale;
+  }
+  ONEDNN_OPS_INLINE float zero_point_entry(float zero_point) const {
+    if (How == Scaled::kInPairs) return scale_entry(zero_point);
+    return kBias + (flips() ? 128 : 0) + zero_point;
+  }
+
+  // The first element starts at bit `at` of the word. The second follows it, but is 16 bits on if
+  // they have 4 bits. `at` must be known at compile time.
+  ONEDNN_OPS_INLINE uint32_t pair(uint32_t word, int at, float scale, float zero_point) const {
+    if constexpr (Stored == Type) return word;
+    if constexpr (How == Scaled::kInPairs)
+      return in_pairs(word, at, bit_cast<uint32_t>(scale), bit_cast<uint32_t>(zero_point));
+    return in_floats(word, at, kScaled ? scale : 1, kScaled ? zero_point : zero_point_entry(0));
+  }
+
+ private:
+  // An integer is widened with this added, which takes no conversion.
+  static constexpr float kBias = 0x1p23f;
+
+  ONEDNN_OPS_INLINE uint32_t flips() const {
+    return Stored == kUInt8 && is_signed ? 0x80808080 : 0;
+  }
+
+  // Two e2m1 codes, in the lowest exponents of a 16-bit type.
+  template <int MantissaBits>
+  ONEDNN_OPS_INLINE static uint32_t spread_e2m1(uint32_t word, int at) {
+    constexpr int kLowest = MantissaBits - 1;
+    const uint32_t moved = at < kLowest ? word << (kLowest - at) : word >> (at - kLowest);
+    return ptx::mask_into(moved, 0x70007 << kLowest, word << (12 - at) & 0x80008000);
+  }
+
+  ONEDNN_OPS_INLINE static uint32_t in_pairs(uint32_t word, int at, uint32_t scale,
+                                             uint32_t zero_point) {
+    constexpr uint32_t k128 = 0x43004300, k2To126 = 0x7e807e80;
+    if (!kInteger)
+      return ptx::multiply_pairs(ptx::multiply_pairs(spread_e2m1<7>(word, at), k2To126), scale);
+    const uint32_t values = ptx::subtract_pairs(ptx::mask_into(word >> at, 0xf000f, k128), k128);
+    return ptx::multiply_pairs(ptx::subtract_pairs(values, zero_point), scale);
+  }
+
+  ONEDNN_OPS_INLINE uint32_t in_floats(uint32_t word, int at, float scale, float zero_point) const {
+    float values[2];
+    uint32_t halves = 0;
+    if (Stored == kFloat8E4M3) halves = ptx::e4m3_to_halves(word >> at);
+    if (Stored == kFloat8E5M2) halves = __nvvm_prmt(word, 0, at ? 0x3424 : 0x1404);
+    if (Stored == kFloat4E2M1) halves = spread_e2m1<10>(word, at);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int col = lesser<int>(warp_col + (DenseK ? column_of<true>(lane, i) : 0), p.n - 1);
-      starts_[i] = !blocks.values.data ? 0 : offset_of(blocks, group, 0, col);
+      const uint32_t bias = bit_cast<uint32_t>(kBias);
+      const uint32_t biased = kBits == 4 ? ptx::mask_into(word >> (at + 16 * i), 15, bias)
+                                         : __nvvm_prmt(word ^ flips(), bias, 0x7650 + at / 8 + i);
+      const float unit = Stored == kFloat4E2M1 ? 0x1p14f : 1.f;
+      values[i] = kInteger ? bit_cast<float>(biased) - zero_point
+                           : widen(Float16{uint16_t(halves >> 16 * i)}) * unit;
     }
+    return narrow_pair(values[0] * scale, values[1] * scale, Element<Type>{});
   }
-
-  // The plan lets through only blocks whose size along k is a power of two.
-  ONEDNN_OPS_INLINE void load(int k, int last_k, int lane) {
-    const Matrix& values = blocks_.values;
-    if (!values.data) return;
-    const int shift = lesser(__builtin_ctzll(blocks_.rows), 31), bits = bits_of(values.type);
-    const auto load_as = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t at = lesser(k + (DenseK ? lane % 4 * 16 : lane + 32 * i), last_k) >> shift;
-        bits_[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) + starts_[i] +
-                                   at * uint32_t(values.row_stride));
-      }
-    };
-    bits == 8 ? load_as(uint8_t{}) : bits == 16 ? load_as(uint16_t{}) : load_as(uint32_t{});
-  }
-
-  ONEDNN_OPS_INLINE void widen_to(float (&values)[2], float absent) const {
-    values[0] = values[1] = absent;
-    if (blocks_.values.data) widen_bits(blocks_.values.type, bits_, values);
-  }
-
-  // The value for a slice's pair, from the lane that holds it.
-  ONEDNN_OPS_INLINE static float pick(const float (&values)[2], int lane, int slice, int pair) {
-    if (DenseK) return ptx::from_lane(values[pair % 2], lane / 4 * 4 + slice);
-    return ptx::from_lane(values[slice / 2], slice % 2 * 16 + pair / 2 * 8 + lane % 4 * 2 + pair % 2);
-  }
-
- private:
-  const Blocks& blocks_;
-  uint32_t starts_[2], bits_[2] = {};
 };
 
-// A pair's bits as two floats. An integer comes with kIntegerBias added, which costs no conversion.
-inline constexpr float kIntegerBias = 0x1p23f;
-
-template <int32_t Stored>
-ONEDNN_OPS_INLINE void widen_pair(uint32_t pair, float (&values)[2]) {
-  constexpr int kBits = bits_of(Stored);
-  using Half = std::conditional_t<Stored == kBFloat16, BFloat16, Float16>;
-  if constexpr (Stored == kUInt4 || Stored == kUInt8) {
-    values[0] = bit_cast<float>(bit_cast<uint32_t>(kIntegerBias) | (pair & ((1 << kBits) - 1)));
-    values[1] = bit_cast<float>(bit_cast<uint32_t>(kIntegerBias) + (pair >> kBits));
-  } else {
-    if (Stored == kFloat8E4M3) pair = ptx::e4m3_to_halves(pair);
-    if (Stored == kFloat8E5M2) pair = (pair & 0xff) << 8 | (pair & 0xff00) << 16;
-    // In float16's lowest exponents, the codes stand for 2^-14 of their values.
-    if (Stored == kFloat4E2M1)
-      pair = ptx::multiply_halves((pair * (0x1001 << 9) & 0x0e000e00) | (pair * (0x1001 << 12) & 0x80008000), 0x74007400);
-    values[0] = widen(Half{uint16_t(pair)}), values[1] = widen(Half{uint16_t(pair >> 16)});
-  }
+// Calls `body(expansion)`, so that the loop in it has no choice left to make. Scales are seldom
+// absent where b is not dense along k, so that case has no loop of its own.
+template <int32_t Type, bool DenseK, bool AlsoFloats, class Body>
+ONEDNN_OPS_INLINE void with_expansion(const Product& p, Body body) {
+  const Matrix &scale = p.b_scaling.scale.values, &zero_point = p.b_scaling.zero_point.values;
+  const bool plain = DenseK && !is_scaled(p.b_scaling), is_signed = p.b.type == kInt8;
+  const bool exact = (!scale.data || (scale.type != kFloat32 && scale.type != kFloat16)) &&
+                     (!zero_point.data || zero_point.type != kInt32);
+  constexpr bool kPairs = Type == kBFloat16;
+  if (p.b.type == kUInt4 && kPairs && exact)
+    body(Expansion<Type, kUInt4, Scaled::kInPairs>{});
+  else if (p.b.type == kUInt4)
+    body(Expansion<Type, kUInt4, Scaled::kInFloats>{});
+  else if (p.b.type == kFloat4E2M1)  // its formats' scales are all exact
+    body(Expansion<Type, kFloat4E2M1, (kPairs ? Scaled::kInPairs : Scaled::kInFloats)>{});
+  else if (p.b.type == kFloat8E4M3 && plain)
+    body(Expansion<Type, kFloat8E4M3, Scaled::kNot>{});
+  else if (p.b.type == kFloat8E4M3)
+    body(Expansion<Type, kFloat8E4M3, Scaled::kInFloats>{});
+  else if (p.b.type == kFloat8E5M2)
+    body(Expansion<Type, kFloat8E5M2, Scaled::kInFloats>{});
+  else if (AlsoFloats && p.b.type == Type)
+    body(Expansion<Type, (AlsoFloats ? Type : kUInt8), Scaled::kNot>{});
+  else if (plain)
+    body(Expansion<Type, kUInt8, Scaled::kNot>{is_signed});
+  else
+    body(Expansion<Type, kUInt8, Scaled::kInFloats>{is_signed});
 }
 
-template <int32_t Type, bool DenseK>
-struct Expansion {
-  static constexpr int kSlices = kLine / 16;
-  using Values = BlockValues<DenseK>;
-  uint32_t fragments[kSlices][4];
+// N scales or zero points of any type, which are loaded some time before they are widened.
+// The plan lets through only blocks whose sizes are powers of two, and 32-bit offsets.
+template <int N>
+struct BlockBits {
+  const Blocks& blocks;
+  uint32_t bits[N] = {};
 
-  // `block` is a local address, and `warp` counts within the warp group.
-  template <int MostBits>
-  ONEDNN_OPS_INLINE void expand(int32_t stored, uint32_t block, int warp, int lane,
-                                const float (&scales)[2], const float (&zero_points)[2]) {
-    const auto as = [&](auto kind) ONEDNN_OPS_INLINE_LAMBDA { expand_as<kind>(block, warp, lane, scales, zero_points, stored == kInt8); };
-    if (stored == kUInt4)
-      as(std::integral_constant<int32_t, kUInt4>{});
-    else if (stored == kFloat4E2M1)
-      as(std::integral_constant<int32_t, kFloat4E2M1>{});
-    else if (stored == kFloat8E4M3)
-      as(std::integral_constant<int32_t, kFloat8E4M3>{});
-    else if (stored == kFloat8E5M2)
-      as(std::integral_constant<int32_t, kFloat8E5M2>{});
-    else if (MostBits == 16 && stored == Type)
-      as(std::integral_constant<int32_t, Type>{});
+  ONEDNN_OPS_INLINE uint32_t start_of(int group, int col) const {
+    const Matrix& values = blocks.values;
+    return group * uint32_t(values.group_stride) +
+           (col >> shift_of(blocks.cols)) * uint32_t(values.col_stride);
+  }
+
+  // `place(i, start, k)` says where value i is.
+  template <class Place>
+  ONEDNN_OPS_INLINE void load(Place place) {
+    const Matrix& values = blocks.values;
+    if (!values.data) return;
+    const int shift = shift_of(blocks.rows), size = bits_of(values.type);
+    const auto load_as = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        uint32_t start, k;
+        place(i, start, k);
+        bits[i] = ptx::load_ahead(static_cast<const decltype(type)*>(values.data) +
+                                  (start + (k >> shift) * uint32_t(values.row_stride)));
+      }
+    };
+    size == 8 ? load_as(uint8_t{}) : size == 16 ? load_as(uint16_t{}) : load_as(uint32_t{});
+  }
+
+  ONEDNN_OPS_INLINE void widen_to(float (&values)[N], float absent) const {
+    const auto each = [&](auto convert) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = convert(bits[i]);
+    };
+    // The formats' own types come before the jump table of all the others.
+    const int32_t type = blocks.values.type;
+    if (!blocks.values.data)
+      each([&](uint32_t) { return absent; });
+    else if (type == kBFloat16)
+      each([](uint32_t code) { return widen(BFloat16{uint16_t(code)}); });
+    else if (type == kUInt8)
+      each([](uint32_t code) { return widen(int32_t(code)); });
+    else if (type == kFloat8E4M3)
+      each([](uint32_t code) { return widen(Float16{uint16_t(ptx::e4m3_to_halves(code))}); });
     else
-      as(std::integral_constant<int32_t, kUInt8>{});
+      widen_bits(type, bits, values);
   }
 
  private:
-  // The place of an element of a line, in TMA's swizzle. It is linear in the bits of both.
-  template <int Bits>
-  ONEDNN_OPS_INLINE static constexpr uint32_t swizzled(uint32_t line, uint32_t element) {
-    const uint32_t offset = (line * kLine + element) * Bits / 8;
-    return offset ^ (offset >> 7 & (Bits / 2 - 1)) << 4;
-  }
-
-  // Flipping the top bit makes an int8 a uint8 with a zero point of 128.
-  template <int32_t Stored>
-  ONEDNN_OPS_INLINE void expand_as(uint32_t block, int warp, int lane, const float (&scales)[2],
-                                   const float (&zero_points)[2], bool is_signed) {
-    constexpr int kBits = bits_of(Stored);
-    constexpr bool kInteger = Stored == kUInt4 || Stored == kUInt8;
-    const uint32_t col = 16 * warp + column_of<DenseK>(lane, 0), k = lane % 4 * 2;
-    const uint32_t start = block + (DenseK ? swizzled<kBits>(col, k) : swizzled<kBits>(k, col));
-    const uint32_t flip = Stored == kUInt8 && is_signed ? 0x8080 : 0;
-    const float bias = kIntegerBias + (flip ? 128 : 0);
-    const float offsets[2] = {bias + zero_points[0], bias + zero_points[1]};
-
-    uint32_t pairs[kSlices][4];
-#pragma unroll
-    for (int i = 0; i < kSlices * 4; ++i) {
-      const uint32_t place = DenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
-      pairs[i / 4][i % 4] = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70)) ^ flip;
-    }
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      float values[4][2], scale[4], offset[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const bool same = DenseK && i >= 2;  // the same column, 8 further along k
-        scale[i] = same ? scale[i % 2] : kBits == 16 ? 1.f : Values::pick(scales, lane, slice, i);
-        offset[i] = same ? offset[i % 2] : kInteger ? Values::pick(offsets, lane, slice, i) : 0.f;
-        widen_pair<Stored>(pairs[slice][i], values[i]);
-#pragma unroll
-        for (float& value : values[i]) value = (value - offset[i]) * scale[i];
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        fragments[slice][i] =
-            DenseK ? narrow_pair(values[i][0], values[i][1], Element<Type>{})
-                   : narrow_pair(values[i / 2 * 2][i % 2], values[i / 2 * 2 + 1][i % 2], Element<Type>{});
-    }
+  ONEDNN_OPS_INLINE static int shift_of(int64_t size) {
+    return __builtin_ctz(uint32_t(size) | 1u << 31);
   }
 };
 

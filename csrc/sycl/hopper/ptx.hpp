@@ -24,7 +24,9 @@ ONEDNN_OPS_INLINE void take_registers() {
 
 // Every kernel is launched before the one ahead of it has ended, and must wait for it before it
 // touches global memory. The build starts all other kernels with these two instructions.
-ONEDNN_OPS_INLINE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+ONEDNN_OPS_INLINE void wait_for_earlier_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Only then may the next kernel start, which can so rely on all that came before this one.
 ONEDNN_OPS_INLINE void follow_earlier_kernel() {
@@ -37,12 +39,10 @@ ONEDNN_OPS_INLINE T& local(uint32_t address) {
   return *static_cast<T*>(reinterpret_cast<__attribute__((opencl_local)) T*>(uint64_t{address}));
 }
 
-ONEDNN_OPS_INLINE float from_lane(float value, int lane) {
-  return __nvvm_shfl_sync_idx_f32(0xffffffff, value, lane, 31);
-}
-
 // Tells the compiler that a value is the same in every lane.
-ONEDNN_OPS_INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(0xffffffff, value, 0, 31); }
+ONEDNN_OPS_INLINE int uniform(int value) {
+  return __nvvm_shfl_sync_idx_i32(0xffffffff, value, 0, 31);
+}
 
 // True in one lane of the warp, and always the same one.
 ONEDNN_OPS_INLINE bool elect() {
@@ -124,7 +124,8 @@ ONEDNN_OPS_INLINE void copy_16(uint32_t to, const void* from, bool zeroes) {
       : "memory");
 }
 
-// Keeps the compiler from working an address out anew at each use.
+// These hide from the compiler how a value was made, so that it is neither hoisted nor made again.
+ONEDNN_OPS_INLINE void pin(int& value) { asm volatile("" : "+r"(value)); }
 template <class T>
 ONEDNN_OPS_INLINE void pin(T*& address) {
   asm volatile("" : "+l"(address));
@@ -136,6 +137,37 @@ ONEDNN_OPS_INLINE uint32_t load_ahead(const T* address) {
   uint32_t bits;
   asm volatile("ld.global.L2::256B.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * sizeof(T)));
   return bits;
+}
+
+// 16 bytes that are read once, or zeroes.
+ONEDNN_OPS_INLINE void stream_4(const void* address, bool wanted, uint32_t (&words)[4]) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  if (wanted)
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+}
+
+// The low halves of two words, or else the high ones.
+ONEDNN_OPS_INLINE uint32_t pick_halves(uint32_t first, uint32_t second, bool high) {
+  return __nvvm_prmt(first, second, high ? 0x7632 : 0x5410);
+}
+
+// A warp adds a 16x16 by 16x8 product. `a` and the sums are laid out as wgmma.hpp has a warp's.
+// Lane 4 g + t has column g of `b`, at the same k as in `a`.
+template <int32_t Type>
+ONEDNN_OPS_INLINE void multiply_16x8(float (&sums)[4], const uint32_t (&a)[4],
+                                     const uint32_t (&b)[2]) {
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (Type == kBFloat16)
+    MMA("bf16");
+  else
+    MMA("f16");
+#undef MMA
 }
 
 template <int Bits>
@@ -151,10 +183,23 @@ ONEDNN_OPS_INLINE uint32_t e4m3_to_halves(uint16_t pair) {
   return halves;
 }
 
-ONEDNN_OPS_INLINE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+// These two are for pairs of bfloat16.
+ONEDNN_OPS_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   return product;
+}
+ONEDNN_OPS_INLINE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
+}
+
+// (bits & mask) | others, in one instruction.
+ONEDNN_OPS_INLINE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+  return result;
 }
 
 ONEDNN_OPS_INLINE void arrive_after_copies(uint32_t barrier) {
@@ -179,6 +224,12 @@ ONEDNN_OPS_INLINE int lane() {
   return index;
 }
 
+ONEDNN_OPS_INLINE int warp() {
+  int id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  return unsigned(id) / 32;
+}
+
 // Writes a warp's 16x16 piece. Lane l names where row l % 16 has columns l / 16 * 8 and up.
 ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
@@ -188,6 +239,12 @@ ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
 
 ONEDNN_OPS_INLINE void store_2(uint32_t address, const float* values) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(values[0]), "f"(values[1])
+               : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_4(uint32_t address, const float* values) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
                : "memory");
 }
 

@@ -22,7 +22,7 @@ def spans(offsets: Tensor, size: int) -> list[slice]:
 
 def dense_products(p: Product) -> Iterator[Product]:
     """The same work without offsets or a gather. It zeroes the rows past the last group."""
-    assert isinstance(p.a, Tensor) and isinstance(p.b, Tensor)
+    whole_a, whole_b = p.tensors
     if p.offsets is None:
         yield p
         return
@@ -31,14 +31,14 @@ def dense_products(p: Product) -> Iterator[Product]:
         return tensor if tensor is None else tensor[group]
 
     by_rows = p.ragged == Ragged.ROWS
-    parts = spans(p.offsets, len(p.out if by_rows else p.b))
+    parts = spans(p.offsets, len(p.out if by_rows else whole_b))
     for group, part in enumerate(parts):
         where = part if by_rows else group
         if by_rows:
-            a = p.a[part] if p.a_rows is None else p.a.index_select(0, p.a_rows[part])
-            b = p.b[group]
+            a = whole_a[part] if p.a_rows is None else whole_a.index_select(0, p.a_rows[part])
+            b = whole_b[group]
         else:
-            a, b = p.a[:, part], p.b[part]
+            a, b = whole_a[:, part], whole_b[part]
         kept = None if p.pre_activation is None else p.pre_activation[where]
         if len(a):
             yield Product(
@@ -63,8 +63,8 @@ def _values(operand: Operand) -> Tensor:
 
 
 def _sums(p: Product) -> Tensor:
-    assert isinstance(p.a, Tensor) and isinstance(p.b, Tensor)
-    value = wide(p.a) @ wide(p.b)
+    a, b = map(wide, p.tensors)
+    value = a @ b
     if p.bias is not None:
         value = value + wide(p.bias)
     if p.residual is not None:

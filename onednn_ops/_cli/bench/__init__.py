@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from ..._formats import FORMATS
+from ..._progress import progress
 from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
-from ..progress import progress
-from . import dense, grouped_gemm, moe, moe_quantized, prelu, quantize, report, tune
+from . import dense, grouped_gemm, model, moe, moe_quantized, prelu, quantize, report, tune
 from .layers import LAYERS, ROUTINGS
 from .measure import measure_case, measure_limits
 
@@ -48,18 +48,19 @@ def _plot_file(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("op", nargs="?", choices=list(_OPERATORS), help="default: every operator")
+    add("op", nargs="?", choices=[*_OPERATORS, "model"], help="default: every operator")
     add("--device", type=parse_device, help="default: the GPU, if there is one")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
     add("--tokens", nargs="+", type=positive, help="the rows; default: 1 16 512, and more on a GPU")
     add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
-    add("--formats", nargs="+", choices=list(FORMATS), help="the weights of moe_quantized")
+    add("--formats", nargs="+", choices=list(FORMATS), help="the weights of moe_quantized, model")
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
     add("--liger", action="store_true", help="add Liger-Kernel's moe, which tunes for minutes")
     add("--tune", action="store_true", help="instead, find and store this GPU's best tile shapes")
     add("--json", type=output_file, metavar="FILE", help="also write every figure here")
     add("--plot", type=_plot_file, metavar="FILE", help="also draw the speed-ups here")
+    model.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -69,6 +70,8 @@ def main(arguments: argparse.Namespace) -> int:
         torch.get_device_module(device).set_device(device)
     layers = arguments.layers or (["granite"] if on_cpu else list(LAYERS))
 
+    if arguments.op == "model":
+        return model.main(arguments, device)
     if arguments.tune:
         return tune.main(device, dtype, arguments.layers or ["granite", "qwen3"])
 
