@@ -16,12 +16,14 @@ from .._qtensor import QTensor, layout_of, put_together
 from . import abi, library, runtime, scaling, tuning, xmx
 from .buffers import Runner
 from .encode import Encoded, Locate
-from .problems import Gather, Operand, Problem, Product, Route, with_dense_lines
+from .problems import Gather, Operand, Prelu, Problem, Product, Route, with_dense_lines
 
 # From this many results on, a product has enough tiles for work-groups to claim them as they go.
 _CLAIM_TILES_FROM = 1 << 22
 # Gathering slows Hopper's loads by a tenth, which from this many rows and columns exceeds a copy.
 _COPY_ROWS_FROM = 4096
+# PReLU's chunks are sized to keep its partial sums few. Smaller ones end a launch more evenly.
+_FINER_WITHOUT_SUMS = 8
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.
 _CHUNK_SLOTS, _MOST_CHUNKS = 512, 64
 
@@ -143,6 +145,8 @@ def fit(problem: Problem, device: torch.device, engine: str) -> list[Problem]:
     """The problem as the engine needs it: with workspaces, and after any copies."""
     if isinstance(problem, Product):
         return [p for p in _fit_product(problem, choose_engine(device, engine)) if p.out.numel()]
+    if isinstance(problem, Prelu) and problem.sums is None:
+        return [problem._replace(chunks=problem.chunks * _FINER_WITHOUT_SUMS)]
     if isinstance(problem, Route):
         chunks = min(max(problem.ids.numel() // _CHUNK_SLOTS, 1), _MOST_CHUNKS)
         if chunks > 1:

@@ -15,7 +15,8 @@ template <int32_t Type, bool BDenseK>
 struct PackedKernel {
   using S = Packed;
   using Sums = float[S::kRows / 2];
-  using Fragments = uint32_t[kSlices][4];
+  static constexpr int kHalf = kSlices / 2;
+  using Fragments = uint32_t[kHalf][4];
   using Stores = PackedStores<Type, BDenseK>;
   Params params;
 
@@ -63,7 +64,11 @@ struct PackedKernel {
         ring.skip(depth);
       else
         with_expansion<Type, BDenseK, true>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
-          multiply(ring, tile, rows, depth, consumer, ptx::warp() % 4, expansion, sums);
+          const int warp = ptx::warp() % 4;
+          if (BDenseK && rows <= S::kRows / 2)
+            multiply<S::kRows / 2>(ring, tile, depth, consumer, warp, expansion, sums);
+          else
+            multiply<S::kRows>(ring, tile, depth, consumer, warp, expansion, sums);
         });
 
       Stores::sync_consumers();  // the sums are staged where the tables were
@@ -80,8 +85,8 @@ struct PackedKernel {
     }
   }
 
-  template <class Expansion>
-  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int rows, int depth,
+  template <int Rows, class Expansion>
+  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int depth,
                                   int consumer, int warp, Expansion expansion, Sums& sums) const {
     const Product& p = params.p;
     const int lane = ptx::lane(), col = Piece(params, tile, consumer).col + 16 * warp;
@@ -118,29 +123,24 @@ struct PackedKernel {
       if (Expansion::kScaled) scales.read(step, lane, scale);
       if (Expansion::kHasZeroPoint) zero_points.read(step, lane, zero_point);
       ring.wait_full();
-      Fragments fragments;
-      expand(ring.b() + consumer * kBlockBytes, warp, lane, expansion, scale, zero_point,
-             fragments);
-      if (rows <= S::kRows / 2)
-        start<S::kRows / 2>(ring, fragments, sums);
-      else
-        start<S::kRows>(ring, fragments, sums);
+      // The second half of a step is expanded while the first is multiplied.
+#pragma unroll
+      for (int first = 0; first < kSlices; first += kHalf) {
+        Fragments fragments;
+        expand(ring.b() + consumer * kBlockBytes, warp, lane, 4 * first, expansion, scale, zero_point, fragments);
+        wgmma::pin(fragments);
+        wgmma::begin();
+#pragma unroll
+        for (int slice = 0; slice < kHalf; ++slice)
+          wgmma::multiply<Rows, Type>(sums, fragments[slice], {ring.a()}, first + slice);
+        wgmma::commit();
+      }
       if (step == kTableSteps - 1) refill(done + S::kStep);
-      // The next step cannot be expanded sooner: ptxas would overwrite what wgmma still reads.
+      // With operands in use at the end of a turn, ptxas would serialise every wgmma, or overwrite them.
       wgmma::wait<0>();
       wgmma::pin(sums);
       if (lane == 0) ptx::arrive(ring.empty());
     }
-  }
-
-  template <int Rows>
-  ONEDNN_OPS_INLINE static void start(const Ring<S>& ring, Fragments& fragments, Sums& sums) {
-    wgmma::pin(fragments);
-    wgmma::begin();
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice)
-      wgmma::multiply<Rows, Type>(sums, fragments[slice], {ring.a()}, slice);
-    wgmma::commit();
   }
 
   // The place of an element of a line, in TMA's swizzle. It is linear in the bits of both.
@@ -150,25 +150,25 @@ struct PackedKernel {
     return offset ^ (offset >> 7 & (Bits / 2 - 1)) << 4;
   }
 
-  // The lane's pairs of the block at a local address.
+  // The lane's pairs from `first` on, of the block at a local address.
   template <class Expansion>
-  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, Expansion expansion,
+  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, int first, Expansion expansion,
                                        const float (&scales)[kPairs],
                                        const float (&zero_points)[kPairs], Fragments& fragments) {
     constexpr int kBits = Expansion::kBits;
     const uint32_t col = 16 * warp + column_of<BDenseK>(lane, 0), k = lane % 4 * 2;
     const uint32_t start = block + (BDenseK ? swizzled<kBits>(col, k) : swizzled<kBits>(k, col));
-    uint32_t pairs[kPairs];
+    uint32_t pairs[4 * kHalf];
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
+    for (int i = first; i < first + 4 * kHalf; ++i) {
       const uint32_t place =
           BDenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
       const uint32_t bits = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70));
-      pairs[i] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
+      pairs[i - first] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
     }
     // wgmma's pairs lie along k.
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i)
+    for (int i = 0; i < 4 * kHalf; ++i)
       fragments[i / 4][i % 4] =
           BDenseK ? pairs[i] : ptx::pick_halves(pairs[i & ~1], pairs[i | 1], i % 2);
   }
