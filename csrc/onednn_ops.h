@@ -127,8 +127,9 @@ typedef struct {
  *
  * Only a `low_precision` product has types other than the three floats, or any field after that
  * one. Its sums are multiplied by each of `sum_scales`, and its result is divided by `out_scale`
- * before `out_zero_point` is added. All broadcast, and only kColumnScale may change along a row. With an `out_format`,
- * `out` gets the elements, and `out_scales` a byte for each block of a row. */
+ * before `out_zero_point` is added. All broadcast, and only kColumnScale may change along a row.
+ * With an `out_format`, `out` gets the elements, and `out_scales` a byte for each block of a row.
+ */
 typedef struct {
   OnednnOpsMatrix a, b, bias, residual, out, pre_activation;
   OnednnOpsGroups groups;
@@ -310,7 +311,8 @@ ONEDNN_OPS_API const char* onednn_ops_run(const OnednnOpsProgram*, char* const* 
 /* An XMX engine's library has this in place of onednn_ops_run. */
 ONEDNN_OPS_API const char* onednn_ops_product(const OnednnOpsProduct*, OnednnOpsXmxCall*);
 
-/* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512. */
+/* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512,
+ * and 3 AVX-512 with products of bfloat16 pairs that are faster than float32. */
 ONEDNN_OPS_API int32_t onednn_ops_cpu_level(void);
 /* Likewise: advises Linux on a result that torch is about to write. */
 ONEDNN_OPS_API void onednn_ops_prefer_huge_pages(void* data, int64_t bytes);

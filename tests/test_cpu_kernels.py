@@ -159,3 +159,9 @@ def test_a_transposed_quantized_a(cpu_target, rows, dtype):
 def test_any_operands_at_the_sizes_of_the_fast_paths(cpu_target, data, m, k, n):
     torch.manual_seed(0)
     assert_float32_product(*data.draw(any_pair((m, k), (k, n), "cpu")))
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize("size", [2.0**-110, 2.0**110])
+def test_float32_at_the_ends_of_its_range_beside_4_bit_weights(cpu_target, format, size):
+    assert_float32_product(uneven(2, 256) * size, quantize(uneven(9, 256), format).mT)

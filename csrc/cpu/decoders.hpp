@@ -109,7 +109,8 @@ struct E2M1Decoder : Nibbles {
 // Calls `body(offset, vector)` for each vector of the step at `bytes`, which starts at element
 // `first` of its row. `points` and `scales` give the value for an element.
 template <class Decoder, class Points, class Scales, class Body>
-ONEDNN_OPS_INLINE void decode_step(const uint8_t* bytes, int64_t first, Points points, Scales scales, Body body) {
+ONEDNN_OPS_INLINE void decode_step(const uint8_t* bytes, int64_t first, Points points,
+                                   Scales scales, Body body) {
 #pragma GCC unroll 2
   for (int block = 0; block < kStep; block += Decoder::kBlock) {
     const Decoder decode(points(first + block), scales(first + block));

@@ -96,10 +96,11 @@ struct FloatSteps {
     if constexpr (Rows == 1 && Decoder::kMultiplies) {
       // One row's sum takes the scale in fewer multiplications than its weights would.
       Vec unscaled = {};
-      decode_step<Decoder>(bytes, k, points.of_each_element(stream), [](int64_t) { return 1.f; },
-                           [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
-                             unscaled = at ? unscaled + load(x + at) * weights : load(x) * weights;
-                           });
+      decode_step<Decoder>(
+          bytes, k, points.of_each_element(stream), [](int64_t) { return 1.f; },
+          [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+            unscaled = at ? unscaled + load(x + at) * weights : load(x) * weights;
+          });
       return void(sums[0] += unscaled * *scales.at(stream, k));
     }
     decode_step<Decoder>(bytes, k, points.of_each_element(stream), scales.of_each_element(stream),
@@ -237,7 +238,7 @@ void add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
     fill(batch.points, scaling.zero_point, 0);
     for (int j = 0; lanes && j < kStreams; ++j)
       if (!points_to_bytes(batch.points.streams + j * BatchValues::kApart,
-                                      cols * batch.points.pitch)) {
+                           cols * batch.points.pitch)) {
         lanes = nullptr;
         fill(batch.points, scaling.zero_point, 0);
       }
@@ -278,7 +279,8 @@ Kernels prepare_floats(const Part& b, PackedA a, int rows) {
 }
 
 // Packs floats again, for the part's lane decoder. Returns for how many of a row's that is exact.
-int prepare_lanes(const Product& p, const Part& b, PackedA a, int rows, PackedA to, Kernels& kernels) {
+int prepare_lanes(const Product& p, const Part& b, PackedA a, int rows, PackedA to,
+                  Kernels& kernels) {
   int depth = 0;
   with_lane_decoder(p, b, [&](auto* decoder) {
     using Decoder = std::remove_pointer_t<decltype(decoder)>;

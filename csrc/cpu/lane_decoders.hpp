@@ -1,10 +1,12 @@
 // Expands a whole vector of dense 8-bit or 4-bit elements exactly, without its scales: to pairs of
-// bfloat16 on 16 lanes, and to floats on 8. A lane's elements are neighbours, so their block's scale
-// can be applied to their sum. That takes fewer instructions than decoders.hpp, but not every a.
+// bfloat16 on 16 lanes, and to floats on 8. A lane's elements are neighbours, so their block's
+// scale can be applied to their sum. That takes fewer instructions than decoders.hpp, but not every
+// a.
 //
 //   decode(codes, points, body)   calls body(i, weights) for each of kVecs vectors
 //   multiply_add(sums, x, weights)
-//   pack_a(from, to)              puts a step's floats in that order; false if it would change a sum
+//   pack_a(from, to)              puts a step's floats in that order; false if it would change a
+//   sum
 #pragma once
 #include "cpu/pairs.hpp"
 
@@ -87,7 +89,8 @@ struct PairDecoder {
     for (int half = 0; half < 2 * kLanes; half += kTogether)
       for (int vector = 0; vector < kVecs; ++vector)
         for (int i = 0; i < kTogether; ++i)
-          halves[vector * 2 * kLanes + half + i] = top_bits(from[half * kVecs + vector * kTogether + i]);
+          halves[vector * 2 * kLanes + half + i] =
+              top_bits(from[half * kVecs + vector * kTogether + i]);
     BFloat16Pairs::Pairing check;
     for (int at = 0; at < kStep; at += 2 * kLanes) check(load(from + at), load(from + at + kLanes));
     return check.exact();

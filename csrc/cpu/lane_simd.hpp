@@ -1,6 +1,7 @@
 // The operations for pairs of bfloat16, and for the decoders that keep elements in their lanes.
 #pragma once
 #include "cpu/narrow_simd.hpp"
+#include "cpu/processor.hpp"
 
 namespace onednn_ops::cpu {
 
@@ -13,12 +14,7 @@ using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 #if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
 
-// AMD's cores issue it as often as a multiply-add of floats. Intel's issue it half as often or
-// less.
-inline bool bfloat16_pairs_pay() {
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") &&
-         __builtin_cpu_supports("avx512vbmi");
-}
+inline bool bfloat16_pairs_pay() { return processor_level() == kFastBFloat16Pairs; }
 
 // The intrinsics of these two would need compiler flags, and so one more library.
 ONEDNN_OPS_INLINE Vec add_bfloat16_pairs(Vec sums, Words a, Words b) {

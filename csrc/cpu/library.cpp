@@ -2,6 +2,7 @@
 // function that was compiled for one to the callers in another.
 #include "common/exports.hpp"
 #include "cpu/operators.hpp"
+#include "cpu/processor.hpp"
 
 namespace onednn_ops::cpu {
 namespace {
@@ -21,14 +22,4 @@ void onednn_ops_prefer_huge_pages(void* data, int64_t bytes) {
   onednn_ops::cpu::prefer_huge_pages(data, bytes);
 }
 
-int32_t onednn_ops_cpu_level() {
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")
-             ? 2
-             : 1;
-#else
-  return 0;
-#endif
-}
+int32_t onednn_ops_cpu_level() { return onednn_ops::cpu::processor_level(); }
