@@ -18,7 +18,8 @@ TESTS += ["gemm", "prelu", "quantize", "moe", "moe_routing", "moe_engines", "cpu
 # Under its sanitizer the CPU device runs a thousand times slower, so its subset is tiny problems.
 SUBSET = {
     "cpu": "test_tiny or any_size or any_shape or (odd_sizes and bf16) or odd_addresses or huge_ids"
-    " or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16) or test_cpu_kernels",
+    " or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)"
+    " or ends_of_steps or other_blocks or fast_paths or (integer_sums and few_rows)",
     "sycl": "(test_tiny and not medium) or (portable and (decreasing or too_large))",
 }
 
