@@ -50,15 +50,14 @@ def test_all_else_stays(backends, monkeypatch):
     assert backends() == ["cpu"] * 6
 
 
-def test_kernels_that_multiply_bf16_hand_over_only_the_largest_dense_products(
-    backends, monkeypatch
-):
+def test_kernels_that_multiply_bf16_hand_over_only_the_largest_products(backends, monkeypatch):
     monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: True)
     x, weight, offsets = operands([300, 300], 256, 256, torch.bfloat16, "cpu")
-    grouped_gemm(x, weight, offsets)
+    grouped_gemm(x[:511], weight, offsets.clamp(max=511))
     gemm(x[:255], weight[0])
     gemm(x[:256], weight[0])
-    assert backends() == ["cpu", "cpu", "vendor"]
+    grouped_gemm(x, weight, offsets)
+    assert backends() == ["cpu", "cpu", "vendor", "vendor"]
 
 
 DENSE = {
