@@ -20,6 +20,7 @@ from test_transformers import (
 )
 
 from onednn_ops import optimize, quantize
+from onednn_ops._distributed import sharding
 
 
 def with_rounded_weights(model, names, format):
@@ -52,7 +53,7 @@ def test_quantized_model(family):
     ours = optimize(copy.deepcopy(stock), weights="mxfp4")
     names = packed_names(ours)
     assert any(name.endswith("experts.down_proj") for name in names)
-    assert ("lm_head.weight" in names) != stock.config.tie_word_embeddings
+    assert ("lm_head.weight" in names) == (type(stock.lm_head) is torch.nn.Linear)
     assert not any("router" in name or ".gate." in name for name in names)
     stock = with_rounded_weights(stock, names, "mxfp4")
     with torch.no_grad():
@@ -97,3 +98,10 @@ def test_a_quantized_model_compiles_to_one_graph():
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     with torch.no_grad():
         torch.testing.assert_close(*(m(tokens, use_cache=False).logits for m in (compiled, model)))
+
+
+def test_optimized_experts_can_be_sharded():
+    experts = tiny_experts("mixtral")
+    experts.config._experts_implementation = "eager"
+    assert not sharding._is_experts(experts)
+    assert sharding._is_experts(optimize(experts))

@@ -114,6 +114,9 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     model.adapter = torch.nn.Linear(2, 2)
     with pytest.raises(ValueError, match=r"adapter\.bias differs from what its config describes"):
         save(model, tmp_path)
+    model.adapter, model.lm_head = None, optimize(torch.nn.Linear(32, 3, False), weights="int8")
+    with pytest.raises(ValueError, match=r"lm_head\.weight differs"):
+        save(model, tmp_path)
     with pytest.raises(ValueError, match="on the meta device"):
         save(model.to("meta"), tmp_path)
     assert not contents(tmp_path)

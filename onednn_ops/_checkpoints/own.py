@@ -67,7 +67,11 @@ def _check_loadable(model: Any, config: Any, packed: list[str]) -> None:
     if empty := [name for name, tensor in present.items() if tensor.is_meta]:
         raise ValueError(f"model's {empty[0]} is on the meta device, so it has no values to save")
     shapes = {name: t.shape for name, t in present.items() if name.rpartition(".")[0] not in packed}
-    for name in sorted((shapes.keys() | wanted.keys()) - set(packed)):
+    for name in packed:
+        *batch, rows, columns = model.get_submodule(name).shape
+        turned = getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
+        shapes[name] = (*batch, columns, rows) if turned else (*batch, rows, columns)
+    for name in sorted(shapes.keys() | wanted.keys()):
         if name not in wanted or shapes.get(name) != wanted[name].shape:
             raise ValueError(
                 f"model's {name} differs from what its config describes, so load could not rebuild "
