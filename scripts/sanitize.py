@@ -14,11 +14,11 @@ from onednn_ops._build.tree import Tree
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx", "overhangs"]
-TESTS += ["gemm", "prelu", "quantize", "moe", "moe_routing", "moe_engines"]
+TESTS += ["gemm", "prelu", "quantize", "moe", "moe_routing", "moe_engines", "cpu_kernels"]
 # Under its sanitizer the CPU device runs a thousand times slower, so its subset is tiny problems.
 SUBSET = {
     "cpu": "test_tiny or any_size or any_shape or (odd_sizes and bf16) or odd_addresses or huge_ids"
-    " or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)",
+    " or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16) or test_cpu_kernels",
     "sycl": "(test_tiny and not medium) or (portable and (decreasing or too_large))",
 }
 

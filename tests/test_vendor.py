@@ -17,7 +17,7 @@ from support import (
 )
 
 from onednn_ops import gemm, grouped_gemm, linear
-from onednn_ops._backends import sycl, tuning, vendor
+from onednn_ops._backends import cpu, sycl, tuning, vendor
 from onednn_ops._backends.problems import Product
 
 
@@ -25,6 +25,7 @@ from onednn_ops._backends.problems import Product
 def backends(monkeypatch, capsys):
     """Pretends that the hardware is here. Gives the backends that have run since the last look."""
     monkeypatch.setattr(vendor, "_has_matrix_hardware", lambda: True)
+    monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: False)
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
     return lambda: [line.split(",")[2] for line in capsys.readouterr().err.splitlines()]
 
@@ -47,6 +48,17 @@ def test_all_else_stays(backends, monkeypatch):
     monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
     grouped_gemm(x, weight, offsets)
     assert backends() == ["cpu"] * 6
+
+
+def test_kernels_that_multiply_bf16_hand_over_only_the_largest_dense_products(
+    backends, monkeypatch
+):
+    monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: True)
+    x, weight, offsets = operands([300, 300], 256, 256, torch.bfloat16, "cpu")
+    grouped_gemm(x, weight, offsets)
+    gemm(x[:255], weight[0])
+    gemm(x[:256], weight[0])
+    assert backends() == ["cpu", "cpu", "vendor"]
 
 
 DENSE = {

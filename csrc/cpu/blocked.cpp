@@ -131,39 +131,38 @@ class Packer {
     scales_wait_ = !BFloat16Pairs::may_hold(p.b.type, p.b_scaling);
     if (scales_wait_ && (tile.k != 0 || height < kLeastSegment || (height & (height - 1)))) return;
     kind_ = kBFloat16;
-    if (scales_wait_) segment_ = lesser<int64_t>(height, kDepth);
+    if (scales_wait_) segment_ = lesser<int64_t>(height, 2 * kDepth);
     std::fill_n(scratch.scales[0], kCols, 1.f);
   }
 
-  void pack_a(const Part& a) {
+  // How much of k a block may hold.
+  int most_depth() const { return kind_ == kFloat32 ? kDepth : 2 * kDepth; }
+
+  // Where pairs would not be exact, each returns false and turns to floats for good.
+  bool pack_a(const Part& a) {
     const PackedA to{scratch_.a};
-    a_ = a;
-    if (kind_ == kInt32) pack_pairs<Int16Pairs>(a, true, to);
-    if (pairs_floats() && !pack_pairs<BFloat16Pairs>(a, true, to)) kind_ = kFloat32;
-    if (kind_ == kFloat32) pack_values(a, to);
+    depth_ = a.cols;
+    if (pairs_floats()) return stay_if(pack_pairs<BFloat16Pairs>(a, true, to));
+    if (kind_ == kInt32) return pack_pairs<Int16Pairs>(a, true, to);
+    return pack_values(a, to), true;
   }
 
-  void pack_b(const Part& b) {
+  bool pack_b(Part b) {
     const PackedB to{scratch_.b};
-    if (kind_ == kInt32) pack_pairs<Int16Pairs>(b, false, to);
-    if (pairs_floats()) {
-      Part elements = b;
-      if (scales_wait_) {
-        elements.scaling.scale = {};
-        for (int k = 0; k < b.rows; k += segment_)
-          expand_scales(b.piece(k, 0, 1, b.cols), scratch_.scales[k / segment_]);
-      }
-      if (pack_pairs<BFloat16Pairs>(elements, false, to)) return;
-      kind_ = kFloat32;
-      pack_a(a_);
+    if (kind_ == kInt32) return pack_pairs<Int16Pairs>(b, false, to);
+    if (!pairs_floats()) return pack_values(b, to), true;
+    if (scales_wait_) {
+      for (int k = 0; k < b.rows; k += segment_)
+        expand_scales(b.piece(k, 0, 1, b.cols), scratch_.scales[k / segment_]);
+      b.scaling.scale = {};
     }
-    if (kind_ == kFloat32) pack_values(b, to);
+    return stay_if(pack_pairs<BFloat16Pairs>(b, false, to));
   }
 
   // Both are for the blocks that were packed last.
   Depth depth(int col) const {
-    if (kind_ == kFloat32) return {a_.cols, kDepth, scratch_.scales[0]};
-    return {paired_depth(a_.cols), segment_ / 2, scratch_.scales[0] + col};
+    if (kind_ == kFloat32) return {depth_, kDepth, scratch_.scales[0]};
+    return {paired_depth(depth_), segment_ / 2, scratch_.scales[0] + col};
   }
   MicroKernel kernel(int rows) const {
     if (pairs_floats()) return micro_kernel_for<BFloat16Pairs>(rows);
@@ -171,63 +170,73 @@ class Packer {
   }
 
  private:
+  bool stay_if(bool exact) {
+    if (!exact) kind_ = kFloat32;
+    return exact;
+  }
   // The first term keeps the code out of the libraries that never use it.
   bool pairs_floats() const { return kLanes == 16 && kind_ == kBFloat16; }
 
   Scratch& scratch_;
-  Part a_{};
   int32_t kind_ = kFloat32;
-  int segment_ = kDepth;
+  int depth_ = 0, segment_ = 2 * kDepth;
   bool scales_wait_ = false;
 };
 
-}  // namespace
-
-void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
+// Adds the products of `depth` of k to the sums of the tile's columns from `col` on.
+void add_depth(const Product& p, const CpuTile& tile, Packer& packer, Scratch& scratch,
+               float* sums_data, int64_t k, int depth, int col) {
   const PackedA a{scratch.a};
   const PackedB b{scratch.b};
-  const auto depth_at = [&](int64_t k) { return int(lesser<int64_t>(kDepth, tile.depth - k)); };
-  const auto a_part = [&](int64_t k) { return Part::of_a(p, tile, k, depth_at(k)); };
-  const auto b_part = [&](int64_t k, int col) {
-    return Part::of_b(p, tile, k, depth_at(k)).piece(0, col, kDepth, kCols);
+  const auto b_part = [&](int64_t k, int depth, int col) {
+    return Part::of_b(p, tile, k, depth).piece(0, col, depth, kCols);
   };
   // Equal shares, because a micro-kernel of one or two rows waits on its own results.
   const int row_panels = ceil_div(tile.rows, kMicroRows);
   const int pitch = Sums::pitch_for(kCols);
-  Packer packer(p, tile, scratch);
+  const int next_depth = lesser<int64_t>(depth, tile.depth - k - depth);
+  const bool first = k == 0, last = next_depth == 0;
 
-  for (int64_t k = 0; k < tile.depth; k += kDepth) {
-    const bool first = k == 0, last = k + kDepth >= tile.depth;
-    packer.pack_a(a_part(k));
-    for (int col = 0; col < tile.cols; col += kCols) {
-      const int cols = lesser(kCols, tile.cols - col), col_panels = ceil_div(cols, kMicroCols);
-      packer.pack_b(b_part(k, col));
-
-      Lookahead ahead;
-      const Matrix& whole = p.gate.layout == kGateNone ? p.out : p.pre_activation;
-      if (last && whole.data)
-        ahead.add(Block(whole, tile.group, tile.row, tile.col + col, tile.rows, cols));
-      if (col + cols < tile.cols) {
-        ahead.add(Block(b_part(k, col + cols)));
-      } else if (!last) {
-        ahead.add(Block(b_part(k + kDepth, 0)));
-        ahead.add(Block(a_part(k + kDepth)));
-      }
-      ahead.spread_over(row_panels * col_panels *
-                        ceil_div(packer.depth(0).whole, Lookahead::kStride));
-
-      for (int panel = 0, row = 0; panel < row_panels; ++panel) {
-        const int rows = (tile.rows - row) / (row_panels - panel);
-        // Sums that need not outlive this panel all go to one place, which stays in L1.
-        const int kept_row = first && last ? 0 : col / kCols * tile.rows + row;
-        const Sums sums{sums_data + kept_row * pitch, pitch};
-        const MicroKernel kernel = packer.kernel(rows);
-        for (int j = 0; j < cols; j += kMicroCols)
-          kernel(a.at(row, 0), b.at(0, j), packer.depth(j), {sums.at(0, j), pitch}, first, ahead);
-        if (last) finish(p, tile, row, col, rows, cols, sums);
-        row += rows;
-      }
+  const bool packed = packer.pack_a(Part::of_a(p, tile, k, depth));
+  for (; packed && col < tile.cols && packer.pack_b(b_part(k, depth, col)); col += kCols) {
+    const int cols = lesser(kCols, tile.cols - col), col_panels = ceil_div(cols, kMicroCols);
+    Lookahead ahead;
+    const Matrix& whole = p.gate.layout == kGateNone ? p.out : p.pre_activation;
+    if (last && whole.data)
+      ahead.add(Block(whole, tile.group, tile.row, tile.col + col, tile.rows, cols));
+    if (col + cols < tile.cols) {
+      ahead.add(Block(b_part(k, depth, col + cols)));
+    } else if (!last) {
+      ahead.add(Block(b_part(k + depth, next_depth, 0)));
+      ahead.add(Block(Part::of_a(p, tile, k + depth, next_depth)));
     }
+    ahead.spread_over(row_panels * col_panels *
+                      ceil_div(packer.depth(0).whole, Lookahead::kStride));
+
+    for (int panel = 0, row = 0; panel < row_panels; ++panel) {
+      const int rows = (tile.rows - row) / (row_panels - panel);
+      // Sums that need not outlive this panel all go to one place, which stays in L1.
+      const int kept_row = first && last ? 0 : col / kCols * tile.rows + row;
+      const Sums sums{sums_data + kept_row * pitch, pitch};
+      const MicroKernel kernel = packer.kernel(rows);
+      for (int j = 0; j < cols; j += kMicroCols)
+        kernel(a.at(row, 0), b.at(0, j), packer.depth(j), {sums.at(0, j), pitch}, first, ahead);
+      if (last) finish(p, tile, row, col, rows, cols, sums);
+      row += rows;
+    }
+  }
+  // What pairs could not take is left to floats.
+  for (int done = 0; col < tile.cols && done < depth; done += kDepth)
+    add_depth(p, tile, packer, scratch, sums_data, k + done, lesser(kDepth, depth - done), col);
+}
+
+}  // namespace
+
+void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
+  Packer packer(p, tile, scratch);
+  for (int64_t k = 0, depth; k < tile.depth; k += depth) {
+    depth = lesser<int64_t>(packer.most_depth(), tile.depth - k);
+    add_depth(p, tile, packer, scratch, sums_data, k, depth, 0);
   }
 }
 

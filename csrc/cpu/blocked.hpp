@@ -22,7 +22,7 @@ using PackedB = Panels<kMicroCols, kMicroCols, kDepth>;
 struct Scratch {
   alignas(kCacheLine) float a[PackedA::kPanelFloats];
   alignas(kCacheLine) float b[PackedB::kPanelFloats * (kCols / kMicroCols)];
-  alignas(kCacheLine) float scales[kDepth / kLeastSegment][kCols];
+  alignas(kCacheLine) float scales[2 * kDepth / kLeastSegment][kCols];
 };
 
 void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data);

@@ -54,10 +54,11 @@ struct BFloat16Pairs : Floats {
    public:
     ONEDNN_OPS_INLINE Words operator()(Vec low, Vec high) {
       bits_ |= Words(low) | Words(high);
-      const Words pair = Words(low) >> 16 | Words(high);
-      const Halves below = (Halves(pair) & 0x7fff) - 1;  // zero wraps to the top
-      least_ = below < least_ ? below : least_;
-      return pair;
+      return noted(Words(low) >> 16 | Words(high));
+    }
+    ONEDNN_OPS_INLINE Words operator()(const BFloat16* two_vectors) {
+      const Words order = each_lane<Words>([](uint32_t i) { return i | (i + kLanes) << 16; });
+      return noted(look_up_halves(Halves(load_bits(two_vectors)), Halves(order)));
     }
     ONEDNN_OPS_INLINE bool exact() const {
       // From 2^-56 on, products are multiples of 2^-126.
@@ -66,6 +67,12 @@ struct BFloat16Pairs : Floats {
     }
 
    private:
+    ONEDNN_OPS_INLINE Words noted(Words pairs) {
+      const Halves below = (Halves(pairs) & 0x7fff) - 1;  // zero wraps to the top
+      least_ = below < least_ ? below : least_;
+      return pairs;
+    }
+
     Words bits_ = {};
     Halves least_ = ~Halves{};
   };
@@ -76,32 +83,39 @@ inline int paired_depth(int depth) {
   return depth / (2 * kLanes) * kLanes + lesser(depth % (2 * kLanes), kLanes);
 }
 
+inline constexpr int kPieceLength = kPieceSize / kMostLines;
+
 // Pairs the values of a block with dense rows, along the rows or else down the columns.
-template <class Pairing, class T>
-bool pair_up(const Block& block, bool along, float* to, int pitch) {
+template <class Pairing, class T, class Layout>
+bool pair_up(const Block& block, bool along, Layout to) {
   Pairing pair;
   const int rows = block.rows, cols = block.cols;
+  const auto put = [&](int row, int col, Words pairs)
+                       ONEDNN_OPS_INLINE_LAMBDA { store(to.at(row, col), Vec(pairs)); };
   if (along) {
     for (int i = 0; i < rows; ++i) {
       const T* const row = block.row<T>(i);
-      float* const out = to + i * pitch;
       int j = 0;
-      for (; j + 2 * kLanes <= cols; j += 2 * kLanes)
-        store(out + j / 2, Vec(pair(load(row + j), load(row + j + kLanes))));
+      for (; j + 2 * kLanes <= cols; j += 2 * kLanes) {
+        if constexpr (std::is_same_v<T, BFloat16>) {
+          __builtin_prefetch(row + j + kPieceLength, 0, 2);
+          put(i, j / 2, pair(row + j));
+        } else {
+          put(i, j / 2, pair(load(row + j), load(row + j + kLanes)));
+        }
+      }
       if (j < cols)
-        store(out + j / 2,
-              Vec(pair(load(row + j, cols - j), load(row + j + kLanes, cols - j - kLanes))));
+        put(i, j / 2, pair(load(row + j, cols - j), load(row + j + kLanes, cols - j - kLanes)));
     }
     return pair.exact();
   }
   for (int i = 0; i < paired_depth(rows); ++i) {
     const int first = i + i / kLanes * kLanes;
     const bool alone = first + kLanes >= rows;
-    const T *const low = block.row<T>(first), *const high =
-                                                  alone ? low : block.row<T>(first + kLanes);
+    const T* const low = block.row<T>(first);
+    const T* const high = alone ? low : block.row<T>(first + kLanes);
     for (int j = 0; j < cols; j += kLanes)
-      store(to + i * pitch + j,
-            Vec(pair(load(low + j, cols - j), alone ? Vec{} : load(high + j, cols - j))));
+      put(i, j, pair(load(low + j, cols - j), alone ? Vec{} : load(high + j, cols - j)));
   }
   return pair.exact();
 }
@@ -109,31 +123,38 @@ bool pair_up(const Block& block, bool along, float* to, int pitch) {
 // As pack_values, with k along the part's rows or else down its columns. False if it was not exact.
 template <class Arithmetic, class Layout>
 bool pack_pairs(const Part& part, bool k_along_rows, Layout to) {
-  constexpr int kLength = kPieceSize / kMostLines;
+  using Pairing = typename Arithmetic::Pairing;
   bool exact = true;
-  const auto pack_piece = [&](const Block& block, int row, int col) {
-    alignas(kCacheLine) float words[kPieceSize / 2];
-    const bool down = block.col_stride != 1, along = down != k_along_rows;
-    const Block lines = down ? block.transposed() : block;
-    const int pitch = along ? kLength / 2 : kLength;
-    using Pairing = typename Arithmetic::Pairing;
-    exact &= block.type == kBFloat16 ? pair_up<Pairing, BFloat16>(lines, along, words, pitch)
-                                     : pair_up<Pairing, float>(lines, along, words, pitch);
-    const Block pairs(words, pitch, along ? lines.rows : paired_depth(lines.rows),
-                      along ? paired_depth(lines.cols) : lines.cols);
-    pack(down ? pairs.transposed() : pairs,
-         Layout{k_along_rows ? to.at(row, col / 2) : to.at(row / 2, col)});
+  const auto pack_piece = [&](auto type, const Block& block, int row, int col) {
+    using T = decltype(type);
+    const Layout place{k_along_rows ? to.at(row, col / 2) : to.at(row / 2, col)};
+    if (block.col_stride == 1)
+      return void(exact &= pair_up<Pairing, T>(block, k_along_rows, place));
+
+    // Transposing the pairs takes half the shuffles that the values would.
+    using Lines = Panels<kPieceLength, kPieceLength, kMostLines>;
+    alignas(kCacheLine) float words[Lines::kPanelFloats];
+    exact &= pair_up<Pairing, T>(block.transposed(), !k_along_rows, Lines{words});
+    const Block lines(words, Lines::kPitch, k_along_rows ? paired_depth(block.cols) : block.cols,
+                      k_along_rows ? block.rows : paired_depth(block.rows));
+    pack(lines.transposed(), place);
   };
 
-  const bool down = part.has_dense_cols();
-  if (!part.is_plain() || !(down || part.matrix.col_stride == 1)) {
-    for_each_expanded(part, kMostLines, pack_piece);
-    return exact;
+  if constexpr (std::is_same_v<Arithmetic, BFloat16Pairs>) {
+    const bool down = part.has_dense_cols();
+    if (part.is_plain() && (down || part.matrix.col_stride == 1)) {
+      const Part whole = down ? part.transposed() : part;
+      for (int i = 0; i < whole.rows; i += kMostLines)
+        for (int j = 0; j < whole.cols; j += kPieceLength) {
+          const Block block(whole.piece(i, j, kMostLines, kPieceLength));
+          pack_piece(BFloat16{}, down ? block.transposed() : block, down ? j : i, down ? i : j);
+        }
+      return exact;
+    }
   }
-  const int height = down ? kLength : kMostLines, width = down ? kMostLines : kLength;
-  for (int row = 0; row < part.rows; row += height)
-    for (int col = 0; col < part.cols; col += width)
-      pack_piece(Block(part.piece(row, col, height, width)), row, col);
+  for_each_expanded(part, kMostLines, [&](const Block& block, int row, int col) {
+    pack_piece(float{}, block, row, col);
+  });
   return exact;
 }
 

@@ -91,7 +91,12 @@ class Route(Structure):
 
 
 class Gather(Structure):
-    _fields_ = (*_fields(Matrix, "in out"), ("in_rows", c_void_p), *_fields(c_int64, "rows cols"), ("scaling", Scaling))
+    _fields_ = (
+        *_fields(Matrix, "in out"),
+        ("in_rows", c_void_p),
+        *_fields(c_int64, "rows cols"),
+        ("scaling", Scaling),
+    )
 
 
 class Combine(Structure):

@@ -14,16 +14,26 @@ from .problems import Problem
 
 # Each variant with the level of onednn_ops_cpu_level that it needs, best last.
 VARIANTS = {"baseline": 0, "avx512_on_avx2": 1, "avx2": 1, "avx512": 2}
+_FAST_BF16_PAIRS = 3
+
+
+def _level() -> int:
+    level: int = library.load("cpu_baseline").functions.onednn_ops_cpu_level()
+    return level
+
+
+def multiplies_bf16_pairs() -> bool:
+    """Whether the kernels use the processor's bf16 instructions, as torch does."""
+    return _level() == _FAST_BF16_PAIRS
 
 
 @functools.cache
 def variants() -> tuple[str, ...]:
     """Those that are built and that run here."""
-    level = library.load("cpu_baseline").functions.onednn_ops_cpu_level()
     return tuple(
         name
         for name, needed in VARIANTS.items()
-        if needed <= level and library.path_of(f"cpu_{name}").exists()
+        if needed <= _level() and library.path_of(f"cpu_{name}").exists()
     )
 
 

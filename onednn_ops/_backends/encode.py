@@ -50,7 +50,8 @@ def _block_values(blocks: scaling.Blocks | None) -> _Values | None:
 def _scaling(operand: scaling.Split) -> _Values:
     whole = 1 << 62  # a power of two, which a kernel shifts by
     return tuple(
-        blocks and (_block_values(blocks), *(whole if size == ALL else size for size in blocks.block))
+        blocks
+        and (_block_values(blocks), *(whole if size == ALL else size for size in blocks.block))
         for blocks in (operand.zero_point, operand.scale)
     )
 

@@ -40,7 +40,12 @@ class Program:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         steps = plan(*arguments)
         results = cast(list[Tensor], next(steps))
-        problems = [p for step in cast("Sequence[Problem]", steps) for p in addressable(step) if p.out.numel()]
+        problems = [
+            p
+            for step in cast("Sequence[Problem]", steps)
+            for p in addressable(step)
+            if p.out.numel()
+        ]
         self._buffers, self._device = Buffers(tensors, results), device
         self._results = slice(len(tensors), len(tensors) + len(results))
 

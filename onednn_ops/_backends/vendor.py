@@ -4,6 +4,7 @@ The epilogue is at most a bias, or on a CPU an activation that torch applies wit
 rounding.
 
 - On a CPU with AMX or AVX-512 BF16, large bf16 products: our kernels multiply in float32 vectors.
+  On AMD's, where they multiply bf16 too, only the largest dense ones.
 - On CUDA, dense products that only the portable engine could run.
 - On XPU, dense products, until `bench --tune` has shown ours ahead on that card.
 """
@@ -28,6 +29,7 @@ _LARGE_GROUP = {Ragged.NONE: 32, Ragged.ROWS: 32, Ragged.DEPTH: 128}
 _LARGE_MATRIX = 256 * 256  # below this, the loop's own cost would undo the gain
 # A dense weight of this size is worth handing over as soon as our kernel would have to pack it.
 _HUGE_MATRIX, _STREAMED_ROWS = 1024 * 1024, 12
+_SIDE_AGAINST_PAIRS = 256  # the least side of a dense product that torch wins against bf16 pairs
 
 # The post-op and its algorithm in torch's fused linear. Its ReLU is of no use, as it drops NaN.
 _POST_OPS = {
@@ -59,6 +61,8 @@ def _is_faster_on_cpu(p: Product) -> bool:
         p.a.dtype == torch.bfloat16 and _has_matrix_hardware() and torch.backends.mkldnn.enabled
     ):
         return False
+    if cpu.multiplies_bf16_pairs():
+        return p.offsets is None and min(*p.out.shape[-2:], p.a.shape[-1]) >= _SIDE_AGAINST_PAIRS
     if p.offsets is None:
         if min(p.out.shape[-2:]) > _STREAMED_ROWS and p.b.shape[-2:].numel() >= _HUGE_MATRIX:
             return True
