@@ -50,7 +50,7 @@ class _Unread:
 
 
 def _model_dtype(config: Any, tensors: Tensors, scheme: Scheme | None) -> torch.dtype:
-    """The configuration's, unless it names none, as gpt-oss's does, or one wider than the file's."""
+    """The configuration's, unless it is wider than the file's, or absent as in gpt-oss."""
     scales = () if scheme is None else scheme.suffixes[1:]
     entries = [tensors.describe(name) for name in tensors if not name.endswith(scales)]
     sizes = {math.prod(shape): _FLOATS[dtype] for dtype, shape in entries if dtype in _FLOATS}
