@@ -259,7 +259,7 @@ typedef struct {
   X(GroupSums, group_sums)             \
   X(Route, route)                      \
   X(Gather, gather)                    \
-  X(Spread, spread) \
+  X(Spread, spread)                    \
   X(Combine, combine)                  \
   X(GateBackward, gate_backward)       \
   X(Prelu, prelu)                      \

@@ -37,7 +37,8 @@ void plan(Launcher& launcher, const Gather& p) {
 
 template <class Launcher>
 void plan(Launcher& launcher, const Spread& p) {
-  launch_on_runs<SpreadKernel>(launcher, p, grid_for_runs(launcher, p.tokens, p.cols), {p.in, p.out});
+  launch_on_runs<SpreadKernel>(launcher, p, grid_for_runs(launcher, p.tokens, p.cols),
+                               {p.in, p.out});
 }
 
 template <class Launcher>

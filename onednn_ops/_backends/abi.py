@@ -100,7 +100,11 @@ class Gather(Structure):
 
 
 class Spread(Structure):
-    _fields_ = (*_fields(Matrix, "in out"), ("row_of_slot", c_void_p), *_fields(c_int64, "tokens top_k cols"))
+    _fields_ = (
+        *_fields(Matrix, "in out"),
+        ("row_of_slot", c_void_p),
+        *_fields(c_int64, "tokens top_k cols"),
+    )
 
 
 class Combine(Structure):

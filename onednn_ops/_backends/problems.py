@@ -198,7 +198,8 @@ Problem = (
     | EltwiseBackward
     | GroupSums
     | Route
-    | Gather | Spread
+    | Gather
+    | Spread
     | Combine
     | GateBackward
     | Prelu

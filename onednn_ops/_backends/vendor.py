@@ -57,33 +57,34 @@ def _has_matrix_hardware() -> bool:
 
 
 def _is_faster_on_cpu(p: Product) -> bool:
-    if not (
-        p.a.dtype == torch.bfloat16 and _has_matrix_hardware() and torch.backends.mkldnn.enabled
-    ):
+    a, b = p.tensors
+    if not (a.dtype == torch.bfloat16 and _has_matrix_hardware() and torch.backends.mkldnn.enabled):
         return False
     if cpu.multiplies_bf16_pairs():
         mean_rows = p.out.shape[-2] // (1 if p.offsets is None else max(len(p.offsets), 1))
         least_side = min(mean_rows, *p.b.shape[-2:])
-        return p.ragged != Ragged.DEPTH and least_side >= _SIDE_AGAINST_PAIRS
+        # torch's activation gives no pre-activation, which would take a second product.
+        twice = p.activation in _POST_OPS and p.pre_activation is not None and p.a_rows is None
+        return p.ragged != Ragged.DEPTH and not twice and least_side >= _SIDE_AGAINST_PAIRS
     if p.offsets is None:
         if min(p.out.shape[-2:]) > _STREAMED_ROWS and p.b.shape[-2:].numel() >= _HUGE_MATRIX:
             return True
         # A weight's gradient is thin in its depth, so the smallest side stands for the rows.
         rows, *matrix = sorted((*p.out.shape[-2:], p.a.shape[-1]))
         return rows >= _LARGE_GROUP[p.ragged] and matrix[0] * matrix[1] >= _LARGE_MATRIX
-    rows, stack = (len(p.out), p.b) if p.ragged == Ragged.ROWS else (len(p.b), p.out)
+    rows, stack = (len(p.out), b) if p.ragged == Ragged.ROWS else (len(b), p.out)
     enough_rows = _LARGE_GROUP[p.ragged] * len(p.offsets)
     return rows >= enough_rows and stack.shape[1:].numel() >= _LARGE_MATRIX
 
 
 def _is_faster_on_gpu(p: Product, device: torch.device) -> bool:
     # Matrix engines load lines that are a multiple of 16 bytes apart.
-    if any(stride != 1 and stride % 8 for stride in (*p.a.stride(), *p.b.stride())):
+    if any(stride != 1 and stride % 8 for t in p.tensors for stride in t.stride()):
         return True
     engine = sycl.choose_engine(device, "auto")
     if device.type == "xpu":
         return not tuning.is_ahead_of_torch(p, device, engine)
-    return engine == "portable" or p.a.dtype == torch.float32
+    return engine == "portable" or p.out.dtype == torch.float32
 
 
 def _is_one_row(bias: Tensor) -> bool:
@@ -96,15 +97,16 @@ def _rounds_once(p: Product, device: torch.device) -> bool:
     if device.type != "cpu":
         return False
     # The fused linear is slow on a weight with gaps.
-    dense_weight = p.b.stride()[-2:] in ((p.b.shape[-1], 1), (1, p.b.shape[-2]))
-    is_linear = p.a.dim() == 2 and dense_weight and (p.bias is None or _is_one_row(p.bias))
+    a, b = p.tensors
+    dense_weight = b.stride()[-2:] in ((b.shape[-1], 1), (1, b.shape[-2]))
+    is_linear = a.dim() == 2 and dense_weight and (p.bias is None or _is_one_row(p.bias))
     return p.activation == _RELU or (p.activation in _POST_OPS and is_linear)
 
 
 def is_faster(p: Problem, device: torch.device) -> bool:
     if not isinstance(p, Product) or p.residual is not None or scaling.is_low_precision(p):
         return False
-    if any(t is not None and t.dtype != p.a.dtype for t in (p.out, p.b, p.bias)):
+    if any(t is not None and t.dtype != p.out.dtype for t in (*p.tensors, p.bias)):
         return False
     # Only an MoE layer gathers, and it may round its pre-activation.
     if p.a_rows is None and not _rounds_once(p, device):
@@ -116,18 +118,20 @@ def is_faster(p: Problem, device: torch.device) -> bool:
 
 def _call_for(p: Product) -> tuple[Callable[..., Tensor], list[Tensor]]:
     """torch's function for a dense product, with its arguments."""
+    a, b = p.tensors
     if p.bias is None:
-        return torch.mm if p.a.dim() == 2 else torch.bmm, [p.a, p.b]
-    if p.a.dim() == 3:
-        return torch.baddbmm, [p.bias, p.a, p.b]
+        return torch.mm if a.dim() == 2 else torch.bmm, [a, b]
+    if a.dim() == 3:
+        return torch.baddbmm, [p.bias, a, b]
     # torch fuses only a 1-D bias.
-    return torch.addmm, [p.bias[0] if _is_one_row(p.bias) else p.bias, p.a, p.b]
+    return torch.addmm, [p.bias[0] if _is_one_row(p.bias) else p.bias, a, b]
 
 
 def _fused_linear(p: Product) -> Tensor:
     post_op, algorithm = _POST_OPS[p.activation]
     bias = None if p.bias is None else p.bias[0].contiguous()
-    return torch.ops.mkldnn._linear_pointwise(p.a, p.b.T, bias, post_op, [], algorithm)
+    a, b = p.tensors
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, post_op, [], algorithm)
 
 
 def _gate(p: Product, value: Tensor) -> None:

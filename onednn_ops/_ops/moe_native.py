@@ -10,12 +10,12 @@ from .._backends.choice import is_set
 from .._backends.problems import (
     Combine,
     GateBackward,
-    Spread,
     GroupSums,
     Operand,
     Plan,
     Product,
     Route,
+    Spread,
     split_routing,
 )
 from .._qtensor import schema

@@ -86,8 +86,8 @@ struct PackedKernel {
   }
 
   template <int Rows, class Expansion>
-  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int depth,
-                                  int consumer, int warp, Expansion expansion, Sums& sums) const {
+  ONEDNN_OPS_INLINE void multiply(Ring<S>& ring, const Tile<int32_t>& tile, int depth, int consumer,
+                                  int warp, Expansion expansion, Sums& sums) const {
     const Product& p = params.p;
     const int lane = ptx::lane(), col = Piece(params, tile, consumer).col + 16 * warp;
     const uint32_t table = ring.base + S::kBuffersAt + (4 * consumer + warp) * kTableBytes;
@@ -127,7 +127,8 @@ struct PackedKernel {
 #pragma unroll
       for (int first = 0; first < kSlices; first += kHalf) {
         Fragments fragments;
-        expand(ring.b() + consumer * kBlockBytes, warp, lane, 4 * first, expansion, scale, zero_point, fragments);
+        expand(ring.b() + consumer * kBlockBytes, warp, lane, 4 * first, expansion, scale,
+               zero_point, fragments);
         wgmma::pin(fragments);
         wgmma::begin();
 #pragma unroll
@@ -136,7 +137,8 @@ struct PackedKernel {
         wgmma::commit();
       }
       if (step == kTableSteps - 1) refill(done + S::kStep);
-      // With operands in use at the end of a turn, ptxas would serialise every wgmma, or overwrite them.
+      // With operands in use at the end of a turn, ptxas would serialise every wgmma, or overwrite
+      // them.
       wgmma::wait<0>();
       wgmma::pin(sums);
       if (lane == 0) ptx::arrive(ring.empty());
@@ -152,8 +154,8 @@ struct PackedKernel {
 
   // The lane's pairs from `first` on, of the block at a local address.
   template <class Expansion>
-  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, int first, Expansion expansion,
-                                       const float (&scales)[kPairs],
+  ONEDNN_OPS_INLINE static void expand(uint32_t block, int warp, int lane, int first,
+                                       Expansion expansion, const float (&scales)[kPairs],
                                        const float (&zero_points)[kPairs], Fragments& fragments) {
     constexpr int kBits = Expansion::kBits;
     const uint32_t col = 16 * warp + column_of<BDenseK>(lane, 0), k = lane % 4 * 2;
@@ -164,7 +166,8 @@ struct PackedKernel {
       const uint32_t place =
           BDenseK ? swizzled<kBits>(i % 2 * 8, i / 2 * 8) : swizzled<kBits>(i / 2 * 8 + i % 2, 0);
       const uint32_t bits = ptx::load_local<2 * kBits>((start ^ (place & 0x70)) + (place & ~0x70));
-      pairs[i - first] = expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
+      pairs[i - first] =
+          expansion.pair(kBits == 4 ? bits * 0x1001 : bits, 0, scales[i], zero_points[i]);
     }
     // wgmma's pairs lie along k.
 #pragma unroll
