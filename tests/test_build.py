@@ -1,19 +1,20 @@
 """The C ABI, the build's steps, and the PTX that it embeds."""
 
 import ctypes
-import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from onednn_ops._backends import abi, library
+from onednn_ops._backends import abi
 from onednn_ops._backends.problems import Ragged
 from onednn_ops._build import ptx
 from onednn_ops._build.libraries import find_cxx
 from onednn_ops._build.steps import BuildError, Step, run_steps
+from onednn_ops._formats import E2M1, E4M3, E5M2, E8M0, NAMES
 from onednn_ops._gate import LAYOUTS
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +22,14 @@ ROOT = Path(__file__).parents[1]
 
 def constant(name):
     return "k" + name.title().replace("_", "").replace("Bfloat", "BFloat")
+
+
+def type_constant(dtype):
+    small = {E4M3: "kFloat8E4M3", E5M2: "kFloat8E5M2", E8M0: "kE8M0", E2M1: "kFloat4E2M1"}
+    return small.get(dtype, constant(str(dtype).removeprefix("torch.")).replace("Uint", "UInt"))
+
+
+FORMAT_NAMES = {name: str(name).title().replace("fp", "Fp").replace("_", "") for name in NAMES}
 
 
 def test_ctypes_structs_and_constants_equal_the_headers():
@@ -32,7 +41,8 @@ def test_ctypes_structs_and_constants_equal_the_headers():
         for field, _ in struct._fields_:
             facts[f"offsetof({name}, {field})"] = getattr(struct, field).offset
             facts[f"sizeof({name}::{field})"] = getattr(struct, field).size
-    facts |= {constant(str(dtype).removeprefix("torch.")): n for dtype, n in abi.TYPES.items()}
+    facts |= {type_constant(dtype): n for dtype, n in abi.TYPES.items()}
+    facts |= {f"kFormat{FORMAT_NAMES[name]}": n for n, name in enumerate(NAMES)}
     facts |= {constant(name or "identity"): n for name, n in abi.ALGORITHM_CODES.items()}
     facts |= {constant(f"engine_{name}"): n for name, n in abi.ENGINES.items()}
     facts |= {constant(f"gate_{name}"): n for n, name in enumerate(LAYOUTS)}
@@ -82,9 +92,11 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
 
 
 def test_the_process_has_one_openmp_runtime():
-    library.load("cpu_baseline")
-    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-    assert len([path for path in mapped if os.path.basename(path).startswith("libgomp")]) == 1
+    """In a new process, because scikit-learn brings its own."""
+    script = "from onednn_ops._backends import library; library.load('cpu_baseline'); "
+    script += "print(open('/proc/self/maps').read())"
+    maps = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert len(set(re.findall(r"\S*/libgomp\S*", maps))) == 1
 
 
 @pytest.mark.slow

@@ -171,6 +171,7 @@ def test_cuda_hands_over_what_only_the_portable_engine_could_run(monkeypatch):
     monkeypatch.setattr(sycl, "engines", lambda device: ("portable",))
     assert hands_over("cuda")
     assert not hands_over("cuda", activation=("relu", 0.0, 0.0))
+    assert not hands_over("cuda", bias=torch.empty(64, 1, dtype=torch.bfloat16, device="meta"))
     assert not hands_over("cuda", offsets=torch.empty(1))
 
 
@@ -192,4 +193,5 @@ def test_a_gpu_hands_over_and_rounds_once(backends, monkeypatch, case, dtype):
     monkeypatch.setattr(sycl, "engines", lambda device: ("portable",))
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
     assert_matches(gemm, plain, [torch.randn(s, device=gpus[0]).to(dtype) for s in DENSE[case]])
-    assert backends() == ["vendor"] * 3
+    rounds_twice = dtype == torch.bfloat16 and case in ("bias_for_each_row", "batched_bias")
+    assert backends() == [*["sycl" if rounds_twice else "vendor"] * 2, "vendor"]

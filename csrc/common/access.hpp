@@ -21,6 +21,14 @@ ONEDNN_OPS_INLINE char* address_of(const Matrix& matrix, int64_t offset) {
   return static_cast<char*>(matrix.data) + offset * float_bytes(matrix.type);
 }
 
+// Only NVIDIA's GPUs have been measured to gain.
+ONEDNN_OPS_INLINE void prefetch_run(const Matrix& matrix, int64_t row, int64_t col) {
+#ifdef __NVPTX__
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(address_of(matrix, offset_of(matrix, 0, row, col))));
+#endif
+}
+
 // N elements as one access. A GPU needs that access to be aligned.
 template <class T, int N>
 struct Run {

@@ -103,6 +103,15 @@ class SlotBackward {
     if (p_.weighted.data) Runs::store(p_.weighted, row_, col, count, values);
   }
 
+  // Starts to bring a later run's inputs into the cache.
+  ONEDNN_OPS_INLINE void prefetch(int64_t col) const {
+    if (col >= p_.cols) return;
+    const bool interleaved = p_.gate.layout == kGateInterleaved;
+    prefetch_run(p_.pre_activation, row_, col << interleaved);
+    if (p_.gate.layout == kGateHalves) prefetch_run(p_.pre_activation, row_, col + p_.cols);
+    if (p_.grad.data) prefetch_run(p_.grad, row_, col);
+  }
+
   ONEDNN_OPS_INLINE bool has_bias_terms() const {
     return p_.down_bias.data && p_.grad_weights.data;
   }

@@ -73,7 +73,11 @@ struct GateBackwardKernel {
       const SlotBackward<Runs> slot(p, index);
       float terms[S::kRun] = {}, sum = 0;
       if (!slot.skipped()) {
-        for (int64_t col = first; col < p.cols; col += step) slot.run(col, terms);
+        slot.prefetch(first + step);
+        for (int64_t col = first; col < p.cols; col += step) {
+          slot.prefetch(col + 2 * step);
+          slot.run(col, terms);
+        }
         if (slot.has_bias_terms()) {
           const int64_t expert = slot.find_expert();
           for (int64_t col = first; col < p.out_cols; col += step)

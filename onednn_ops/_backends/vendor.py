@@ -92,10 +92,12 @@ def _is_one_row(bias: Tensor) -> bool:
 
 
 def _rounds_once(p: Product, device: torch.device) -> bool:
+    if device.type != "cpu":
+        # A GPU adds any other bias to the rounded product.
+        has_fused_bias = p.bias is None or (p.out.dim() == 2 and _is_one_row(p.bias))
+        return not p.activation[0] and (has_fused_bias or p.out.dtype == torch.float32)
     if not p.activation[0]:
         return True
-    if device.type != "cpu":
-        return False
     # The fused linear is slow on a weight with gaps.
     a, b = p.tensors
     dense_weight = b.stride()[-2:] in ((b.shape[-1], 1), (1, b.shape[-2]))

@@ -148,10 +148,14 @@ struct BlockBits {
     };
     // The formats' own types come before the jump table of all the others.
     const int32_t type = blocks.values.type;
+    // Absent bits are zero. If one way did not read them, ptxas would have the next load wait for
+    // all that are under way.
     if (!blocks.values.data)
-      each([&](uint32_t) { return absent; });
+      each([&](uint32_t zero) { return bit_cast<float>(bit_cast<uint32_t>(absent) | zero); });
     else if (type == kBFloat16)
       each([](uint32_t code) { return widen(BFloat16{uint16_t(code)}); });
+    else if (type == kE8M0)
+      each([](uint32_t code) { return widen(E8M0{uint8_t(code)}); });
     else if (type == kUInt8)
       each([](uint32_t code) { return widen(int32_t(code)); });
     else if (type == kFloat8E4M3)
