@@ -1,6 +1,7 @@
 """The memory that a plan touches: its arguments, its results and its workspaces."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,10 +63,15 @@ class Buffers:
             offset = buffer.storage_offset() + tensor.storage_offset()
             return buffer.as_strided(tensor.shape, tensor.stride(), offset)
 
+        def made_real(value: Any, buffers: Sequence[Tensor]) -> Any:
+            if isinstance(value, QTensor):
+                return tree_map_only(Tensor, lambda part: real(part, buffers), value)
+            return real(value, buffers) if isinstance(value, Tensor) else value
+
         def run(buffers: Sequence[Tensor]) -> str:
             with torch.no_grad(), torch._C._DisableAutocast():
                 for problem in problems:
-                    solve(tree_map_only(Tensor, lambda tensor: real(tensor, buffers), problem))
+                    solve(problem._make([made_real(value, buffers) for value in problem]))
             return "torch"
 
         return run

@@ -42,7 +42,8 @@ def broadcast_sum(out: Tensor, grad: Tensor, scale: float = 1.0) -> Iterator[Pro
     out = out[(None,) * (grad.dim() - out.dim())]
     kept = in_memory_order(out)
     summed = [dim for dim in in_memory_order(grad) if dim not in kept]
-    if not summed and scale == 1:
+    # A copy returns to Python, which costs a lone row more than its kernel does.
+    if not summed and scale == 1 and len(kept) > 1:
         yield Copy(out, grad)
         return
 
