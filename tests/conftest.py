@@ -28,6 +28,10 @@ hypothesis.settings.load_profile("seeded")
 SANITIZED = os.environ.get("ONEDNN_OPS_TEST_SANITIZED_LIBRARIES")
 if SANITIZED:
     library.FOLDER = Path(SANITIZED)
+else:
+    # The CPU device takes minutes to compile the kernels, which subprocesses would do again.
+    os.environ.setdefault("SYCL_CACHE_PERSISTENT", "1")
+    os.environ.setdefault("SYCL_CACHE_DIR", str(Path(__file__).parents[1] / "build/sycl-cache"))
 
 TARGETS = find_targets()
 # One for each backend and device, for tests of the Python above the kernels.
