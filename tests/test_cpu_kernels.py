@@ -37,7 +37,7 @@ def assert_same_values(got, want):
 @each_scheme
 @each_type
 def test_every_height_and_the_ends_of_steps_batches_and_streams(cpu_target, scheme, dtype):
-    sizes = [1, 2, 3, 4, 5, 24, 25]
+    sizes = [1, 2, 3, 4, 5, 6, 7, 24, 25]
     for k, n in (32, 1), (224, 139), (2048 + 160, 23):
         x, weight = uneven(sum(sizes), k).to(dtype), quantized(uneven(len(sizes), n, k), scheme).mT
         got, wide = (
@@ -83,6 +83,22 @@ def test_every_code_comes_through_exactly(cpu_target, element, rows, dtype):
     for weight in weights:
         x = torch.randint(1, 3, (rows, weight.shape[1])).to(dtype)
         assert_same_values(linear(x, weight, out_dtype=F32), x.double() @ values(weight).T)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 6])
+@pytest.mark.parametrize("nan", [None, 0x7F, 0xFF])
+def test_every_e4m3_number_with_one_nan_or_none(cpu_target, rows, nan):
+    """A NaN anywhere sends the whole tile to another decoder on AVX2."""
+    numbers = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
+    x = torch.randint(1, 200, (rows, 2048 + 256)).float()
+    for place in (0, 0), (100, 77), (253, 2048 + 255):
+        data = torch.zeros(254, 2048 + 256, dtype=torch.uint8)
+        data[range(254), range(0, 9 * 254, 9)] = numbers
+        if nan:
+            data[place] = nan
+        scales = 2.0 ** torch.randint(-9, 9, (254, 72))
+        for weight in data.view(E4M3), QTensor(data.view(E4M3), scales):
+            assert_same_values(linear(x, weight, out_dtype=F32), x.double() @ values(weight).T)
 
 
 @pytest.mark.parametrize("kind", [torch.float8_e8m0fnu, E4M3], ids=str)

@@ -11,7 +11,7 @@ using streaming::PackedA;
 // float32 holds a sum of 256 products of 8-bit integers exactly, and no lane gets more.
 constexpr int kDepth = lesser(streaming::kDepth, 256 * kLanes);
 // Columns far apart make long streams, which the hardware prefetches best.
-constexpr int kStreams = 4, kRowsAtOnce = 4;
+constexpr int kStreams = 4, kRowsAtOnce = kLanes == 8 ? 6 : 4;
 // They are also fetched into L2 this far ahead, which lasts while a batch's scales are widened.
 constexpr int kBytesAhead = 3072;
 
@@ -64,7 +64,10 @@ struct ColumnValues {
         block_of_lane(each_lane<Words>([](uint32_t i) { return i; }) * (step / kLanes) >> shift) {}
 
   ONEDNN_OPS_INLINE const float* at(int stream, int64_t k) const {
-    return first + (k >> shift) + stream * BatchValues::kApart;
+    const float* values = first + (k >> shift);
+    // Otherwise the compiler spends a register and an addition on each stream.
+    asm("" : "+r"(values));
+    return values + stream * BatchValues::kApart;
   }
   ONEDNN_OPS_INLINE auto of_each_element(int stream) const {
     return [this, stream](int64_t k) ONEDNN_OPS_INLINE_LAMBDA { return *at(stream, k); };
@@ -83,17 +86,22 @@ struct Batch {
   bool integers;
 };
 
-// Adds one step of a column's products with each row. `x` is a's first row, from the step on.
+// Adds one step of `Cols` streams' products with each row. `x` is a's first row, from the step on.
+// `together` gives Cols, and `has_step_sums` whether a step needs registers for sums of its own.
 template <class Decoder>
 struct FloatSteps {
   static constexpr int kBits = Decoder::kBits, kStep = cpu::kStep, kFloatsOfA = kStep;
   static constexpr float kUnit = Decoder::kUnit;
+  static constexpr int together(int) { return 1; }
+  static constexpr bool has_step_sums(int rows) { return rows == 1 && Decoder::kMultiplies; }
+  static constexpr bool met_nan() { return false; }
 
-  template <int Rows>
-  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
+  template <int Cols, int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t, int stream, int64_t k,
                              const ColumnValues& points, const ColumnValues& scales,
-                             Vec (&sums)[Rows]) const {
-    if constexpr (Rows == 1 && Decoder::kMultiplies) {
+                             Vec (*columns)[Rows]) const {
+    Vec(&sums)[Rows] = columns[0];
+    if constexpr (has_step_sums(Rows)) {
       // One row's sum takes the scale in fewer multiplications than its weights would.
       Vec unscaled = {};
       decode_step<Decoder>(
@@ -105,7 +113,7 @@ struct FloatSteps {
     }
     decode_step<Decoder>(bytes, k, points.of_each_element(stream), scales.of_each_element(stream),
                          [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
                            for (int i = 0; i < Rows; ++i)
                              sums[i] += load(x + i * PackedA::kPitch + at) * weights;
                          });
@@ -116,56 +124,90 @@ template <class Decoder>
 struct LaneSteps {
   static constexpr int kBits = Decoder::kBits, kStep = Decoder::kStep;
   static constexpr int kFloatsOfA = Decoder::kVecs * kLanes;
-  static constexpr float kUnit = 1;
+  static constexpr float kUnit = Decoder::kUnit;
   Decoder decoder;
 
-  template <int Rows>
-  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int stream, int64_t k,
-                             const ColumnValues& points, const ColumnValues& scales,
-                             Vec (&sums)[Rows]) const {
-    Vec unscaled[Rows];
+  // The processor does not look far enough ahead to overlap one column's additions with the next's.
+  static constexpr int together(int rows) { return kLanes == 8 && rows <= 2 ? 4 / rows : 1; }
+  // The scale goes on the sums or on the weights, whichever are fewer.
+  static constexpr bool has_step_sums(int rows) {
+    return Decoder::kScaled && (kLanes == 16 || rows < Decoder::kVecs);
+  }
+  ONEDNN_OPS_INLINE bool met_nan() const { return decoder.met_nan(); }
+
+  template <int Cols, int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t apart, int stream,
+                             int64_t k, const ColumnValues& points, const ColumnValues& scales,
+                             Vec (*sums)[Rows]) {
+    constexpr bool kStepSums = has_step_sums(Rows);
+    const auto scale = [&](int j) ONEDNN_OPS_INLINE_LAMBDA {
+      if (kStep > cpu::kStep) return scales.of_each_lane(stream + j, k);
+      return *scales.at(stream + j, k) - Vec{};  // in every lane
+    };
+    Words parts[Cols][2];
 #pragma GCC unroll 4
-    for (int i = 0; i < Rows; ++i) unscaled[i] = Decoder::kScaled ? Vec{} : sums[i];
-    decoder.decode(load_once(bytes), Bytes(points.of_each_lane(stream, k)),
-                   [&](int j, auto weights) ONEDNN_OPS_INLINE_LAMBDA {
+    for (int j = 0; j < Cols; ++j)
+      decoder.split(load_once(bytes + j * apart), Bytes(points.of_each_lane(stream + j, k)),
+                    parts[j]);
+    // With more rows, reading a takes all the loads there are.
+    if constexpr (Decoder::kReloads && Rows <= 2) asm("" : "+m"(parts));
+
+    Vec step_sums[Cols][Rows];
+#pragma GCC unroll 8
+    for (int v = 0; v < Decoder::kVecs; ++v) {
+      Vec values[Rows];
 #pragma GCC unroll 4
-                     for (int i = 0; i < Rows; ++i)
-                       unscaled[i] = Decoder::multiply_add(
-                           unscaled[i], load(x + i * PackedA::kPitch + j * kLanes), weights);
-                   });
-    const Vec scale = scales.of_each_lane(stream, k);
-#pragma GCC unroll 4
-    for (int i = 0; i < Rows; ++i)
-      sums[i] = Decoder::kScaled ? sums[i] + unscaled[i] * scale : unscaled[i];
+      for (int j = 0; j < Cols; ++j) {
+        auto weights = decoder.weights(parts[j], v);
+        if constexpr (Decoder::kScaled && !kStepSums) weights *= scale(j);
+#pragma GCC unroll 8
+        for (int i = 0; i < Rows; ++i) {
+          const float* const from = x + i * PackedA::kPitch + v * kLanes;
+          if (j == 0) values[i] = Cols > 1 ? Vec(load_once(from)) : load(from);
+          Vec& sum = kStepSums ? step_sums[j][i] : sums[j][i];
+          sum = kStepSums && v == 0 ? Decoder::multiply(values[i], weights)
+                                    : Decoder::multiply_add(sum, values[i], weights);
+          keep_in_order(sum);
+        }
+      }
+    }
+    if constexpr (kStepSums)
+#pragma GCC unroll 16
+      for (int i = 0; i < Cols * Rows; ++i)
+        sums[i / Rows][i % Rows] += step_sums[i / Rows][i % Rows] * scale(i / Rows);
   }
 };
 
 // Gives the dot products of each row with a column of `Cols` streams, as vectors whose lanes are
 // still to be added.
 template <int Cols, class Steps, int Rows>
-ONEDNN_OPS_INLINE void dot_products(const Steps& steps, const float* a, const Batch& batch, int col,
+ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& batch, int col,
                                     int first_stream, Vec (&sums)[Rows][kStreams]) {
   constexpr int kStepBytes = Steps::kStep * Steps::kBits / 8;
   const ColumnValues points(batch.points, first_stream, col, Steps::kStep);
   const ColumnValues scales(batch.scales, first_stream, col, Steps::kStep);
   const int64_t apart = batch.stream_bytes, ahead = batch.bytes_ahead, depth = batch.depth;
   const uint8_t* bytes = batch.bytes + col * batch.column_bytes + first_stream * apart;
+  constexpr int kTogether = Steps::together(Rows);
+  static_assert(Cols % kTogether == 0);
   Vec acc[Cols][Rows];
 #pragma GCC unroll 16
   for (int i = 0; i < Rows * Cols; ++i) acc[i / Rows][i % Rows] = Vec{};
 
 #pragma GCC unroll 1
   for (int64_t k = 0; k < depth; k += Steps::kStep, bytes += kStepBytes, a += Steps::kFloatsOfA) {
-    // Where a cache line lasts several steps, the streams take turns.
-    constexpr int kTurns = lesser(Cols, kCacheLine / kStepBytes);
+    // Where a cache line lasts several steps, the streams take turns, unless the counting costs
+    // more.
+    constexpr int kTurns =
+        kLanes == 8 && kStepBytes > 16 ? 1 : lesser(Cols, kCacheLine / kStepBytes);
 #pragma GCC unroll 4
     for (int j = 0; j < Cols; j += kTurns)
       __builtin_prefetch(bytes + ahead + (j + uint64_t(k) / Steps::kStep % kTurns) * apart, 0, 2);
 #pragma GCC unroll 4
-    for (int j = 0; j < Cols; ++j) {
+    for (int j = 0; j < Cols; j += kTogether) {
       // Reading a again is better than the copies that the compiler would keep and spill.
       if (Rows * Steps::kFloatsOfA / kLanes > kRegisters / 4) asm volatile("" : "+r"(a));
-      steps.add(a, bytes + j * apart, j, k, points, scales, acc[j]);
+      steps.template add<kTogether>(a, bytes + j * apart, apart, j, k, points, scales, acc + j);
     }
   }
 #pragma GCC unroll 16
@@ -173,12 +215,14 @@ ONEDNN_OPS_INLINE void dot_products(const Steps& steps, const float* a, const Ba
     sums[i % Rows][first_stream + i / Rows] = acc[i / Rows][i % Rows] * Steps::kUnit;
 }
 
-// Adds to the sums of a batch. Those of its streams are `apart` from each other.
+// Adds to the sums of a batch. Those of its streams are `apart` from each other. False if
+// they miss a NaN.
 template <class Steps, int Rows>
-void add_batch(const float* a, const Batch& batch, Sums sums, int apart) {
-  constexpr int kCols = Rows * kStreams <= kRegisters / 2 ? kStreams : kStreams / 2;
+bool add_batch(const float* a, const Batch& batch, Sums sums, int apart) {
+  constexpr int kFewerCols = Rows > 4 && Steps::has_step_sums(Rows) ? 1 : 2;
+  constexpr int kCols = Rows * kStreams <= kRegisters / 2 ? kStreams : kFewerCols;
   static const Steps tables{};
-  const Steps steps = tables;
+  Steps steps = tables;
   for (int col = 0; col < batch.cols; ++col) {
     Vec lanes[Rows][kStreams];
 #pragma GCC unroll 1
@@ -192,7 +236,7 @@ void add_batch(const float* a, const Batch& batch, Sums sums, int apart) {
 #pragma GCC unroll 4
       for (int j = 0; j < kStreams; ++j) reinterpret_cast<T*>(to)[j * apart] += totals[j];
     };
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
       if (!batch.integers) {
         add(float{}, lanes[i], sums.at(i, col));
@@ -203,6 +247,7 @@ void add_batch(const float* a, const Batch& batch, Sums sums, int apart) {
       add(uint32_t{}, lanes[i], sums.at(i, col));
     }
   }
+  return !steps.met_nan();
 }
 
 // The packed rows of a, and what multiplies each number of them.
@@ -212,14 +257,17 @@ struct Kernels {
 
   template <class Steps>
   static Kernels of(PackedA a) {
-    return {{add_batch<Steps, 1>, add_batch<Steps, 2>, add_batch<Steps, 3>, add_batch<Steps, 4>},
-            a};
+    return of<Steps>(a, std::make_integer_sequence<int, kRowsAtOnce>{});
+  }
+  template <class Steps, int... I>
+  static Kernels of(PackedA a, std::integer_sequence<int, I...>) {
+    return {{add_batch<Steps, I + 1>...}, a};
   }
 };
 
 // The rows of `b` are the product's columns. Without `lanes`, or where they cannot take the zero
-// points, `floats` do the work.
-void add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Part& b,
+// points, `floats` do the work. False if the sums miss a NaN.
+bool add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Part& b,
                  bool integers, Sums sums) {
   const Scaling& scaling = b.scaling;
   const int bits = bits_of(b.matrix.type);
@@ -228,6 +276,7 @@ void add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
   batch.column_bytes = b.matrix.row_stride * bits / 8;
   batch.bytes_ahead = ceil_div(kBytesAhead, b.cols * bits / 8) * batch.column_bytes;
 
+  bool right = true;
   const auto add = [&](int col, int cols, int apart, int sums_apart) {
     const auto fill = [&](BatchValues& values, const Blocks& blocks, float absent) {
       for (int j = 0; j < kStreams; ++j)
@@ -245,8 +294,8 @@ void add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
     const Kernels& kernels = lanes ? *lanes : floats;
     for (int row = 0, left = ceil_div(rows, kRowsAtOnce); left > 0; --left) {
       const int height = (rows - row) / left;
-      kernels.of_height[height - 1](kernels.a.at(row, 0), batch, {sums.at(row, col), sums.pitch},
-                                    sums_apart);
+      right &= kernels.of_height[height - 1](kernels.a.at(row, 0), batch,
+                                             {sums.at(row, col), sums.pitch}, sums_apart);
       row += height;
     }
   };
@@ -257,6 +306,7 @@ void add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
   for (int col = 0; col < apart; col += most) add(col, lesser(most, apart - col), apart, apart);
   // Every stream reads these, and the sums of all but the first fall in the row's padding.
   if (left_over) add(b.rows - left_over, left_over, 0, left_over);
+  return right;
 }
 
 template <class Decoder>
@@ -296,6 +346,30 @@ int prepare_lanes(const Product& p, const Part& b, PackedA a, int rows, PackedA 
   return depth;
 }
 
+// False if the lane decoder missed a NaN, which leaves the sums unfinished.
+bool multiply_with(bool lane_decoder, const Product& p, const CpuTile& tile, Scratch& scratch,
+                   float* sums_data) {
+  const PackedA a{scratch.a}, a_lanes{scratch.lanes};
+  const Sums sums = Sums::zeroed(sums_data, tile);
+  const bool integers = p.arithmetic == kInt32;
+  for (int64_t k = 0; k < tile.depth; k += kDepth) {
+    const int depth = lesser<int64_t>(kDepth, tile.depth - k);
+    const Part b = Part::of_b(p, tile, k, depth).transposed();
+    pack_values(Part::of_a(p, tile, k, depth), a);
+    Kernels lanes;
+    const int in_lanes = lane_decoder ? prepare_lanes(p, b, a, tile.rows, a_lanes, lanes) : 0;
+    Kernels floats = prepare_floats(b, a, tile.rows);
+    if (in_lanes &&
+        !add_columns(floats, &lanes, tile.rows, b.piece(0, 0, b.rows, in_lanes), integers, sums))
+      return false;
+    floats.a = {a.at(0, in_lanes)};
+    if (in_lanes < depth)
+      add_columns(floats, nullptr, tile.rows, b.piece(0, in_lanes, b.rows, depth), integers, sums);
+  }
+  finish(p, tile, 0, 0, tile.rows, tile.cols, sums);
+  return true;
+}
+
 }  // namespace
 
 bool suits(const Product& p, const CpuTile& tile) {
@@ -305,23 +379,8 @@ bool suits(const Product& p, const CpuTile& tile) {
 }
 
 void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
-  const PackedA a{scratch.a}, a_lanes{scratch.lanes};
-  const Sums sums = Sums::zeroed(sums_data, tile);
-  const bool integers = p.arithmetic == kInt32;
-  for (int64_t k = 0; k < tile.depth; k += kDepth) {
-    const int depth = lesser<int64_t>(kDepth, tile.depth - k);
-    const Part b = Part::of_b(p, tile, k, depth).transposed();
-    pack_values(Part::of_a(p, tile, k, depth), a);
-    Kernels lanes;
-    const int in_lanes = prepare_lanes(p, b, a, tile.rows, a_lanes, lanes);
-    Kernels floats = prepare_floats(b, a, tile.rows);
-    if (in_lanes)
-      add_columns(floats, &lanes, tile.rows, b.piece(0, 0, b.rows, in_lanes), integers, sums);
-    floats.a = {a.at(0, in_lanes)};
-    if (in_lanes < depth)
-      add_columns(floats, nullptr, tile.rows, b.piece(0, in_lanes, b.rows, depth), integers, sums);
-  }
-  finish(p, tile, 0, 0, tile.rows, tile.cols, sums);
+  if (!multiply_with(true, p, tile, scratch, sums_data))
+    multiply_with(false, p, tile, scratch, sums_data);
 }
 
 }  // namespace onednn_ops::cpu::decoding

@@ -1,12 +1,13 @@
 // Expands a whole vector of dense 8-bit or 4-bit elements exactly, without its scales: to pairs of
-// bfloat16 on 16 lanes, and to floats on 8. A lane's elements are neighbours, so their block's
+// bfloat16 on 16 lanes, and to floats on 8. A lane's elements are of one block, so its
 // scale can be applied to their sum. That takes fewer instructions than decoders.hpp, but not every
 // a.
 //
-//   decode(codes, points, body)   calls body(i, weights) for each of kVecs vectors
-//   multiply_add(sums, x, weights)
-//   pack_a(from, to)              puts a step's floats in that order; false if it would change a
-//   sum
+//   split(codes, points, parts)   does the work that a step's kVecs vectors share
+//   weights(parts, i)             gives one of them, divided by kUnit
+//   multiply(x, weights), multiply_add(sums, x, weights)
+//   pack_a(from, to)              puts a step's floats in that order; false if a sum would change
+//   met_nan()                     whether it has taken a NaN for a number
 #pragma once
 #include "cpu/pairs.hpp"
 
@@ -15,12 +16,13 @@ namespace onednn_ops::cpu {
 // Repeats each zero point of 4-bit codes in the four bytes of its float, and overwrites up to a
 // vector more. False if one is outside the codes' range.
 inline bool points_to_bytes(float* points, int count) {
+  const Words low_byte = each_lane<Words>([](uint32_t lane) { return lane % 4 * 0x04040404; });
+  store(points + count, Vec{});
   Words all = {};
   for (int i = 0; i < count; i += kLanes) {
-    const Ints index = each_lane<Ints>([](int lane) { return lane; }) + i;
-    const Words point = Words(to_integers(index < count ? load(points + i) : Vec{}));
+    const Words point = Words(to_integers(load(points + i)));
     all |= point;
-    store(points + i, Vec(point * 0x01010101));
+    store(points + i, Vec(look_up_near(Bytes(point), Bytes(low_byte))));
   }
   return !any(all >> 4);
 }
@@ -30,9 +32,55 @@ ONEDNN_OPS_INLINE Bytes nibbles(Bytes codes, int high) {
   return Bytes(Halves(codes) >> 4 * high) & 15;
 }
 
+struct LaneDecoder {
+  static constexpr float kUnit = 1;
+  // Whether `weights` is faster from parts that are in memory.
+  static constexpr bool kReloads = false;
+  static constexpr bool met_nan() { return false; }
+};
+
+struct FloatLaneDecoder : LaneDecoder {
+  ONEDNN_OPS_INLINE static Vec multiply(Vec x, Vec weights) { return x * weights; }
+  ONEDNN_OPS_INLINE static Vec multiply_add(Vec sums, Vec x, Vec weights) {
+    return sums + x * weights;
+  }
+};
+
+// The even and the odd codes become float16 where they lie, which keeps subnormals fast.
+template <bool Scaled>
+class E4M3Floats : public FloatLaneDecoder {
+ public:
+  static constexpr bool kScaled = Scaled, kReloads = true;
+  static constexpr int kBits = 8, kVecs = 4, kStep = kLanes * kVecs;
+  static constexpr float kUnit = 256;  // the exponents' biases differ by 8
+
+  static bool pack_a(const float* __restrict from, float* __restrict to) {
+    for (int i = 0; i < kStep / 2; ++i) to[i] = from[2 * i], to[kStep / 2 + i] = from[2 * i + 1];
+    return true;
+  }
+
+  ONEDNN_OPS_INLINE void split(Bytes codes, Bytes, Words (&parts)[2]) {
+    const Bytes doubled = codes + codes;
+    greatest_doubled_ = greatest_doubled_ > doubled ? greatest_doubled_ : doubled;
+    keep_in_order(greatest_doubled_);
+    constexpr uint16_t kSignAndMagnitude = 0xbf80;
+    parts[0] = Words(low_bytes_shifted(codes) & kSignAndMagnitude);
+    parts[1] = Words(Halves(SignedHalves(codes) >> 1) & kSignAndMagnitude);
+  }
+
+  ONEDNN_OPS_INLINE static Vec weights(const Words (&parts)[2], int i) {
+    return load(reinterpret_cast<const Float16*>(parts) + i * kLanes);
+  }
+
+  ONEDNN_OPS_INLINE bool met_nan() const { return any(Words(greatest_doubled_ == 0xfe)); }
+
+ private:
+  Bytes greatest_doubled_ = {};
+};
+
 // Each code becomes a signed byte, and then the top byte of an integer. a is made smaller to match.
 template <bool Integers>
-class NibbleFloats {
+class NibbleFloats : public FloatLaneDecoder {
  public:
   static constexpr bool kScaled = true;
   static constexpr int kBits = 4, kVecs = 8, kStep = kLanes * kVecs;
@@ -53,25 +101,19 @@ class NibbleFloats {
     return !underflows;
   }
 
-  template <class Body>
-  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes points, Body body) const {
+  ONEDNN_OPS_INLINE void split(Bytes codes, Bytes points, Words (&parts)[2]) const {
 #pragma GCC unroll 2
-    for (int high = 0; high < 2; ++high) {
-      const Bytes bytes = Integers ? nibbles(codes, high) - points
-                                   : look_up_near(twice_e2m1_, nibbles(codes, high));
-      const auto top = [&](uint32_t byte) ONEDNN_OPS_INLINE_LAMBDA {
-        const auto index = [=](uint32_t lane) { return (lane % 4 * 4 + byte) << 24 | 0x808080; };
-        return Words(look_up_near(bytes, Bytes(each_lane<Words>(index))));
-      };
-      body(high, to_floats(Ints(Words(bytes) << 24)));
-      body(high + 2, to_floats(Ints(top(1))));
-      body(high + 4, to_floats(Ints(top(2))));
-      body(high + 6, to_floats(Ints(Words(bytes) & 0xff000000)));
-    }
+    for (int high = 0; high < 2; ++high)
+      parts[high] = Words(Integers ? nibbles(codes, high) - points
+                                   : look_up_near(twice_e2m1_, nibbles(codes, high)));
   }
 
-  ONEDNN_OPS_INLINE static Vec multiply_add(Vec sums, Vec x, Vec weights) {
-    return sums + x * weights;
+  ONEDNN_OPS_INLINE static Vec weights(const Words (&parts)[2], int i) {
+    const Words bytes = parts[i % 2];
+    if (i / 2 == 0) return to_floats(Ints(bytes << 24));
+    if (i / 2 == 3) return to_floats(Ints(bytes & 0xff000000));
+    const auto index = [=](uint32_t lane) { return (lane % 4 * 4 + i / 2) << 24 | 0x808080; };
+    return to_floats(Ints(look_up_near(Bytes(bytes), Bytes(each_lane<Words>(index)))));
   }
 
  private:
@@ -79,7 +121,7 @@ class NibbleFloats {
 };
 
 template <int Bits, bool Scaled>
-struct PairDecoder {
+struct PairDecoder : LaneDecoder {
   static constexpr bool kScaled = Scaled;
   static constexpr int kBits = Bits, kVecs = 16 / Bits, kStep = 2 * kLanes * kVecs;
 
@@ -96,6 +138,9 @@ struct PairDecoder {
     return check.exact();
   }
 
+  ONEDNN_OPS_INLINE static Vec multiply(Vec x, Words weights) {
+    return multiply_add(Vec{}, x, weights);
+  }
   ONEDNN_OPS_INLINE static Vec multiply_add(Vec sums, Vec x, Words weights) {
     return add_bfloat16_pairs(sums, Words(x), weights);
   }
@@ -118,14 +163,13 @@ class BytePairs : public PairDecoder<8, Scaled> {
     if (kInteger) high_[0][0] = this->top_bits(128) >> 8;
   }
 
-  template <class Body>
-  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes, Body body) const {
-    Words to[2];
+  ONEDNN_OPS_INLINE void split(Bytes codes, Bytes, Words (&parts)[2]) const {
     const Bytes index = kInteger ? magnitudes(codes) : codes;
     const Bytes high = look_up_bytes(high_, index) | (codes & 0x80);
-    zip_bytes(look_up_bytes(low_, index), kInteger ? (codes == 0 ? Bytes{} : high) : high, to);
-    body(0, to[0]), body(1, to[1]);
+    zip_bytes(look_up_bytes(low_, index), kInteger ? (codes == 0 ? Bytes{} : high) : high, parts);
   }
+
+  ONEDNN_OPS_INLINE static Words weights(const Words (&parts)[2], int i) { return parts[i]; }
 
  private:
   static constexpr bool kInteger = std::is_integral_v<Byte>;
@@ -138,10 +182,12 @@ class E2M1Pairs : public PairDecoder<4, true> {
     for (int i = 0; i < 2 * kLanes; ++i) table_[i] = top_bits(widen_e2m1(i));
   }
 
-  template <class Body>
-  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes, Body body) const {
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) body(i, look_up_halves(table_, Halves(codes) >> 4 * i));
+  ONEDNN_OPS_INLINE static void split(Bytes codes, Bytes, Words (&parts)[2]) {
+    parts[0] = Words(codes);
+  }
+
+  ONEDNN_OPS_INLINE Words weights(const Words (&parts)[2], int i) const {
+    return look_up_halves(table_, Halves(parts[0]) >> 4 * i);
   }
 
  private:
@@ -155,14 +201,13 @@ class UInt4Pairs : public PairDecoder<4, true> {
     for (int i = 0; i < 2 * kLanes; ++i) table_[i] = top_bits(i < 16 ? i : i - 32);
   }
 
-  template <class Body>
-  ONEDNN_OPS_INLINE void decode(Bytes codes, Bytes points, Body body) const {
+  ONEDNN_OPS_INLINE static void split(Bytes codes, Bytes points, Words (&parts)[2]) {
 #pragma GCC unroll 2
-    for (int high = 0; high < 2; ++high) {
-      const Halves index = Halves(nibbles(codes, high) - points);
-      body(high, look_up_halves(table_, index));
-      body(high + 2, look_up_halves(table_, index >> 8));
-    }
+    for (int high = 0; high < 2; ++high) parts[high] = Words(nibbles(codes, high) - points);
+  }
+
+  ONEDNN_OPS_INLINE Words weights(const Words (&parts)[2], int i) const {
+    return look_up_halves(table_, Halves(parts[i % 2]) >> i / 2 * 8);
   }
 
  private:
@@ -177,6 +222,9 @@ ONEDNN_OPS_INLINE void with_lane_decoder(const Product& p, const Part& b, Body b
   if constexpr (kLanes == 8) {
     if (type == kUInt4) body((NibbleFloats<true>*)nullptr);
     if (type == kFloat4E2M1) body((NibbleFloats<false>*)nullptr);
+    if (type != kFloat8E4M3) return;
+    if (b.scaling.scale.values.data) return body((E4M3Floats<true>*)nullptr);
+    body((E4M3Floats<false>*)nullptr);
   } else if constexpr (kLanes == 16) {
     if (!bfloat16_pairs_pay() || !BFloat16Pairs::may_hold(p.a.type, p.a_scaling)) return;
     if (type == kUInt4) return body((UInt4Pairs*)nullptr);

@@ -6,6 +6,7 @@
 namespace onednn_ops::cpu {
 
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+using SignedHalves = int16_t __attribute__((vector_size(4 * kLanes)));
 
 // add_bfloat16_pairs  adds both halves' products to each sum, and takes subnormals for zero
 // look_up_halves      table[index % (2 * kLanes)] in each half
@@ -68,7 +69,7 @@ inline bool bfloat16_pairs_pay() { return kLanes == 16; }
 
 #if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16 || defined(__AVX2__) && ONEDNN_OPS_LANES == 8
 
-ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) {
+ONEDNN_OPS_INLINE Bytes load_once(const void* from) {
   Bytes bytes = Bytes(load_bits(from));
   asm("" : "+v"(bytes));
   return bytes;
@@ -91,13 +92,36 @@ ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
 
 #else
 
-ONEDNN_OPS_INLINE Bytes load_once(const uint8_t* from) { return Bytes(load_bits(from)); }
+ONEDNN_OPS_INLINE Bytes load_once(const void* from) { return Bytes(load_bits(from)); }
 [[gnu::noinline]] inline Vec look_up_few(const float* table, Words index) {
   return each_lane<Vec>([&](int i) { return table[index[i]]; });
 }
 [[gnu::noinline]] inline Bytes look_up_near(Bytes table, Bytes index) {
   for (int i = 0; i < 4 * kLanes; ++i) index[i] = index[i] < 16 ? table[i / 16 * 16 + index[i]] : 0;
   return index;
+}
+
+#endif
+
+// keep_in_order      stops the compiler from moving the computation of a value
+// low_bytes_shifted  the low byte of each half, with its sign, times 128
+
+#if defined(__AVX2__) && ONEDNN_OPS_LANES == 8
+
+template <class Vector>
+ONEDNN_OPS_INLINE void keep_in_order(Vector& value) {
+  asm volatile("" : "+x"(value));
+}
+ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
+  return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(128), __m256i(bytes)));
+}
+
+#else
+
+template <class Vector>
+ONEDNN_OPS_INLINE void keep_in_order(Vector&) {}
+ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
+  return Halves(SignedHalves(Halves(bytes) << 8) >> 1);
 }
 
 #endif
