@@ -1,4 +1,4 @@
-"""The edges of the CPU's decoding, streaming and blocked kernels, and of its 16-bit pairs."""
+"""The edges of the CPU's product kernels, and of its 16-bit pairs."""
 
 import pytest
 import torch
@@ -130,6 +130,24 @@ def test_bf16_keeps_subnormal_operands_and_sums(cpu_target, rows, side, tiny, ot
     got = gemm(a, b, out_dtype=F32)
     assert got[-1, -1].item() == tiny * other
     assert_float32_product(a, b)
+
+
+@pytest.mark.parametrize("rows", [7, 16, 17, 48, 49, 80, 192 + 9])
+def test_bf16_read_in_place_at_the_ends_of_steps(cpu_target, rows):
+    for k, n in (32, 1), (96, 139), (1024, 8), (2048 + 32, 135):
+        x, weight = uneven(rows, k + 1).to(BF16)[:, 1:], uneven(n, k + 3).to(BF16)[:, :k]
+        assert_float32_product(x, weight.T)
+
+
+@pytest.mark.parametrize("k", [5, 1024 + 63], ids=["first_k", "last_k"])
+@pytest.mark.parametrize("col", [0, 299])
+@pytest.mark.parametrize("side", ["x", "weight"])
+def test_a_subnormal_stops_bf16_from_being_read_in_place(cpu_target, side, col, k):
+    x, weight = (torch.randint(1, 3, (rows, 1024 + 64)).to(BF16) for rows in (70, 300))
+    x[-1], weight[col] = 0, 0
+    x[-1, k], weight[col, k] = (2**-130, 2**20) if side == "x" else (2**20, 2**-130)
+    assert gemm(x, weight.T, out_dtype=F32)[-1, col].item() == 2**-110
+    assert_float32_product(x, weight.T)
 
 
 @each_kernel

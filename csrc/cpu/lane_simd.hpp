@@ -12,6 +12,7 @@ using SignedHalves = int16_t __attribute__((vector_size(4 * kLanes)));
 // look_up_halves      table[index % (2 * kLanes)] in each half
 // look_up_bytes       table[index % (8 * kLanes)] in each byte
 // zip_bytes           halves of `low` and `high`, from the first or second 8 of each 16 bytes
+// zip_halves          words of `low` and `high`, in order
 
 #if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
 
@@ -33,6 +34,12 @@ ONEDNN_OPS_INLINE Words look_up_halves(Halves table, Halves index) {
 ONEDNN_OPS_INLINE void zip_bytes(Bytes low, Bytes high, Words (&to)[2]) {
   to[0] = Words(_mm512_unpacklo_epi8(__m512i(low), __m512i(high)));
   to[1] = Words(_mm512_unpackhi_epi8(__m512i(low), __m512i(high)));
+}
+ONEDNN_OPS_INLINE void zip_halves(Halves low, Halves high, Words (&to)[2]) {
+  const Words order = each_lane<Words>([](uint32_t i) { return i | (i + 2 * kLanes) << 16; });
+  to[0] = Words(_mm512_permutex2var_epi16(__m512i(low), __m512i(order), __m512i(high)));
+  to[1] = Words(
+      _mm512_permutex2var_epi16(__m512i(low), __m512i(Halves(order) + kLanes), __m512i(high)));
 }
 ONEDNN_OPS_INLINE Bytes magnitudes(Bytes values) { return Bytes(_mm512_abs_epi8(__m512i(values))); }
 
@@ -58,6 +65,10 @@ inline bool bfloat16_pairs_pay() { return kLanes == 16; }
   for (int i = 0; i < 4 * kLanes; ++i)
     zipped[i / 8 % 2][i / 16 * 8 + i % 8] = low[i] | high[i] << 8;
   to[0] = Words(zipped[0]), to[1] = Words(zipped[1]);
+}
+[[gnu::noinline]] inline void zip_halves(Halves low, Halves high, Words (&to)[2]) {
+  for (int i = 0; i < 2 * kLanes; ++i)
+    to[i / kLanes][i % kLanes] = low[i] | uint32_t(high[i]) << 16;
 }
 [[gnu::noinline]] inline Bytes magnitudes(Bytes values) { return values < 128 ? values : -values; }
 

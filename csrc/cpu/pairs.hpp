@@ -15,8 +15,10 @@ struct Floats {
   ONEDNN_OPS_INLINE static Vec add(Vec sums, Vec more) { return sums + more; }
 };
 
-ONEDNN_OPS_INLINE Words broadcast_bits(const float* from) {
-  return Words{} + *reinterpret_cast<const uint32_t*>(from);
+ONEDNN_OPS_INLINE Words broadcast_bits(const void* from) {
+  uint32_t bits;
+  std::memcpy(&bits, from, sizeof(bits));
+  return Words{} + bits;
 }
 
 struct Int16Pairs {
@@ -65,14 +67,13 @@ struct BFloat16Pairs : Floats {
       constexpr uint16_t kLeast = (127 - 56) << 7;
       return !any((bits_ & 0xffff) | Words(least_ < kLeast - 1));
     }
-
-   private:
     ONEDNN_OPS_INLINE Words noted(Words pairs) {
       const Halves below = (Halves(pairs) & 0x7fff) - 1;  // zero wraps to the top
       least_ = below < least_ ? below : least_;
       return pairs;
     }
 
+   private:
     Words bits_ = {};
     Halves least_ = ~Halves{};
   };
@@ -114,7 +115,15 @@ bool pair_up(const Block& block, bool along, Layout to) {
     const bool alone = first + kLanes >= rows;
     const T* const low = block.row<T>(first);
     const T* const high = alone ? low : block.row<T>(first + kLanes);
-    for (int j = 0; j < cols; j += kLanes)
+    int j = 0;
+    if constexpr (std::is_same_v<T, BFloat16>)
+      for (; !alone && j + 2 * kLanes <= cols; j += 2 * kLanes) {
+        Words zipped[2];
+        zip_halves(Halves(load_bits(low + j)), Halves(load_bits(high + j)), zipped);
+        put(i, j, pair.noted(zipped[0]));
+        put(i, j + kLanes, pair.noted(zipped[1]));
+      }
+    for (; j < cols; j += kLanes)
       put(i, j, pair(load(low + j, cols - j), alone ? Vec{} : load(high + j, cols - j)));
   }
   return pair.exact();

@@ -5,6 +5,7 @@
 #include "common/epilogue.hpp"
 #include "cpu/blocked.hpp"
 #include "cpu/decoding.hpp"
+#include "cpu/in_place.hpp"
 #include "cpu/integers.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/streaming.hpp"
@@ -16,10 +17,11 @@ namespace {
 // Wide tiles pack a fewer times and stream longer runs of b, until their sums outgrow the cache.
 constexpr int kBlockedCols = 512, kMostCols = 2048;
 
-// About 2.6 MiB for each thread that has run a product, of which few tiles touch half.
+// About 3 MiB for each thread that has run a product, of which few tiles touch half.
 struct Scratch {
   blocked::Scratch blocked;
   decoding::Scratch streaming;
+  in_place::Scratch in_place;
   alignas(kCacheLine) float sums[blocked::kMostRows * (kMostCols / blocked::kCols) *
                                  Sums::pitch_for(blocked::kCols)];
 };
@@ -44,9 +46,14 @@ void store_empty_sums(const Product& p, const CpuTile& tile) {
   }
 }
 
-void compute(const Product& p, const CpuTile& tile) {
+void compute(const Product& p, CpuTile tile) {
   if (tile.depth == 0) return store_empty_sums(p, tile);
   Scratch& scratch = thread_scratch();
+  if (in_place::suits(p, tile)) {
+    const int stored = in_place::multiply(p, tile, scratch.in_place, scratch.sums);
+    if (stored == tile.cols) return;
+    tile.col += stored, tile.cols -= stored;
+  }
   if (integers::has_far_points(p, tile))
     integers::multiply(p, tile, scratch.sums);
   else if (decoding::suits(p, tile))
@@ -62,7 +69,7 @@ Tiling<int64_t> choose_tiling(const Product& p, const std::vector<Span<int64_t>>
                               int threads) {
   constexpr int kTilesPerThread = 4;
   const bool short_sums = p.ragged == kRaggedDepth && p.k <= blocked::kDepth * p.groups.count;
-  const bool wide = short_sums || typical_rows(p) <= streaming::kMostRows;
+  const bool wide = short_sums || in_place::suits(p) || typical_rows(p) <= streaming::kMostRows;
   Tiling<int64_t> tiling{blocked::kMostRows, wide ? kMostCols : kBlockedCols};
   for (; threads > 1 && tiling.cols > kRun; tiling.cols /= 2) {
     int64_t tiles = 0;

@@ -4,7 +4,7 @@ The epilogue is at most a bias, or on a CPU an activation that torch applies wit
 rounding.
 
 - On a CPU with AMX or AVX-512 BF16, large bf16 products: our kernels multiply in float32 vectors.
-  On AMD's, where they multiply bf16 too, only the largest.
+  On AMD's, where they multiply bf16 too, only the largest whose weights we would have to pack.
 - On CUDA, dense products that only the portable engine could run.
 - On XPU, dense products, until `bench --tune` has shown ours ahead on that card.
 """
@@ -61,6 +61,8 @@ def _is_faster_on_cpu(p: Product) -> bool:
     if not (a.dtype == torch.bfloat16 and _has_matrix_hardware() and torch.backends.mkldnn.enabled):
         return False
     if cpu.multiplies_bf16_pairs():
+        if a.stride(-1) == b.stride(-2) == 1:  # ours reads such weights in place
+            return False
         mean_rows = p.out.shape[-2] // (1 if p.offsets is None else max(len(p.offsets), 1))
         least_side = min(mean_rows, *p.b.shape[-2:])
         # torch's activation gives no pre-activation, which would take a second product.

@@ -1,0 +1,23 @@
+// The product in pairs of bfloat16, for operands that are both dense along k. It works out the
+// transposed product: only a is packed, and each pair of b is broadcast from where it lies.
+#pragma once
+#include "cpu/blocked.hpp"
+
+namespace onednn_ops::cpu::in_place {
+
+// The packed rows of a stay in L2.
+inline constexpr int kDepth = 1024, kMostRows = blocked::kMostRows;
+// Each panel has a vector of rows for every pair of k.
+using PackedA = Panels<kLanes, kLanes, kDepth / 2>;
+
+struct Scratch {
+  alignas(kCacheLine) float a[PackedA::kPanelFloats * (kMostRows / kLanes)];
+};
+
+bool suits(const Product& p);
+bool suits(const Product& p, const CpuTile& tile);
+
+// Returns how many of the tile's columns it has stored. It stops where pairs would not be exact.
+int multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data);
+
+}  // namespace onednn_ops::cpu::in_place
