@@ -179,7 +179,7 @@ def test_any_thread_count(tokens, threads):
 
 @each_gate
 def test_groups_that_a_cpu_with_matrix_hardware_hands_to_torch(gate, monkeypatch, capsys):
-    monkeypatch.setattr("onednn_ops._backends.vendor._has_matrix_hardware", lambda: True)
+    monkeypatch.setattr("onednn_ops._backends.vendor.has_matrix_hardware", lambda: True)
     monkeypatch.setattr("onednn_ops._backends.cpu.multiplies_bf16_pairs", lambda: False)
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
     layer = random_layer(ids_for([260, 0, 130], 2), 3, 256, 256, torch.bfloat16, gate=gate)

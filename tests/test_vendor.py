@@ -24,7 +24,7 @@ from onednn_ops._backends.problems import Product
 @pytest.fixture
 def backends(monkeypatch, capsys):
     """Pretends that the hardware is here. Gives the backends that have run since the last look."""
-    monkeypatch.setattr(vendor, "_has_matrix_hardware", lambda: True)
+    monkeypatch.setattr(vendor, "has_matrix_hardware", lambda: True)
     monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: False)
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
     return lambda: [line.split(",")[2] for line in capsys.readouterr().err.splitlines()]

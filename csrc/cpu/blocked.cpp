@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/pairs.hpp"
-
 namespace onednn_ops::cpu::blocked {
 namespace {
 
@@ -123,15 +121,10 @@ class Packer {
  public:
   Packer(const Product& p, const CpuTile& tile, Scratch& scratch) : scratch_(scratch) {
     if (p.arithmetic == kInt32) kind_ = kInt32;
-    if (kind_ != kFloat32 || !bfloat16_pairs_pay() || tile.depth < 2 * kLanes) return;
-    if (!BFloat16Pairs::may_hold(p.a.type, p.a_scaling) || !BFloat16Pairs::may_hold(p.b.type, {}))
-      return;
-    // A scale of b that bfloat16 would round can wait for its block's sums.
-    const int64_t height = block_height(p.b_scaling.scale);
-    scales_wait_ = !BFloat16Pairs::may_hold(p.b.type, p.b_scaling);
-    if (scales_wait_ && (tile.k != 0 || height < kLeastSegment || (height & (height - 1)))) return;
-    kind_ = kBFloat16;
-    if (scales_wait_) segment_ = lesser<int64_t>(height, 2 * kDepth);
+    const PairsFor pairs(p, tile);
+    if (!pairs.suit) return;
+    kind_ = kBFloat16, scales_wait_ = pairs.scales_wait;
+    if (scales_wait_) segment_ = lesser<int64_t>(block_height(p.b_scaling.scale), 2 * kDepth);
     std::fill_n(scratch.scales[0], kCols, 1.f);
   }
 

@@ -2,7 +2,7 @@
 // a micro-kernel keeps kMicroRows x kMicroCols sums in registers. While it runs, it prefetches what
 // will be packed or stored next, so the trips to memory are hidden behind the arithmetic.
 #pragma once
-#include "cpu/pack.hpp"
+#include "cpu/pairs.hpp"
 #include "cpu/sums.hpp"
 
 namespace onednn_ops::cpu::blocked {
@@ -12,9 +12,6 @@ inline constexpr int kMicroRows = kRegisters == 32 ? 12 : 6;
 // A panel of a stays in L1, and the packed blocks, the sums and the prefetched lines in L2.
 inline constexpr int kDepth = 256, kCols = 128, kMostRows = 192;
 static_assert(kCols % kRun == 0 && kCols % kMicroCols == 0);
-
-// The fewest k that share a scale which is applied to their sum.
-inline constexpr int kLeastSegment = 32;
 
 using PackedA = Panels<kDepth, kDepth + 16, kMostRows>;
 using PackedB = Panels<kMicroCols, kMicroCols, kDepth>;

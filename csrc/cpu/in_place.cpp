@@ -1,7 +1,5 @@
 #include "cpu/in_place.hpp"
 
-#include "cpu/pairs.hpp"
-
 namespace onednn_ops::cpu::in_place {
 namespace {
 
@@ -13,23 +11,70 @@ constexpr int kFewestRows = 7;
 constexpr int kMicroCols = 8, kMicroVecs = 3;
 constexpr int kStep = 2 * kLanes;
 
-// Neighbouring columns of b, and the distance in bytes to those that are multiplied next.
+// Neighbouring columns of b. Each `segment` of k has a scale for its sums.
 struct Columns {
   const BFloat16* at[kMicroCols];
-  int64_t ahead;
+  const float* scales[kMicroCols];
+  int depth, segment;
+  bool in_memory;
+  int64_t bytes_to_next;  // the columns in memory that are multiplied after these
 };
 
-bool pack_a(const Block& a, PackedA to) {
+// Finds the columns of a block of b. Quantized ones it expands, into the L1 cache.
+class ColumnReader {
+ public:
+  ColumnReader(const Part& b, bool scales_wait, bool last)
+      : b_(b.transposed()), last_(last), plain_(b.is_plain()) {
+    if (scales_wait) std::swap(waiting_, b_.scaling.scale);
+  }
+
+  // False if pairs would not be exact.
+  bool read(int col, Columns& to) {
+    const Part part = b_.piece(col, 0, kMicroCols, b_.cols);
+    const BlockValues scales(waiting_, part, 1, scales_);
+    const Block block(part);
+    for (int i = 0; i < kMicroCols; ++i) {
+      // Past the last column it is read again, for sums that are never stored.
+      const int j = lesser(i, part.rows - 1);
+      to.at[i] = plain_ ? block.row<BFloat16>(j) : reinterpret_cast<BFloat16*>(pairs_[j]);
+      to.scales[i] = scales.of_row(j);
+    }
+    to.depth = part.cols, to.segment = lesser<int64_t>(block_width(waiting_), kDepth);
+    to.in_memory = plain_;
+    const bool wraps = !last_ && col + kMicroCols >= b_.rows;
+    to.bytes_to_next =
+        2 * (wraps ? kDepth - col * block.row_stride : kMicroCols * block.row_stride);
+    return plain_ || expand(part);
+  }
+
+ private:
+  bool expand(const Part& part) {
+    bool exact = true;
+    for_each_expanded(part, kMicroCols, [&](const Block& block, int, int k) {
+      exact &= pair_up<Pairing, float>(block, true, Pairs{pairs_[0] + k / 2});
+    });
+    return exact;
+  }
+
+  using Pairs = Panels<kDepth / 2, kDepth / 2 + kLanes, kStep>;
+  alignas(kCacheLine) float pairs_[kMicroCols][Pairs::kPitch];
+  float scales_[kMicroCols * kDepth / kLeastSegment];
+  Part b_;
+  Blocks waiting_ = {};
+  const bool last_, plain_;
+};
+
+// Memory pairs each k with its neighbour, and an expanded b with k + kLanes.
+bool pack_a(const Block& a, bool neighbours, PackedA to) {
   Pairing pairing;
   for (int row = 0; row < a.rows; row += kLanes)
     for (int k = 0; k < a.cols; k += kStep) {
       Vec v[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
-        // Past the last row it is read again, for sums that are never stored.
         const BFloat16* const from = a.row<BFloat16>(lesser(row + i, a.rows - 1)) + k;
         __builtin_prefetch(from + 4 * kStep);
-        v[i] = Vec(pairing.noted(Words(load_bits(from))));
+        v[i] = Vec(neighbours ? pairing.noted(Words(load_bits(from))) : pairing(from));
       }
       transpose(v);
 #pragma GCC unroll 16
@@ -38,51 +83,55 @@ bool pack_a(const Block& a, PackedA to) {
   return pairing.exact();
 }
 
-// The first kernel to read some columns also checks them, and prefetches the next.
+// The first kernel to read some columns from memory also checks them, and prefetches the next.
 template <int Vecs>
-[[gnu::noinline]] bool micro_kernel(const float* a, const Columns& columns, int depth, Sums sums,
-                                    bool adds, bool first_to_read) {
+[[gnu::noinline]] bool micro_kernel(const float* a, const Columns& columns, Sums sums, bool adds,
+                                    bool first_to_read) {
   const Columns b = columns;
   Pairing pairing;
-  Vec acc[kMicroCols][Vecs];
+  for (int64_t k = 0, segment = 0; k < b.depth; ++segment, adds = true) {
+    Vec acc[kMicroCols][Vecs];
 #pragma GCC unroll 24
-  for (int i = 0; i < kMicroCols * Vecs; ++i) acc[i / Vecs][i % Vecs] = Vec{};
+    for (int i = 0; i < kMicroCols * Vecs; ++i) acc[i / Vecs][i % Vecs] = Vec{};
 
-  for (int64_t k = 0; k < depth;) {
-    if (first_to_read)
+    for (const int64_t segment_end = lesser<int64_t>(k + b.segment, b.depth); k < segment_end;) {
+      if (first_to_read)
 #pragma GCC unroll 8
-      for (const BFloat16* column : b.at) {
-        __builtin_prefetch(reinterpret_cast<const char*>(column + k) + b.ahead, 0, 2);
-        pairing.noted(Words(load_bits(column + k)));
-      }
+        for (const BFloat16* column : b.at) {
+          __builtin_prefetch(reinterpret_cast<const char*>(column + k) + b.bytes_to_next, 0, 2);
+          pairing.noted(Words(load_bits(column + k)));
+        }
 #pragma GCC unroll 1
-    for (const int64_t end = k + kStep; k < end; k += 2, a += kLanes) {
-      Words rows[Vecs];
+      for (const int64_t end = k + kStep; k < end; k += 2, a += kLanes) {
+        Words rows[Vecs];
 #pragma GCC unroll 4
-      for (int i = 0; i < Vecs; ++i) rows[i] = Words(load(a + i * PackedA::kPanelFloats));
+        for (int i = 0; i < Vecs; ++i) rows[i] = Words(load(a + i * PackedA::kPanelFloats));
 #pragma GCC unroll 8
-      for (int j = 0; j < kMicroCols; ++j) {
-        const Words pair = broadcast_bits(b.at[j] + k);
+        for (int j = 0; j < kMicroCols; ++j) {
+          const Words pair = broadcast_bits(b.at[j] + k);
 #pragma GCC unroll 4
-        for (int i = 0; i < Vecs; ++i) acc[j][i] = add_bfloat16_pairs(acc[j][i], pair, rows[i]);
+          for (int i = 0; i < Vecs; ++i) acc[j][i] = add_bfloat16_pairs(acc[j][i], pair, rows[i]);
+        }
       }
     }
-  }
 
 #pragma GCC unroll 24
-  for (int i = 0; i < kMicroCols * Vecs; ++i) {
-    float* const sum = sums.at(i / Vecs, i % Vecs * kLanes);
-    store(sum, (adds ? load(sum) : Vec{}) + acc[i / Vecs][i % Vecs]);
+    for (int i = 0; i < kMicroCols * Vecs; ++i) {
+      const int j = i / Vecs;
+      float* const sum = sums.at(j, i % Vecs * kLanes);
+      store(sum, (adds ? load(sum) : Vec{}) + acc[j][i % Vecs] * b.scales[j][segment]);
+    }
   }
   return pairing.exact();
 }
 
-bool add_columns(PackedA a, int vecs, const Columns& b, int depth, Sums sums, bool adds) {
+bool add_columns(PackedA a, int vecs, const Columns& b, Sums sums, bool adds) {
   bool exact = true;
   for (int done = 0, left = ceil_div(vecs, kMicroVecs); left > 0; --left)
     with_constant<kMicroVecs>((vecs - done) / left, [&](auto count) {
-      exact &= micro_kernel<count>(a.at(0, done * kLanes), b, depth,
-                                   {sums.at(0, done * kLanes), sums.pitch}, adds, done == 0);
+      exact &=
+          micro_kernel<count>(a.at(0, done * kLanes), b, {sums.at(0, done * kLanes), sums.pitch},
+                              adds, done == 0 && b.in_memory);
       done += count;
     });
   return exact;
@@ -108,12 +157,14 @@ void finish_columns(const Product& p, const CpuTile& tile, int col, int cols, Su
 }  // namespace
 
 bool suits(const Product& p) {
-  return bfloat16_pairs_pay() && !p.low_precision && p.a.type == kBFloat16 &&
-         p.b.type == kBFloat16 && p.a.col_stride == 1 && p.b.row_stride == 1;
+  const bool readable =
+      bits_of(p.b.type) <= 8 || (p.b.type == kBFloat16 && !is_scaled(p.b_scaling));
+  return bfloat16_pairs_pay() && p.a.type == kBFloat16 && !is_scaled(p.a_scaling) && readable &&
+         p.a.col_stride == 1 && p.b.row_stride == 1;
 }
 
 bool suits(const Product& p, const CpuTile& tile) {
-  return suits(p) && tile.rows >= kFewestRows && tile.depth % kStep == 0;
+  return suits(p) && tile.rows >= kFewestRows && tile.depth % kStep == 0 && PairsFor(p, tile).suit;
 }
 
 int multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
@@ -122,8 +173,9 @@ int multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sum
   for (int64_t k = 0; k < tile.depth; k += kDepth) {
     const int depth = lesser<int64_t>(kDepth, tile.depth - k);
     const bool first = k == 0, last = k + depth == tile.depth;
-    if (!pack_a(Block(Part::of_a(p, tile, k, depth)), a)) return 0;
-    const Block b = Block(Part::of_b(p, tile, k, depth)).transposed();
+    const Part b = Part::of_b(p, tile, k, depth);
+    if (!pack_a(Block(Part::of_a(p, tile, k, depth)), b.is_plain(), a)) return 0;
+    ColumnReader reader(b, PairsFor(p, tile).scales_wait, last);
 
     for (int col = 0; col < tile.cols; col += kRun) {
       const int cols = lesser(kRun, tile.cols - col);
@@ -131,11 +183,8 @@ int multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sum
       const Sums sums{sums_data + (first && last ? 0 : col * vecs * kLanes), vecs * kLanes};
       for (int j = 0; j < cols; j += kMicroCols) {
         Columns columns;
-        for (int i = 0; i < kMicroCols; ++i)
-          columns.at[i] = b.row<BFloat16>(lesser(col + j + i, tile.cols - 1));
-        const bool wraps = !last && col + j + kMicroCols >= tile.cols;
-        columns.ahead = 2 * (wraps ? kDepth - (col + j) * b.row_stride : kMicroCols * b.row_stride);
-        if (!add_columns(a, vecs, columns, depth, {sums.at(j, 0), sums.pitch}, !first))
+        if (!reader.read(col + j, columns) ||
+            !add_columns(a, vecs, columns, {sums.at(j, 0), sums.pitch}, !first))
           return last ? col : 0;
       }
       if (last) finish_columns(p, tile, col, cols, sums);

@@ -1,5 +1,6 @@
 // The product in pairs of bfloat16, for operands that are both dense along k. It works out the
-// transposed product: only a is packed, and each pair of b is broadcast from where it lies.
+// transposed product: only a is packed, and each pair of b is broadcast from where it lies. A
+// quantized b is expanded a few columns at a time, in its own order.
 #pragma once
 #include "cpu/blocked.hpp"
 

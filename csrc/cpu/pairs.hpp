@@ -79,6 +79,24 @@ struct BFloat16Pairs : Floats {
   };
 };
 
+// The fewest k that share a scale which is applied to their sum.
+inline constexpr int kLeastSegment = 32;
+
+// Whether a tile is worth trying in pairs of bfloat16. A scale of b that bfloat16 would round can
+// wait for its block's sums.
+struct PairsFor {
+  bool suit, scales_wait;
+
+  PairsFor(const Product& p, const Tile<int64_t>& tile)
+      : scales_wait(!BFloat16Pairs::may_hold(p.b.type, p.b_scaling)) {
+    const int64_t height = block_height(p.b_scaling.scale);
+    const bool can_wait = tile.k == 0 && height >= kLeastSegment && !(height & (height - 1));
+    suit = bfloat16_pairs_pay() && p.arithmetic != kInt32 && tile.depth >= 2 * kLanes &&
+           BFloat16Pairs::may_hold(p.a.type, p.a_scaling) &&
+           BFloat16Pairs::may_hold(p.b.type, {}) && (can_wait || !scales_wait);
+  }
+};
+
 // How many pairs `depth` values make.
 inline int paired_depth(int depth) {
   return depth / (2 * kLanes) * kLanes + lesser(depth % (2 * kLanes), kLanes);

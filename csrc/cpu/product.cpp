@@ -49,16 +49,14 @@ void store_empty_sums(const Product& p, const CpuTile& tile) {
 void compute(const Product& p, CpuTile tile) {
   if (tile.depth == 0) return store_empty_sums(p, tile);
   Scratch& scratch = thread_scratch();
+  if (integers::has_far_points(p, tile)) return integers::multiply(p, tile, scratch.sums);
+  if (decoding::suits(p, tile)) return decoding::multiply(p, tile, scratch.streaming, scratch.sums);
   if (in_place::suits(p, tile)) {
     const int stored = in_place::multiply(p, tile, scratch.in_place, scratch.sums);
     if (stored == tile.cols) return;
     tile.col += stored, tile.cols -= stored;
   }
-  if (integers::has_far_points(p, tile))
-    integers::multiply(p, tile, scratch.sums);
-  else if (decoding::suits(p, tile))
-    decoding::multiply(p, tile, scratch.streaming, scratch.sums);
-  else if (streaming::suits(p, tile))
+  if (streaming::suits(p, tile))
     streaming::multiply(p, tile, scratch.streaming, scratch.sums);
   else
     blocked::multiply(p, tile, scratch.blocked, scratch.sums);

@@ -29,13 +29,26 @@ void finish_low_precision(const Product& p, const CpuTile& tile, int row, int co
   for (int j = 0; j < cols; j += kFormatCols) store_formatted(p, tile, row, col + j, sums + j);
 }
 
-// Most products of quantized weights have only their operands in low precision.
+// Most products of quantized weights have only their operands and scales in low precision.
 bool ends_as_floats(const Product& p) {
   const auto floats = [](const Matrix& matrix) { return !matrix.data || is_float(matrix.type); };
-  for (const Matrix& scale : p.sum_scales)
-    if (scale.data) return false;
   return p.arithmetic != kInt32 && floats(p.out) && floats(p.bias) && floats(p.residual) &&
          !p.out_scale.data && !p.out_zero_point.data;
+}
+
+// Each scale is widened once for all the rows that share it.
+void scale_sums(const Matrix& scale, const CpuTile& tile, int row, int col, int rows, int cols,
+                Sums sums) {
+  constexpr int kLength = kRun / 2;
+  for (int j = 0; j < cols; j += kLength) {
+    float factors[kLength];
+    for (int i = 0; i < rows; ++i) {
+      const int64_t offset = offset_of(scale, tile.group, tile.row + row + i, tile.col + col + j);
+      if (i == 0 || scale.row_stride)
+        OutOfLine::load(scale, offset, scale.col_stride, cols - j, factors);
+      for (int lane = 0; lane < kLength; ++lane) sums.at(i, j)[lane] *= factors[lane];
+    }
+  }
 }
 
 }  // namespace
@@ -46,6 +59,8 @@ void finish(const Product& p, const CpuTile& tile, int row, int col, int rows, i
     for (int i = 0; i < rows; ++i) finish_low_precision(p, tile, row + i, col, cols, sums.at(i, 0));
     return;
   }
+  for (const Matrix& scale : p.sum_scales)
+    if (scale.data && !tile.padding) scale_sums(scale, tile, row, col, rows, cols, sums);
   for (int i = 0; i < rows; ++i)
     for_each_run(cols, [&](int j, auto length) ONEDNN_OPS_INLINE_LAMBDA {
       finish_run(p, tile, row + i, col + j, *reinterpret_cast<float (*)[length]>(sums.at(i, j)));

@@ -47,7 +47,7 @@ _SILU = resolve("silu", None, None)
 
 
 @functools.cache
-def _has_matrix_hardware() -> bool:
+def has_matrix_hardware() -> bool:
     """Whether torch multiplies bf16 as it is. ONEDNN_MAX_CPU_ISA may forbid that."""
     return (
         torch.backends.mkldnn.is_available()
@@ -58,7 +58,7 @@ def _has_matrix_hardware() -> bool:
 
 def _is_faster_on_cpu(p: Product) -> bool:
     a, b = p.tensors
-    if not (a.dtype == torch.bfloat16 and _has_matrix_hardware() and torch.backends.mkldnn.enabled):
+    if not (a.dtype == torch.bfloat16 and has_matrix_hardware() and torch.backends.mkldnn.enabled):
         return False
     if cpu.multiplies_bf16_pairs():
         if a.stride(-1) == b.stride(-2) == 1:  # ours reads such weights in place

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._backends.vendor import has_matrix_hardware
 from ..hardware import synchronize
 
 OURS = "onednn_ops"
@@ -115,7 +116,7 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
         "wide": lambda: torch.mm(wide, wide, out=out),
     }
     # Without bf16 hardware, torch's 16-bit product of this size can take minutes.
-    if device.type != "cpu" or torch.cpu._is_avx512_bf16_supported():
+    if device.type != "cpu" or has_matrix_hardware():
         runs["narrow"] = lambda: narrow @ narrow
     seconds = {name: time_in_turns({name: run}, device)[name] for name, run in runs.items()}
     return Limits(2 * source.nbytes / seconds.pop("copy"), 2 * side**3 / min(seconds.values()))
