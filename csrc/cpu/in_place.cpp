@@ -16,8 +16,10 @@ struct Columns {
   const BFloat16* at[kMicroCols];
   const float* scales[kMicroCols];
   int depth, segment;
-  bool in_memory;
-  int64_t bytes_to_next;  // the columns in memory that are multiplied after these
+  bool unchecked;
+  // The columns to prefetch, as memory holds them.
+  const char* next;
+  int64_t next_apart, bits;
 };
 
 // Finds the columns of a block of b. Quantized ones it expands, into the L1 cache.
@@ -40,10 +42,13 @@ class ColumnReader {
       to.scales[i] = scales.of_row(j);
     }
     to.depth = part.cols, to.segment = lesser<int64_t>(block_width(waiting_), kDepth);
-    to.in_memory = plain_;
-    const bool wraps = !last_ && col + kMicroCols >= b_.rows;
-    to.bytes_to_next =
-        2 * (wraps ? kDepth - col * block.row_stride : kMicroCols * block.row_stride);
+    to.unchecked = plain_;
+    // Expanding prefetches the next columns itself, but not under any arithmetic.
+    const int ahead = col + (plain_ ? 1 : 2) * kMicroCols;
+    const bool wraps = !last_ && ahead >= b_.rows;
+    to.bits = bits_of(block.type), to.next_apart = block.row_stride * to.bits / 8;
+    to.next = block.data + (ahead - col - (wraps ? b_.rows : 0)) * to.next_apart +
+              (wraps ? kDepth * to.bits / 8 : 0);
     return plain_ || expand(part);
   }
 
@@ -83,7 +88,7 @@ bool pack_a(const Block& a, bool neighbours, PackedA to) {
   return pairing.exact();
 }
 
-// The first kernel to read some columns from memory also checks them, and prefetches the next.
+// The first kernel to read some columns also checks them, and prefetches later ones.
 template <int Vecs>
 [[gnu::noinline]] bool micro_kernel(const float* a, const Columns& columns, Sums sums, bool adds,
                                     bool first_to_read) {
@@ -97,9 +102,9 @@ template <int Vecs>
     for (const int64_t segment_end = lesser<int64_t>(k + b.segment, b.depth); k < segment_end;) {
       if (first_to_read)
 #pragma GCC unroll 8
-        for (const BFloat16* column : b.at) {
-          __builtin_prefetch(reinterpret_cast<const char*>(column + k) + b.bytes_to_next, 0, 2);
-          pairing.noted(Words(load_bits(column + k)));
+        for (int j = 0; j < kMicroCols; ++j) {
+          __builtin_prefetch(b.next + j * b.next_apart + (k * b.bits >> 3), 0, 2);
+          if (b.unchecked) pairing.noted(Words(load_bits(b.at[j] + k)));
         }
 #pragma GCC unroll 1
       for (const int64_t end = k + kStep; k < end; k += 2, a += kLanes) {
@@ -129,9 +134,8 @@ bool add_columns(PackedA a, int vecs, const Columns& b, Sums sums, bool adds) {
   bool exact = true;
   for (int done = 0, left = ceil_div(vecs, kMicroVecs); left > 0; --left)
     with_constant<kMicroVecs>((vecs - done) / left, [&](auto count) {
-      exact &=
-          micro_kernel<count>(a.at(0, done * kLanes), b, {sums.at(0, done * kLanes), sums.pitch},
-                              adds, done == 0 && b.in_memory);
+      exact &= micro_kernel<count>(a.at(0, done * kLanes), b,
+                                   {sums.at(0, done * kLanes), sums.pitch}, adds, done == 0);
       done += count;
     });
   return exact;
