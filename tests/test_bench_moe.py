@@ -18,8 +18,7 @@ def _tiny_layers(monkeypatch):
     for name, layer in layers.LAYERS.items():
         tiny = dataclasses.replace(layer, hidden=64, intermediate=48, experts=16)
         monkeypatch.setitem(layers.LAYERS, name, tiny)
-    for module in layers, rows, moe_quantized:
-        monkeypatch.setattr(module, "ROTATED_BYTES", 1 << 19)
+    monkeypatch.setattr(layers, "ROTATED_BYTES", 1 << 19)
     monkeypatch.setattr(measure, "time_in_turns", lambda runs, _: dict.fromkeys(runs, 1.0))
 
 

@@ -8,11 +8,12 @@ import sys
 
 import pytest
 import torch
+from support import each_float
 
 from onednn_ops._backends.program import Program
 from onednn_ops._backends.targets import Target
 from onednn_ops._cli import bench, check
-from onednn_ops._cli.bench import layers, measure
+from onednn_ops._cli.bench import calls, layers, measure
 
 rows = importlib.import_module("onednn_ops._cli.bench.grouped_gemm")
 
@@ -65,7 +66,7 @@ def test_check_finds_a_planted_fault(one_wrong_element, monkeypatch, capsys):
 
 def tiny_bench(monkeypatch, *options):
     monkeypatch.setitem(layers.LAYERS, "granite", layers.Layer(32, 16, 4, 2))
-    monkeypatch.setattr(rows, "_ROTATED_BYTES", 10_000)
+    monkeypatch.setattr(layers, "ROTATED_BYTES", 10_000)
     monkeypatch.setattr(bench, "measure_limits", lambda *_: measure.Limits(1e9, 1e9))
     rows._weights.cache_clear()
     parser = argparse.ArgumentParser()
@@ -87,6 +88,28 @@ def test_bench_reports_every_contender(monkeypatch, tmp_path, capsys):
     assert [row["labels"]["work"] for row in results] == ["forward", "forward+backward"] * 2
     for row in results:
         assert row["speedup"] == row["seconds"]["float32 loop"] / row["seconds"]["onednn_ops"]
+
+
+def test_bench_has_hard_rows_unless_it_is_told_which():
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+
+    def listed(operator, *options):
+        return bench._rows(operator, parser.parse_args(options), torch.device("cpu"))
+
+    assert {row.layer for row in listed("moe")} == {"granite", "256-experts", "1024-experts", "odd"}
+    assert {row.routing for row in listed("grouped_gemm")} == set(layers.ROUTINGS)
+    assert {row.layer for row in listed("moe", "--routing", "single")} == {"granite"}
+    assert len(listed("gemm")) == 3
+    assert len(layers.LAYERS["granite"].choose(9, "single").unique()) == 1
+
+
+@each_float
+def test_the_tiny_calls_are_checked(dtype, monkeypatch):
+    monkeypatch.setattr(measure, "time_in_turns", lambda runs, _: dict.fromkeys(runs, 1.0))
+    for row in calls.rows():
+        case = row.prepare(torch.device("cpu"), dtype, False)
+        assert measure.time_contenders(case, torch.device("cpu")) == ({measure.OURS: 1.0}, {})
 
 
 def test_bench_refuses_to_time_a_wrong_result(one_wrong_element, monkeypatch):

@@ -59,14 +59,12 @@ def test_a_file_of_release_0_1_is_read(sycl_target):
 
 
 def test_tune_stores_the_fastest_for_each_size(sycl_cpu, monkeypatch):
-    rows = importlib.import_module("onednn_ops._cli.bench.grouped_gemm")
     measure = importlib.import_module("onednn_ops._cli.bench.measure")
     monkeypatch.setitem(layers.LAYERS, "tiny", layers.Layer(32, 32, 2, 1))
-    monkeypatch.setattr(rows, "_ROTATED_BYTES", 1)
+    monkeypatch.setattr(layers, "ROTATED_BYTES", 1)
     monkeypatch.setattr(tune, "MEAN_ROWS", (1, 8))
     monkeypatch.setattr(tune, "DENSE_ROWS", (1, 20, 24))
     monkeypatch.setattr(tune, "_hands_over_until_tuned", lambda device: True)
-    monkeypatch.setattr(dense, "_ROTATED_BYTES", 1)
     monkeypatch.setattr(dense, "_FEATURES", 32)
     ours = measure.OURS  # with 20 rows it wins the forward pass, but loses the training step
     winners = iter(["large", "decode"] * 2 + [ours] + [ours, "torch"] + [ours, ours])

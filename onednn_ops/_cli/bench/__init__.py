@@ -16,8 +16,8 @@ from ..._progress import progress
 from ..hardware import default_device, device_name
 from ..info import versions
 from ..options import output_file, parse_device, positive
-from . import dense, grouped_gemm, model, moe, moe_quantized, prelu, quantize, report, tune
-from .layers import LAYERS, ROUTINGS
+from . import calls, dense, grouped_gemm, model, moe, moe_quantized, prelu, quantize, report, tune
+from .layers import LAYERS, ROUTINGS, default_sets
 from .measure import measure_case, measure_limits
 
 # Each lists its rows for a device, the layers, the tokens and the routings.
@@ -29,6 +29,7 @@ _OPERATORS: dict[str, Callable[..., Sequence[Any]]] = {
     "moe": moe.rows,
     "moe_quantized": moe_quantized.rows,
     "quantize": quantize.rows,
+    "call": calls.rows,
 }
 
 
@@ -36,6 +37,24 @@ def _default_tokens(operator: str, device: torch.device) -> list[int]:
     if device.type == "cpu":
         return [1, 16, 512]
     return [1, 16, 128, 512, 1024, 4096] if operator == "linear" else [1, 16, 512, 8192]
+
+
+def _rows(operator: str, arguments: argparse.Namespace, device: torch.device) -> list[Any]:
+    sets = default_sets(device)
+    if arguments.layers or arguments.routing or operator == "moe_quantized":
+        layers, routings = sets[0]
+        sets = [(arguments.layers or layers, arguments.routing or routings)]
+    tokens = arguments.tokens or _default_tokens(operator, device)
+    options = {
+        "moe": [arguments.liger],
+        "moe_quantized": [arguments.formats or moe_quantized.DEFAULT_FORMATS],
+    }.get(operator, [])
+    rows = (
+        row
+        for layers, routings in sets
+        for row in _OPERATORS[operator](device, layers, tokens, routings, *options)
+    )
+    return list(dict.fromkeys(rows))  # some operators have the same rows for every layer
 
 
 def _plot_file(text: str) -> Path:
@@ -51,9 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("op", nargs="?", choices=[*_OPERATORS, "model"], help="default: every operator")
     add("--device", type=parse_device, help="default: the GPU, if there is one")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--layers", nargs="+", choices=list(LAYERS), help="default: all, but granite on a CPU")
+    add("--layers", nargs="+", choices=list(LAYERS), help="default: real and hard ones")
     add("--tokens", nargs="+", type=positive, help="the rows; default: 1 16 512, and more on a GPU")
-    add("--routing", nargs="+", choices=ROUTINGS, default=ROUTINGS)
+    add("--routing", nargs="+", choices=ROUTINGS, help="single: every token on one expert")
     add("--formats", nargs="+", choices=list(FORMATS), help="the weights of moe_quantized, model")
     add("--no-compile", action="store_true", help="leave out the torch.compile contenders")
     add("--liger", action="store_true", help="add Liger-Kernel's moe, which tunes for minutes")
@@ -65,10 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     device, dtype = arguments.device or default_device(), getattr(torch, arguments.dtype)
-    on_cpu = device.type == "cpu"
-    if not on_cpu and device.index is not None:
+    if device.type != "cpu" and device.index is not None:
         torch.get_device_module(device).set_device(device)
-    layers = arguments.layers or (["granite"] if on_cpu else list(LAYERS))
 
     if arguments.op == "model":
         return model.main(arguments, device)
@@ -86,12 +103,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     everything = []
     for name in [arguments.op] if arguments.op else _OPERATORS:
-        tokens = arguments.tokens or _default_tokens(name, device)
-        rows = _OPERATORS[name](device, layers, tokens, arguments.routing)
-        if name == "moe" and arguments.liger:
-            rows = moe.rows(device, layers, tokens, arguments.routing, liger=True)
-        if name == "moe_quantized" and arguments.formats:
-            rows = moe_quantized.rows(device, layers, tokens, arguments.routing, arguments.formats)
+        rows = _rows(name, arguments, device)
         results = []
         for row in progress(rows, lambda row: " ".join(row.labels().values())):
             try:

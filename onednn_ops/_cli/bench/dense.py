@@ -1,7 +1,6 @@
 """The dense rows: our own GEMM kernel beside torch.mm, and `linear` beside torch's."""
 
 import functools
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,11 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import gemm, linear
-from .measure import OURS, Case, Contender, can_capture, verify_close
+from .layers import DECODE_TOKENS, rotated_copies
+from .measure import OURS, Case, Contender, can_capture, compiled_once, verify_close
 
 _FEATURES = 4096
-DECODE_ROWS = 16
-_ROTATED_BYTES = 400 << 20  # several times any cache
 
 
 def _own_gemm(a: Tensor, b: Tensor) -> list[Tensor]:
@@ -102,12 +100,6 @@ def _pass(layer: _Layer, inputs: Inputs) -> list[Tensor]:
     return [out.detach(), *torch.autograd.grad(out, (x, weight, bias), grad)]
 
 
-@functools.cache
-def _compiled(layer: _Layer) -> _Layer:
-    torch._dynamo.config.recompile_limit = 64  # a graph for each size and pass
-    return torch.compile(layer, fullgraph=True, dynamic=False)
-
-
 @dataclass(frozen=True)
 class LinearRow:
     epilogue: str
@@ -118,7 +110,7 @@ class LinearRow:
         return {name: str(value) for name, value in vars(self).items()}
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
-        training, decoding = self.work != "forward", self.rows <= DECODE_ROWS
+        training, decoding = self.work != "forward", self.rows <= DECODE_TOKENS
         torch.manual_seed(0)
         x, grad, weight, bias = (
             torch.randn(*outer, _FEATURES, device=device, dtype=dtype)
@@ -131,13 +123,13 @@ class LinearRow:
         slow = device.type == "cpu" and (training or not decoding)
         inputs = [
             Inputs(x, weight.clone().requires_grad_(training), bias, grad if training else None)
-            for _ in range(2 if slow else math.ceil(_ROTATED_BYTES / weight.nbytes))
+            for _ in range(2 if slow else rotated_copies(weight.nbytes))
         ]
 
         layers = dict(_LAYERS[self.epilogue])
         oracle = functools.partial(_in_float32, layers["torch"])
         if compiled:
-            layers |= {f"{name} compiled": _compiled(layer) for name, layer in layers.items()}
+            layers |= {f"{name} compiled": compiled_once(layer) for name, layer in layers.items()}
         if device.type == "cpu" and dtype != torch.float32:
             layers["torch in float32"] = oracle
         products = 3 if training else 1

@@ -1,8 +1,7 @@
 """The grouped GEMM's rows: each layer's up and down projection, beside torch and a plain loop."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -11,11 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import grouped_gemm, grouped_mm
-from .layers import LAYERS
-from .measure import OURS, Case, Contender, can_capture
+from .layers import DECODE_TOKENS, LAYERS, mean_experts, rotated_copies
+from .measure import OURS, Case, Contender, capturable, compiled_once
 
-_DECODE_TOKENS = 16
-_ROTATED_BYTES = 400 << 20  # several times any cache
 _PARTS = {
     "forward": ("y",),
     "dX": ("dx",),
@@ -82,19 +79,6 @@ def _pass(name: str, multiply: _Multiply, inputs: Inputs) -> Sequence[Tensor]:
     return [out.detach(), *torch.autograd.grad(out, (x, weight), grad)]
 
 
-def _matrices_read(routings: Sequence[Tensor]) -> int:
-    return sum(int(sizes.count_nonzero()) for sizes in routings)
-
-
-def _capturable(device: torch.device, dtype: torch.dtype, names: Iterable[str]) -> set[str]:
-    """A loop reads the offsets on the host, and so does torch's operator outside this one case."""
-    if not can_capture(device):
-        return set()
-    native = device.type == "cuda" and dtype == torch.bfloat16
-    native = native and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return {name for name in names if name.startswith((OURS, "torch") if native else OURS)}
-
-
 @dataclass(frozen=True)
 class Row:
     layer: str
@@ -109,18 +93,14 @@ class Row:
     def prepare(
         self, device: torch.device, dtype: torch.dtype, compiled: bool, graphs: bool = False
     ) -> Case:
-        graphs |= self.tokens <= _DECODE_TOKENS
+        graphs |= self.tokens <= DECODE_TOKENS
         layer = LAYERS[self.layer]
         k, n = layer.projection(self.projection)
         rows, parts = self.tokens * layer.top_k, _PARTS[self.work]
         matrix_bytes = k * n * dtype.itemsize
         torch.manual_seed(0)
-        sizes = [layer.route(self.tokens, self.routing)]
-        # Many tokens keep a CPU so long that two sets of weights must do.
-        most = 2 if device.type == "cpu" and self.tokens > _DECODE_TOKENS else math.inf
-        while len(sizes) < most and _matrices_read(sizes) * matrix_bytes < _ROTATED_BYTES:
-            sizes.append(layer.route(self.tokens, self.routing))
-
+        routings = layer.rotation(self.tokens, self.routing, matrix_bytes, device)
+        sizes = [ids.flatten().bincount(minlength=layer.experts) for ids in routings]
         weights = _weights(self.layer, self.projection, device, dtype)
         x, grad = (torch.randn(rows, width, device=device, dtype=dtype) for width in (k, n))
         inputs = [
@@ -130,7 +110,10 @@ class Row:
 
         multipliers: dict[str, _Multiply] = {OURS: _our_grouped_mm, "torch": _torch_grouped_mm}
         if compiled:
-            multipliers |= {f"{name} compiled": _compiled(f) for name, f in multipliers.items()}
+            multipliers |= {
+                f"{name} compiled": compiled_once(f, dynamic=True)
+                for name, f in multipliers.items()
+            }
         contenders: dict[str, Contender] = {
             name: functools.partial(_pass, self.work, f) for name, f in multipliers.items()
         }
@@ -140,7 +123,7 @@ class Row:
         else:
             contenders["loop"] = functools.partial(_loop, parts, dtype)
 
-        active = _matrices_read(sizes) / len(sizes)
+        active = mean_experts(routings)
         matrices = sum(layer.experts if part == "dw" else active for part in parts)
         return Case(
             self.labels(),
@@ -149,24 +132,14 @@ class Row:
             oracle,
             flops=2 * rows * k * n * len(parts),
             bytes=matrices * matrix_bytes + len(parts) * (x.nbytes + grad.nbytes),
-            captured=_capturable(device, dtype, contenders if graphs else ()),
+            captured=capturable(device, dtype, contenders if graphs else ()),
         )
-
-
-@functools.cache
-def _compiled(multiply: _Multiply) -> _Multiply:
-    torch._dynamo.config.recompile_limit = 64  # a graph for each memory order and rank
-    return torch.compile(multiply, fullgraph=True, dynamic=True)
 
 
 @functools.lru_cache(maxsize=1)
 def _weights(name: str, projection: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    layer = LAYERS[name]
-    k, n = layer.projection(projection)
-    shape = (layer.experts, n, k) if layer.output_major else (layer.experts, k, n)
-    first = torch.randn(shape, device=device, dtype=dtype).mul_(k**-0.5)
-    copies = [first, *(first.clone() for _ in range(1, math.ceil(_ROTATED_BYTES / first.nbytes)))]
-    return [weight.mT if layer.output_major else weight for weight in copies]
+    first = LAYERS[name].random_weight(projection, device, dtype)
+    return [first, *(first.clone() for _ in range(1, rotated_copies(first.nbytes)))]
 
 
 def rows(
@@ -176,5 +149,5 @@ def rows(
     return [
         Row(layer, projection, count, routing, work)
         for layer, projection, count, routing in product(layers, ("up", "down"), tokens, routings)
-        for work in ("forward", *(training if count > _DECODE_TOKENS else ()))
+        for work in ("forward", *(training if count > DECODE_TOKENS else ()))
     ]

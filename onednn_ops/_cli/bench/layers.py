@@ -1,6 +1,7 @@
 """The MoE layers that are measured, and how tokens are routed to their experts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,15 @@ from ... import Gate
 
 DECODE_TOKENS = 16
 ROTATED_BYTES = 400 << 20  # several times any cache
+
+
+def rotated_copies(size: int) -> int:
+    """How many inputs of `size` bytes must take turns, for each to come from memory."""
+    return math.ceil(ROTATED_BYTES / size)
+
+
+def mean_experts(routings: Sequence[Tensor]) -> float:
+    return sum(len(ids.unique()) for ids in routings) / len(routings)
 
 
 @dataclass(frozen=True)
@@ -40,14 +50,12 @@ class Layer:
 
     def choose(self, tokens: int, routing: str) -> Tensor:
         """Each token's experts. Skewed routing draws them by Zipf's law."""
+        if routing == "single":
+            return torch.randint(self.experts, ()).repeat(tokens, self.top_k)
         popularity = torch.ones(self.experts)
         if routing == "skewed":
             popularity /= torch.randperm(self.experts) + 1
         return torch.multinomial(popularity.expand(tokens, -1), self.top_k)
-
-    def route(self, tokens: int, routing: str) -> Tensor:
-        """Rows for each expert."""
-        return self.choose(tokens, routing).flatten().bincount(minlength=self.experts)
 
     def rotation(
         self, tokens: int, routing: str, expert_bytes: int, device: torch.device
@@ -77,5 +85,18 @@ LAYERS = {
         gate=Gate(interleaved=True, limit=7.0, linear_offset=1.0),
     ),
     "mixtral": Layer(4096, 14336, 8, 2),
+    "256-experts": Layer(2048, 512, 256, 8),
+    "1024-experts": Layer(1024, 256, 1024, 8),
+    "odd": Layer(1001, 503, 31, 3),
 }
-ROUTINGS = ("uniform", "skewed")
+ROUTINGS = ("uniform", "skewed", "single")
+
+
+def default_sets(device: torch.device) -> list[tuple[list[str], list[str]]]:
+    """Layers with their routings: those of real models, and then the hard cases."""
+    real = ["granite"] if device.type == "cpu" else ["granite", "qwen3", "gpt-oss", "mixtral"]
+    return [
+        (real, ["uniform", "skewed"]),
+        (real[:2], ["single"]),
+        (["256-experts", "1024-experts", "odd"], ["uniform"]),
+    ]

@@ -1,6 +1,7 @@
 """Checks and times the contenders of one benchmark row, and measures the machine's limits."""
 
 import ctypes
+import functools
 import re
 import statistics
 import time
@@ -141,6 +142,12 @@ def extra_bytes(run: Callable[[], Sequence[Tensor]], device: torch.device) -> in
         before, results = gpu.memory_allocated(device), run()
         peak = gpu.max_memory_allocated(device)
     return max(0, peak - before - sum(result.nbytes for result in results))
+
+
+@functools.cache
+def compiled_once(function: Callable[..., Tensor], dynamic: bool = False) -> Callable[..., Tensor]:
+    torch._dynamo.config.recompile_limit = 256  # a graph for each layer, size and pass
+    return torch.compile(function, fullgraph=True, dynamic=dynamic)
 
 
 def can_capture(device: torch.device) -> bool:

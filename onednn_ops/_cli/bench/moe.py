@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ... import Eltwise, moe
 from . import moe_peers
-from .layers import DECODE_TOKENS, LAYERS, ROTATED_BYTES, Layer
-from .measure import OURS, Case, Contender, WrongResultError, capturable
+from .layers import DECODE_TOKENS, LAYERS, Layer, mean_experts, rotated_copies
+from .measure import OURS, Case, Contender, WrongResultError, capturable, compiled_once
 from .moe_peers import Forward, Inputs
 
 # The most roundings between the inputs and a result, the oracle's own included. Those of g count
@@ -36,12 +36,6 @@ def our_layer(layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, *parameters
         activation=Eltwise("swish", layer.swish_alpha),
         gate=layer.gate,
     )
-
-
-@functools.cache
-def _compiled(forward: Forward) -> Forward:
-    torch._dynamo.config.recompile_limit = 64  # a graph for each layer, size and pass
-    return torch.compile(forward, fullgraph=True, dynamic=False)
 
 
 def _pass(forward: Forward, layer: Layer, inputs: Inputs) -> Sequence[Tensor]:
@@ -94,7 +88,7 @@ def random_parameters(layer: Layer, device: torch.device, dtype: torch.dtype) ->
 @functools.lru_cache(maxsize=1)
 def _parameter_sets(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[list[Tensor]]:
     first = random_parameters(layer, device, dtype)
-    count = math.ceil(ROTATED_BYTES / sum(tensor.nbytes for tensor in first))
+    count = rotated_copies(sum(tensor.nbytes for tensor in first))
     return [first, *([tensor.clone() for tensor in first] for _ in range(1, count))]
 
 
@@ -126,7 +120,7 @@ class Row:
 
         forwards: dict[str, Forward] = {OURS: our_layer, "torch": moe_peers.stock}
         if compiled:
-            forwards |= {f"{name} compiled": _compiled(f) for name, f in forwards.items()}
+            forwards |= {f"{name} compiled": compiled_once(f) for name, f in forwards.items()}
         if self.liger:
             forwards["liger"] = moe_peers.liger
         contenders: dict[str, Contender] = {
@@ -141,7 +135,7 @@ class Row:
         if device.type == "cpu":
             contenders["float32 loop"] = oracle
 
-        active = sum(len(ids.unique()) for ids in routings) / len(routings)
+        active = mean_experts(routings)
         experts_moved = 2 * active + layer.experts if training else active
         return Case(
             self.labels(),

@@ -1,7 +1,6 @@
 """The fused MoE layer with quantized weights, beside itself with float ones."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -14,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import QTensor, quantize
 from . import moe_peers
-from .layers import DECODE_TOKENS, LAYERS, ROTATED_BYTES, Layer
+from .layers import DECODE_TOKENS, LAYERS, Layer, mean_experts, rotated_copies
 from .measure import OURS, Case, can_capture
 from .moe import our_layer, random_parameters, verify
 from .moe_peers import Inputs
@@ -38,7 +37,7 @@ def _bytes(parameters: Sequence[Any]) -> int:
 
 
 def _with_copies(parameters: list[Any]) -> list[list[Any]]:
-    count = math.ceil(ROTATED_BYTES / _bytes(parameters))
+    count = rotated_copies(_bytes(parameters))
     return [parameters, *(tree_map(torch.clone, parameters) for _ in range(1, count))]
 
 
@@ -87,7 +86,6 @@ class Row:
             [Inputs(x, ids.to(device), weights, sets[index % len(sets)], None) for sets in both]
             for index, ids in enumerate(routings)
         ]
-        active = sum(len(ids.unique()) for ids in routings) / len(routings)
         return Case(
             self.labels(),
             pairs,
@@ -97,7 +95,7 @@ class Row:
             },
             lambda pair: _oracle(layer, pair[0]),
             flops=6 * self.tokens * layer.top_k * layer.hidden * layer.intermediate,
-            bytes=active * expert_bytes + 2 * x.nbytes,
+            bytes=mean_experts(routings) * expert_bytes + 2 * x.nbytes,
             captured=(OURS, _PEER) if can_capture(device) and self.tokens <= DECODE_TOKENS else (),
             verify=verify,
         )

@@ -12,9 +12,8 @@ from ... import quantize
 from ..._backends.reference import recipes
 from ..._formats import E8M0, FORMATS
 from ..._qtensor import take_apart
+from .layers import rotated_copies
 from .measure import OURS, Case, Contender, WrongResultError
-
-_ROTATED_BYTES = 128 << 20  # more than any cache
 
 
 def _as_bytes(*tensors: Tensor) -> list[Tensor]:
@@ -79,7 +78,7 @@ class Row:
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         torch.manual_seed(0)
         x = torch.randn(self.shape, device=device, dtype=dtype)
-        inputs = [x, *(x.clone() for _ in range(_ROTATED_BYTES // x.nbytes))]
+        inputs = [x, *(x.clone() for _ in range(1, rotated_copies(x.nbytes)))]
         options = self.format, self.two_levels
         peers: dict[str, Contender] = {"torch": functools.partial(_torch, *options)}
         if FORMATS[self.format].scale == E8M0 and importlib.util.find_spec("torchao"):
@@ -105,8 +104,6 @@ class Row:
         )
 
 
-def rows(
-    device: torch.device, layers: Sequence[str], tokens: Sequence[int], routings: Sequence[str]
-) -> list[Row]:
+def rows(device: torch.device, *_: object) -> list[Row]:
     shape = (4096, 4096) if device.type == "cpu" else (16384, 8192)
     return [*(Row(shape, name) for name in ("mxfp8", "mxfp4", "nvfp4")), Row(shape, "nvfp4", True)]

@@ -55,6 +55,7 @@ def table(results: Sequence[Result]) -> str:
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    results = [result for result in results if result.fastest_peer]
     figure = Figure(figsize=(9, 1.5 + 0.22 * len(results)), layout="constrained")
     axes = figure.subplots()
     names = [" ".join(result.labels.values()) for result in results]

@@ -13,9 +13,9 @@ from ..._backends import abi, sycl, tuning
 from ..._backends.targets import Target
 from ..._progress import progress
 from ..hardware import device_name
-from .dense import DECODE_ROWS, LinearRow
+from .dense import LinearRow
 from .grouped_gemm import Row
-from .layers import LAYERS
+from .layers import DECODE_TOKENS, LAYERS
 from .measure import OURS, Contender, time_contenders
 
 MEAN_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -44,7 +44,7 @@ def _relative_times(row: Row, device: torch.device, dtype: torch.dtype) -> dict[
 def _dense_speedup(rows: int, device: torch.device, dtype: torch.dtype) -> float:
     """The lesser of the forward pass's, and beyond decoding, a training step's."""
     speedups = []
-    for work in ("forward",) if rows <= DECODE_ROWS else ("forward", "forward+backward"):
+    for work in ("forward",) if rows <= DECODE_TOKENS else ("forward", "forward+backward"):
         case = LinearRow("bias", rows, work).prepare(device, dtype, compiled=False)
         seconds, _ = time_contenders(case, device)
         speedups.append(seconds.get("torch", 0) / seconds[OURS])
