@@ -71,7 +71,7 @@ class Buffers:
         def run(buffers: Sequence[Tensor]) -> str:
             with torch.no_grad(), torch._C._DisableAutocast():
                 for problem in problems:
-                    solve(problem._make([made_real(value, buffers) for value in problem]))
+                    solve(type(problem)(*[made_real(value, buffers) for value in problem]))
             return "torch"
 
         return run

@@ -11,7 +11,7 @@ from .._eltwise import FLOAT32_MAX, Eltwise, as_arguments, resolve_optional
 from .._qtensor import QTensor
 from . import checks, dense_native, dense_quantized, operands
 from .dense_forms import FORMS
-from .registry import autocast, backward_owns, composite, first_order, needs_autograd
+from .registry import autocast, backward_owns, composite, first_order, input_to_save, needs_autograd
 
 _Epilogue = tuple[float, str, float, float]  # residual_scale, and the activation
 
@@ -30,6 +30,7 @@ class _Dense(torch.autograd.Function):
         out, *kept = dense_native.FORWARD[name](
             a, b, bias, residual, *epilogue, out_dtype, bool(epilogue[1])
         )
+        a = input_to_save(a, ctx.needs_input_grad[1], epilogue[1])
         ctx.save_for_backward(a, b, bias, residual, *kept)
         return out
 

@@ -14,7 +14,7 @@ from .._qtensor import take_apart
 from . import dense_native, features, native, operands, quantized_native
 from .dense_forms import FORMS
 from .operands import data_of
-from .registry import autocast, composite, first_order, needs_autograd
+from .registry import autocast, composite, first_order, input_to_save, needs_autograd
 
 
 def _gradient_of(name: str, own: Tensor, grad: Tensor, other: Operand) -> Tensor:
@@ -56,6 +56,7 @@ class _Dense(torch.autograd.Function):
     def forward(ctx: Any, name: str, options: tuple[Any, ...], *inputs: Any) -> Tensor:
         *parts, bias, residual, out_scale, _ = inputs
         out, *kept = quantized_native.DENSE[name](*inputs, *options, None, bool(options[1]))
+        parts[0] = input_to_save(parts[0], ctx.needs_input_grad[2 + operands.WIDTH], options[1])
         operands.save_for_backward(ctx, parts, bias, residual, out_scale, *kept)
         ctx.operator, ctx.options = name, options
         return out

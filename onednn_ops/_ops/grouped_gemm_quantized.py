@@ -10,7 +10,7 @@ from .._eltwise import resolve_optional
 from .._qtensor import take_apart
 from . import native, operands, quantized_native
 from .product import grad_of_b
-from .registry import autocast, composite, first_order, needs_autograd
+from .registry import autocast, composite, first_order, input_to_save, needs_autograd
 
 
 class _Grouped(torch.autograd.Function):
@@ -18,6 +18,7 @@ class _Grouped(torch.autograd.Function):
     def forward(ctx: Any, options: tuple[Any, ...], *inputs: Any) -> Tensor:
         *parts, offsets, bias = inputs
         out, *kept = quantized_native.grouped(*inputs, *options, None, bool(options[0]))
+        parts[0] = input_to_save(parts[0], ctx.needs_input_grad[1 + operands.WIDTH], options[0])
         operands.save_for_backward(ctx, parts, offsets, bias, *kept)
         ctx.activation = options[:3]
         return out

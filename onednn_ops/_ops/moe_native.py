@@ -19,11 +19,9 @@ from .._backends.problems import (
     split_routing,
 )
 from .._qtensor import schema
-from . import checks, operands
+from . import checks, limits, operands
 from .registry import native
 
-# Rows are numbered in 32 bits, with room to step past the last.
-_MOST_SLOTS = 2**30
 _PARAMETERS = "Tensor expert_weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias"
 _OPTIONS = "str algorithm, float alpha, float beta, str gate, float limit, float linear_offset"
 
@@ -86,11 +84,8 @@ def _plan_forward(
     kept = x.new_empty(slots, up.shape[1]) if training else None
     yield [out] if kept is None else [out, kept, routing]
 
-    if max(slots, experts) > _MOST_SLOTS:
-        raise ValueError(
-            f"expert_ids has {slots} elements and up has {experts} experts, but the limit of each "
-            f"is {_MOST_SLOTS}"
-        )
+    limits.check_count("expert_ids", slots, "elements", limits.MOST_SLOTS)
+    limits.check_count("up", experts, "experts", limits.MOST_GROUPS)
     offsets, row_of_slot, token_of_row = split_routing(routing, slots)
     activated, results = x.new_empty(slots, intermediate), x.new_empty(slots, hidden)
     yield Route(routing, ids)

@@ -5,24 +5,28 @@ from torch import Tensor
 
 from .._backends.choice import is_set
 from .._backends.problems import EltwiseBackward, GroupSums, Plan, Product, dense
+from . import limits
 from .checks import Shaped
 from .registry import native
 
 
 def check_offsets(operator: str, a: Shaped, b: Shaped, offsets: Tensor | None, *_: object) -> None:
     """On a GPU, reading the offsets would sync with the host, so the kernels clamp them."""
-    if offsets is None or not (offsets.is_cpu or is_set("ONEDNN_OPS_CHECK")):
+    if offsets is None:
         return
     name = "offs" if operator.startswith("grouped_mm") else "offsets"
-    before, size = 0, a.shape[0 if len(b.shape) == 3 else 1]
-    for group, end in enumerate(offsets.tolist()):
-        if not before <= end <= size:
-            raise ValueError(
-                f"{name} holds each group's end, so it must start at 0 or more, never decrease, "
-                f"and stay within the {size} that the groups divide; {name}[{group}] is {end}"
-                + (f", after {before}" if group else "")
-            )
-        before = end
+    limits.check_count(name, offsets.numel(), "groups", limits.MOST_GROUPS)
+    if not (offsets.is_cpu or is_set("ONEDNN_OPS_CHECK")):
+        return
+    size, ends = a.shape[0 if len(b.shape) == 3 else 1], offsets.tolist()
+    if (bounded := [0, *ends, size]) == sorted(bounded):
+        return
+    group = next(i for i, end in enumerate(ends) if not bounded[i] <= end <= size)
+    raise ValueError(
+        f"{name} holds each group's end, so it must start at 0 or more, never decrease, "
+        f"and stay within the {size} that the groups divide; {name}[{group}] is {ends[group]}"
+        + (f", after {ends[group - 1]}" if group else "")
+    )
 
 
 @native(

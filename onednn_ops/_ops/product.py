@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._eltwise import NO_ACTIVATION, Activation
 from . import native
-from .registry import backward_owns, first_order, needs_autograd
+from .registry import backward_owns, first_order, input_to_save, needs_autograd
 
 
 def _bare(name: str, a: Tensor, b: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -47,6 +47,7 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         kept_dtype = torch.promote_types(a.dtype, out_dtype) if activation[0] else None
         out, *kept = native.product(name, a, b, offsets, bias, out_dtype, *activation, kept_dtype)
+        a = input_to_save(a, ctx.needs_input_grad[1], activation[0])
         ctx.save_for_backward(a, b, bias, offsets, *kept)
         ctx.activation, ctx.operator = activation, name
         return out

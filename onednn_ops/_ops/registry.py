@@ -18,6 +18,7 @@ from torch.overrides import has_torch_function
 
 from .. import _backends
 from .._backends.problems import Operand, Plan
+from . import limits
 from .checks import FLOATS, check_placement
 
 _LIBRARY = torch.library.Library("onednn_ops", "DEF")
@@ -84,10 +85,16 @@ def native(
             pairs = zip(names, args, strict=True)
             check_placement(**{name: arg for name, arg in pairs if isinstance(arg, Tensor)})
 
+        def check_new(args: Sequence[Any]) -> None:
+            check_tensors(args)
+            for place in places:
+                if args[place] is not None:
+                    limits.check_size(names[place], args[place])
+
         def run(args: Sequence[Any]) -> list[Tensor]:
             if check_values:
                 check_values(*args)
-            return _backends.run(reported_as or args[0], plan, args, places, check_tensors)
+            return _backends.run(reported_as or args[0], plan, args, places, check_new)
 
         def real(*args: Any) -> list[Tensor] | None:
             check_tensors(args)  # a sparse tensor has no strides to look up
@@ -134,6 +141,13 @@ def backward_owns(saved: Tensor) -> bool:
     return type(saved) is Tensor and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def input_to_save(x: Tensor, weight_learns: bool, algorithm: str) -> Tensor:
+    """Beside a frozen weight and no activation, no derivative of a product reads x's values."""
+    if weight_learns or algorithm or not x.is_contiguous():  # its gradient takes its layout
+        return x
+    return x.new_empty(()).expand(x.shape)
+
+
 class _NoSecondDerivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
@@ -145,7 +159,7 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 
 def first_order(backward: Callable[..., _Gradients]) -> Callable[..., _Gradients]:
-    """Makes differentiating a backward pass raise. The Function must save all its tensor inputs.
+    """Makes differentiating a backward pass raise. The Function saves each input that matters.
 
     torch's once_differentiable looks only at the incoming gradient. Where that is a constant, as
     in a gradient penalty, it lets the terms that come through the saved tensors vanish.

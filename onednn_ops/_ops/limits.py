@@ -1,0 +1,19 @@
+"""The largest inputs. Only real calls check them, so that a compiled graph gains no guard."""
+
+from torch import Tensor
+
+# Within these, an offset in bits and a count of tiles fit 64 bits.
+MOST_LENGTH, MOST_ELEMENTS = 2**40, 2**48
+# Groups and an MoE layer's rows are numbered in 32 bits, with room to step past the last.
+MOST_GROUPS = MOST_SLOTS = 2**30
+
+
+def check_count(name: str, count: int, unit: str, most: int) -> None:
+    if count > most:
+        raise ValueError(f"{name} has {count} {unit}, but the limit is 2^{most.bit_length() - 1}")
+
+
+def check_size(name: str, tensor: Tensor) -> None:
+    name = f"{name}, of shape {list(tensor.shape)},"
+    check_count(name, max(tensor.shape, default=0), "elements along a dimension", MOST_LENGTH)
+    check_count(name, tensor.numel(), "elements", MOST_ELEMENTS)
