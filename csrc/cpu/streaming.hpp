@@ -6,7 +6,7 @@
 
 namespace onednn_ops::cpu::streaming {
 
-inline constexpr int kMostRows = 12, kDepth = 2048;
+inline constexpr int kMostRows = 12, kDepth = 4096;
 using PackedA = Panels<kDepth, kDepth + 16, 32>;
 
 struct Scratch {
@@ -43,7 +43,7 @@ ONEDNN_OPS_INLINE void dot_products(const float* a, const T* const (&cols)[4], i
   int k = 0;
   for (; k + kLine <= depth; k += kLine) {
 #pragma GCC unroll 4
-    for (int j = 0; j < 4; ++j) __builtin_prefetch(cols[j] + k + ahead);
+    for (int j = 0; j < 4; ++j) __builtin_prefetch(cols[j] + k + ahead, 0, 2);
 #pragma GCC unroll 4
     for (int part = 0; part < kLine; part += kLanes) step(k + part, kLanes);
   }
@@ -87,7 +87,7 @@ ONEDNN_OPS_INLINE void add_scaled_rows(const float* a, int rows, const T* b, int
       const T* from = b + k * apart * pitch + col;
 #pragma GCC unroll 2
       for (unsigned byte = 0; byte < 2 * kLanes * sizeof(T); byte += kCacheLine)
-        __builtin_prefetch(from + 2 * pitch + byte / sizeof(T));
+        __builtin_prefetch(from + 2 * pitch + byte / sizeof(T), 0, 2);
       weights[k][0] = load(from, count);
       weights[k][1] = load(from + kLanes, count - kLanes);
     }
