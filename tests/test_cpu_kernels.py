@@ -38,7 +38,7 @@ def assert_same_values(got, want):
 @each_type
 def test_every_height_and_the_ends_of_steps_batches_and_streams(cpu_target, scheme, dtype):
     sizes = [1, 2, 3, 4, 5, 6, 7, 24, 25]
-    for k, n in (32, 1), (224, 139), (2048 + 160, 23):
+    for k, n in (32, 1), (224, 139), (4096 + 160, 23):
         x, weight = uneven(sum(sizes), k).to(dtype), quantized(uneven(len(sizes), n, k), scheme).mT
         got, wide = (
             grouped_gemm(x, weight, ends(sizes), out_dtype=F32),
@@ -60,7 +60,7 @@ def test_scales_that_change_along_the_columns(cpu_target, scheme, dtype, rows):
 @each_kernel
 @pytest.mark.parametrize("block", [(1, 64), (3, 32), (1, 512), (1, 4096), (1, 96), (1, 8), (5, 1)])
 def test_other_blocks(cpu_target, block, rows, dtype):
-    x, weight = uneven(rows, 2048 + 608).to(dtype), uneven(41, 2048 + 608)
+    x, weight = uneven(rows, 4096 + 608).to(dtype), uneven(41, 4096 + 608)
     for format in "int4", "int8", "fp8", "mxfp4":
         assert_float32_product(x, quantize(weight, format, block=block).mT)
 

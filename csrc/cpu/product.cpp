@@ -17,7 +17,7 @@ namespace {
 // Wide tiles pack a fewer times and stream longer runs of b, until their sums outgrow the cache.
 constexpr int kBlockedCols = 512, kMostCols = 2048;
 
-// About 3 MiB for each thread that has run a product, of which few tiles touch half.
+// About 3.5 MiB for each thread that has run a product, of which few tiles touch half.
 struct Scratch {
   blocked::Scratch blocked;
   decoding::Scratch streaming;
@@ -65,14 +65,16 @@ void compute(const Product& p, CpuTile tile) {
 // The widest tiles that still give every thread several.
 Tiling<int64_t> choose_tiling(const Product& p, const std::vector<Span<int64_t>>& spans,
                               int threads) {
-  constexpr int kTilesPerThread = 4;
+  const bool streams = typical_rows(p) <= streaming::kMostRows;
+  // Where b streams along its rows, a narrow tile cuts every stream short.
+  const int tiles_per_thread = streams && p.b.col_stride == 1 ? 2 : 4;
   const bool short_sums = p.ragged == kRaggedDepth && p.k <= blocked::kDepth * p.groups.count;
-  const bool wide = short_sums || in_place::suits(p) || typical_rows(p) <= streaming::kMostRows;
+  const bool wide = short_sums || in_place::suits(p) || streams;
   Tiling<int64_t> tiling{blocked::kMostRows, wide ? kMostCols : kBlockedCols};
   for (; threads > 1 && tiling.cols > kRun; tiling.cols /= 2) {
     int64_t tiles = 0;
     for (int64_t group = 0; group < p.groups.count; ++group) tiles += tiling.count(p, spans[group]);
-    if (tiles >= kTilesPerThread * threads) break;
+    if (tiles >= tiles_per_thread * threads) break;
   }
   return tiling;
 }
