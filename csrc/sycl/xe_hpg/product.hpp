@@ -61,16 +61,26 @@ class Stager {
     }
   }
 
-  ONEDNN_OPS_INLINE void read_next() {
+  // Puts the cursors a step before the first, since read_next moves them and then reads.
+  template <class Instructions>
+  ONEDNN_OPS_INLINE void rewind(const Instructions& instructions) {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < kEach; ++i) ONEDNN_OPS_EACH_FRAGMENT
+    for (int line = 0; line < kLines; ++line)
+      cursors_[i][line] = instructions.cursor(
+          reinterpret_cast<std::uintptr_t>(from_[i] + line * k_stride_) - step_bytes());
+  }
+
+  template <class Instructions>
+  ONEDNN_OPS_INLINE void read_next(const Instructions& instructions) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
       if constexpr (DenseK) {
-        units_[i] = two_runs(from_[i]);
+        units_[i] = instructions.template load_next<Pairs>(cursors_[i][0], step_bytes());
       } else {
-        units_[i].lo = one_run(from_[i]);
-        units_[i].hi = one_run(from_[i] + k_stride_);
+        units_[i].lo = instructions.template load_next<Words>(cursors_[i][0], step_bytes());
+        units_[i].hi = instructions.template load_next<Words>(cursors_[i][1], step_bytes());
       }
-      from_[i] += S::kStep * k_stride_;
     }
   }
 
@@ -101,17 +111,13 @@ class Stager {
     unsigned side, pair, eight, slice;  // the last two name its fragment
   };
   static constexpr int kEach = ceil_div(kFragments, S::kSubGroups);
+  static constexpr int kLines = DenseK ? 1 : 2;  // that a unit comes from
 
-  ONEDNN_OPS_INLINE static auto global(const uint16_t* from) {
-    return reinterpret_cast<const __attribute__((opencl_global)) void*>(
+  ONEDNN_OPS_INLINE static Words one_run(const uint16_t* from) {
+    return *reinterpret_cast<const __attribute__((opencl_global)) Words*>(
         reinterpret_cast<std::uintptr_t>(from));
   }
-  ONEDNN_OPS_INLINE static Words one_run(const uint16_t* from) {
-    return *static_cast<const __attribute__((opencl_global)) Words*>(global(from));
-  }
-  ONEDNN_OPS_INLINE static Pairs two_runs(const uint16_t* from) {
-    return *static_cast<const __attribute__((opencl_global)) TwoRuns*>(global(from));
-  }
+  ONEDNN_OPS_INLINE int64_t step_bytes() const { return 2 * S::kStep * k_stride_; }
 
   // Where there are fewer fragments than sub-groups, several write the same values.
   ONEDNN_OPS_INLINE Place place(int i) const {
@@ -131,7 +137,38 @@ class Stager {
   const unsigned sub_group_, lane_;
   const int64_t k_stride_;
   const uint16_t* from_[kEach];
+  Cursor cursors_[kEach][kLines];
   std::conditional_t<DenseK, Pairs, Apart> units_[kEach];
+};
+
+// A sub-group's place in a stage, from which it loads `Count` neighbouring fragments of one slice.
+template <class Instructions, class Stage, int Count>
+class Reader {
+ public:
+  ONEDNN_OPS_INLINE Reader(const Instructions& instructions, const Stage& stage, unsigned side) {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < Count; i += 2)
+      cursors_[i / 2] = instructions.local_cursor(stage.fragments[side / 8 + i][0], kApart);
+  }
+
+  ONEDNN_OPS_INLINE void load(const Instructions& instructions, Pairs (&to)[Count]) const {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < Count; ++i)
+      to[i] = i % 2 ? instructions.template load_local<1>(cursors_[i / 2])
+                    : instructions.template load_local<0>(cursors_[i / 2]);
+  }
+
+  ONEDNN_OPS_INLINE void move(const Instructions& instructions, int fragments, int slices,
+                              int words) {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (auto& cursor : cursors_)
+      instructions.move(cursor, fragments * kApart + slices * kFragment + words);
+  }
+
+ private:
+  static constexpr int kFragment = sizeof(Stage::fragments[0][0]) / 4;
+  static constexpr int kApart = sizeof(Stage::fragments[0]) / 4;
+  typename Instructions::LocalCursor cursors_[ceil_div(Count, 2)];
 };
 
 template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
@@ -145,6 +182,11 @@ struct ProductKernel {
     typename StagerB::Stage b;
   };
   static_assert(2 * sizeof(Stages) + sizeof(Product) <= 64 * 1024);
+  static constexpr int kStageWords = sizeof(Stages) / 4;
+  // Two of b at a time: with more, the large tile spills.
+  static constexpr int kAtOnce = lesser(S::kColFragments, 2);
+  using ReaderA = Reader<Instructions, typename StagerA::Stage, S::kRowFragments>;
+  using ReaderB = Reader<Instructions, typename StagerB::Stage, kAtOnce>;
 
   Params<Instructions> params;
 
@@ -182,20 +224,24 @@ struct ProductKernel {
         a.read_short(last_k, tile.depth - last_k);
         b.read_short(last_k, tile.depth - last_k);
         stage(stages[0]);
+        a.rewind(params.instructions);
+        b.rewind(params.instructions);
+        ReaderA from_a(params.instructions, stages[0].a, row);
+        ReaderB from_b(params.instructions, stages[0].b, col);
 #pragma nounroll
         for (int left = whole; left > 0;) {
           // Two turns at a time make each stage's addresses constants.
           ONEDNN_OPS_EACH_FRAGMENT
           for (int turn = 0; turn < 2; ++turn) {
-            a.read_next();
-            b.read_next();
-            if (inside) step(stages, turn, row, col, sums);
+            a.read_next(params.instructions);
+            b.read_next(params.instructions);
+            if (inside) step(from_a, from_b, turn ? -kStageWords : kStageWords, sums);
             stage(stages[1 - turn]);
             if (--left == 0) break;
           }
         }
         // Outside the loop, because reads under a condition are copied, and so waited for, at once.
-        if (inside) step(stages, whole & 1, row, col, sums);
+        if (inside) step(from_a, from_b, 0, sums);
         item.barrier(sycl::access::fence_space::local_space);
       }
 
@@ -203,41 +249,31 @@ struct ProductKernel {
     });
   }
 
-  ONEDNN_OPS_INLINE void step(Stages (&stages)[2], int turn, int row, int col,
-                              AllSums& sums) const {
+  // Multiplies the stage that the readers are at, and leaves them `to_next` words further on.
+  ONEDNN_OPS_INLINE void step(ReaderA& a, ReaderB& b, int to_next, AllSums& sums) const {
     const Instructions& instructions = params.instructions;
     ONEDNN_OPS_EACH_FRAGMENT
     for (int slice = 0; slice < S::kSlices; ++slice) {
+      const int slices = slice + 1 < S::kSlices ? 1 : -slice, rest = slices == 1 ? 0 : to_next;
       Pairs from_a[S::kRowFragments];
-      load(stages[0].a, row, turn, 0, slice, from_a);
-      // Two of b at a time: with more, the large tile spills.
-      constexpr int kAtOnce = lesser(S::kColFragments, 2);
+      a.load(instructions, from_a);
       ONEDNN_OPS_EACH_FRAGMENT
       for (int first = 0; first < S::kColFragments; first += kAtOnce) {
         Pairs from_b[kAtOnce];
-        load(stages[0].b, col, turn, first, slice, from_b);
+        b.load(instructions, from_b);
         ONEDNN_OPS_EACH_FRAGMENT
         for (int j = 0; j < kAtOnce; ++j) ONEDNN_OPS_EACH_FRAGMENT
         for (int i = 0; i < S::kRowFragments; ++i)
           sums[i][first + j] =
               instructions.template multiply_add<Type>(from_a[i], from_b[j], sums[i][first + j]);
+        // Before the dpas, a move would have to wait for the loads to read their addresses.
+        instructions.keep_order();
+        if (first == 0) a.move(instructions, 0, slices, rest);
+        if (first + kAtOnce < S::kColFragments)
+          b.move(instructions, kAtOnce, 0, 0);
+        else
+          b.move(instructions, -first, slices, rest);
       }
-    }
-  }
-
-  // A slice's fragments, from the `first` of those that start at `side`, in this turn's stage.
-  template <class Stage, int Count>
-  ONEDNN_OPS_INLINE void load(const Stage& stage, unsigned side, int turn, int first, int slice,
-                              Pairs (&to)[Count]) const {
-    constexpr int kFragment = sizeof(stage.fragments[0][0]) / 4, kApart = S::kSlices * kFragment;
-    const uint32_t* const own = stage.fragments[side / 8][0];
-    const int ahead = turn * int{sizeof(Stages) / 4} + first * kApart + slice * kFragment;
-    if constexpr (Count == 1) {
-      to[0] = params.instructions.load_local(own + ahead);
-    } else {
-      ONEDNN_OPS_EACH_FRAGMENT
-      for (int i = 0; i < Count; i += 2)
-        params.instructions.load_local(own, ahead + i * kApart, kApart, to[i], to[i + 1]);
     }
   }
 };

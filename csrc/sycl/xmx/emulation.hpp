@@ -159,6 +159,34 @@ class Emulation {
       for (int i = 0; i < 8; ++i) local[Lanes * i + lane()] = from[i];
   }
 
+  struct LocalCursor {
+    const uint32_t* at;
+    int apart;
+  };
+  LocalCursor local_cursor(const uint32_t* local, int apart) const { return {local, apart}; }
+  void move(LocalCursor& cursor, int words) const { cursor.at += words; }
+  template <int Which>
+  Pairs load_local(LocalCursor cursor) const {
+    return load_local(cursor.at + Which * cursor.apart);
+  }
+
+  [[gnu::noinline]] Cursor cursor(std::uintptr_t address) const {
+    holds(has_lanes(8), kLanes);
+    return bit_cast<Cursor>(address);
+  }
+
+  template <class T>
+  [[gnu::noinline]] T load_next(Cursor& at, int64_t bytes) const {
+    holds(uniform(bytes), kUniform);
+    at = bit_cast<Cursor>(bit_cast<std::uintptr_t>(at) + bytes);
+    T values;
+    for (int i = 0; i < int{sizeof(T) / sizeof(Words)}; ++i)
+      reinterpret_cast<Words*>(&values)[i] =
+          reinterpret_cast<const __attribute__((opencl_global)) Words*>(
+              bit_cast<std::uintptr_t>(at))[i];
+    return values;
+  }
+
   Pairs interleave(Words low, Words high) const {
     holds(has_lanes(8), kLanes);
     return bit_cast<Pairs>(__builtin_shufflevector(bit_cast<Halves>(low), bit_cast<Halves>(high), 0,
@@ -173,6 +201,7 @@ class Emulation {
   void acquire() const {}
 
   // No result depends on these.
+  void keep_order() const {}
   void arrive() const {}
   void wait() const {}
 

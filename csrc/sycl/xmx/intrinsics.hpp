@@ -196,6 +196,86 @@ struct Intrinsics {
 #endif
   }
 
+  // Two such addresses that keep their registers, so that no load waits for another to free one.
+  using LocalCursor = int __attribute__((ext_vector_type(2)));
+  ONEDNN_OPS_INLINE LocalCursor local_cursor(const uint32_t* local, int apart) const {
+    return {int(local_address(local)), int(local_address(local + apart))};
+  }
+
+  ONEDNN_OPS_INLINE void move(LocalCursor& cursor, int words) const {
+#ifdef __SYCL_DEVICE_ONLY__
+    asm volatile("add (M1_NM, 16) %0(0,0)<1> %0(0,0)<1;1,0> %1(0,0)<0;1,0>\n"
+                 : "+rw"(cursor)
+                 : "rw.u"(4 * words));
+#endif
+  }
+
+  template <int Which>
+  ONEDNN_OPS_INLINE Pairs load_local(LocalCursor cursor) const {
+    Pairs to = {};
+#ifdef __SYCL_DEVICE_ONLY__
+    asm volatile(
+        "{\n"
+        ".decl AT v_type=G type=ud num_elts=8 alias=<%1, %2>\n"
+        "lsc_load.slm (M1_NM, 1) %0:d64x32t flat[AT]:a32\n"
+        "}\n"
+        : "=rw"(to)
+        : "rw"(cursor), "P"(32 * Which)
+        : "memory");
+#endif
+    return to;
+  }
+
+  // Xe-HPG has no 64-bit addition. The compiler keeps a pointer's halves apart, and joins them for
+  // each load. A cursor keeps them joined, as a message takes them. All 8 lanes must take part.
+  ONEDNN_OPS_INLINE Cursor cursor(std::uintptr_t address) const {
+    Cursor to = {};
+#ifdef __SYCL_DEVICE_ONLY__
+    asm volatile(
+        "{\n"
+        ".decl TO v_type=G type=ud num_elts=16 alias=<%0, 0>\n"
+        "mov (M1_NM, 8) TO(0,0)<2> %1(0,0)<1;1,0>\n"
+        "mov (M1_NM, 8) TO(0,1)<2> %2(0,0)<1;1,0>\n"
+        "}\n"
+        : "=rw"(to)
+        : "rw"(uint32_t(address)), "rw"(uint32_t(address >> 32)));
+#endif
+    return to;
+  }
+
+  // Moves each lane on by the same `bytes`, and loads Words or Pairs from there. The carry is a
+  // comparison's -1, since addc takes more moves. Through a mov, a constant STEP would turn signed.
+  template <class T>
+  ONEDNN_OPS_INLINE T load_next(Cursor& at, int64_t bytes) const {
+    T to = {};
+#ifdef __SYCL_DEVICE_ONLY__
+    asm volatile(
+        "{\n"
+        ".decl AT v_type=G type=ud num_elts=16 alias=<%0, 0>\n"
+        ".decl HIGH v_type=G type=d num_elts=16 alias=<%0, 0>\n"
+        ".decl STEP v_type=G type=ud num_elts=1\n"
+        ".decl CARRY v_type=G type=d num_elts=8 align=GRF\n"
+        "and (M1_NM, 1) STEP(0,0)<1> %1(0,0)<0;1,0> 0xffffffff:ud\n"
+        "add (M1_NM, 8) AT(0,0)<2> AT(0,0)<2;1,0> STEP(0,0)<0;1,0>\n"
+        "cmp.lt (M1_NM, 8) CARRY(0,0)<1> AT(0,0)<2;1,0> STEP(0,0)<0;1,0>\n"
+        "add3 (M1_NM, 8) HIGH(0,1)<2> HIGH(0,1)<2;1,0> (-)CARRY(0,0)<1;1,0> %2(0,0)<0;1,0>\n"
+        "}\n"
+        : "+rw"(at)
+        : "rw.u"(uint32_t(bytes)), "rw.u"(int32_t(bytes >> 32)));
+    asm volatile(
+        "{\n"
+        ".decl AT v_type=G type=uq num_elts=8 alias=<%1, 0>\n"
+        "lsc_load.ugm.ca.ca (M1, 8) %0:d32x%2 flat[AT]:a64\n"
+        "}\n"
+        : "=rw"(to)
+        : "rw"(at), "P"(sizeof(T) / 4));
+#endif
+    return to;
+  }
+
+  // Keeps the compiler from moving instructions across this point.
+  ONEDNN_OPS_INLINE void keep_order() const { ON_DEVICE(asm volatile("fence_sw\n")); }
+
   // For 8 lanes: component i holds element i of `low` and of `high`. Written as a shuffle, this
   // takes four times the moves, and half of them wait for the loads before the step's dpas.
   ONEDNN_OPS_INLINE Pairs interleave(Words low, Words high) const {
