@@ -44,6 +44,30 @@ def test_tiny_operands_whose_tiles_overhang_every_edge(sycl_target, shape):
     assert sum(name.startswith(f"{sycl_target.engine}:") for name in sycl_target.ran) == 4
 
 
+def across_4_gb(tensor, share):
+    """A copy whose addresses pass a multiple of 4 GB after that share of its bytes."""
+    memory = torch.empty(2**32 + 2 * tensor.nbytes, dtype=torch.uint8)  # the rest is never touched
+    start = -(memory.data_ptr() + int(tensor.nbytes * share) // 64 * 64) % 2**32
+    flat = memory[start : start + tensor.nbytes].view(tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+@each_layout
+@pytest.mark.parametrize("shape", ["decode", "large"])
+@pytest.mark.parametrize("share", [0.01, 0.3, 0.7, 0.999])
+def test_xe_hpg_reads_across_a_multiple_of_4_gb(
+    sycl_cpu, share, shape, transposed, monkeypatch, capsys
+):
+    x, weight, offsets = operands([3, 150], 200, 136, torch.bfloat16, "cpu", transposed=transposed)
+    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
+    with Target("sycl", "cpu", "xe_hpg").forced(), tuning.forced(shape):
+        assert_matches_loop(across_4_gb(x, share), weight, offsets)
+        assert_matches_loop(x, across_4_gb(weight, share), offsets)
+    log = capsys.readouterr().err
+    assert f"xe_hpg:{shape}" in log
+    assert "portable" not in log
+
+
 @each_half
 def test_both_operands_transposed(sycl_target, dtype):
     a, b = (

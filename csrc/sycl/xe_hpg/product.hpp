@@ -37,7 +37,11 @@ class Stager {
 
   ONEDNN_OPS_INLINE Stager(const Matrix& matrix, int64_t origin, int64_t side_stride,
                            int64_t k_stride, int sides, unsigned sub_group, unsigned lane)
-      : sub_group_(sub_group), lane_(lane), k_stride_(DenseK ? 1 : k_stride) {
+      : sub_group_(sub_group),
+        lane_(lane),
+        k_stride_(DenseK ? 1 : k_stride),
+        first_(reinterpret_cast<std::uintptr_t>(matrix.data) + 2 * origin),
+        last_side_(first_ + 2 * (sides - 1) * (DenseK ? side_stride : 1)) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
       // Past the edge, the last side is read again, for sums that are never stored.
@@ -61,14 +65,20 @@ class Stager {
     }
   }
 
+  // Whether all addresses as far as `depth` have the same high half, which a cursor cannot change.
+  ONEDNN_OPS_INLINE bool needs_no_carry(int depth) const {
+    return first_ >> 32 == (last_side_ + 2 * (depth - 1) * k_stride_) >> 32;
+  }
+
   // Puts the cursors a step before the first, since read_next moves them and then reads.
   template <class Instructions>
   ONEDNN_OPS_INLINE void rewind(const Instructions& instructions) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) ONEDNN_OPS_EACH_FRAGMENT
-    for (int line = 0; line < kLines; ++line)
-      cursors_[i][line] = instructions.cursor(
-          reinterpret_cast<std::uintptr_t>(from_[i] + line * k_stride_) - step_bytes());
+    for (int line = 0; line < kLines; ++line) {
+      const auto address = reinterpret_cast<std::uintptr_t>(from_[i] + line * k_stride_);
+      cursors_[i][line] = instructions.cursor(uint32_t(address) - step_bytes(), address >> 32);
+    }
   }
 
   template <class Instructions>
@@ -117,7 +127,7 @@ class Stager {
     return *reinterpret_cast<const __attribute__((opencl_global)) Words*>(
         reinterpret_cast<std::uintptr_t>(from));
   }
-  ONEDNN_OPS_INLINE int64_t step_bytes() const { return 2 * S::kStep * k_stride_; }
+  ONEDNN_OPS_INLINE uint32_t step_bytes() const { return 2 * S::kStep * k_stride_; }
 
   // Where there are fewer fragments than sub-groups, several write the same values.
   ONEDNN_OPS_INLINE Place place(int i) const {
@@ -136,6 +146,7 @@ class Stager {
 
   const unsigned sub_group_, lane_;
   const int64_t k_stride_;
+  const std::uintptr_t first_, last_side_;  // addresses at the first k, the same in the work-group
   const uint16_t* from_[kEach];
   Cursor cursors_[kEach][kLines];
   std::conditional_t<DenseK, Pairs, Apart> units_[kEach];
@@ -188,6 +199,20 @@ struct ProductKernel {
   using ReaderA = Reader<Instructions, typename StagerA::Stage, S::kRowFragments>;
   using ReaderB = Reader<Instructions, typename StagerB::Stage, kAtOnce>;
 
+  // A work-item's place in a tile. As with zero_of, `zero` ties it to the loop that needs it.
+  struct Share {
+    unsigned sub_group, lane;
+    int row, col;  // of its sub-group's sums
+    bool inside;
+
+    ONEDNN_OPS_INLINE Share(sycl::sub_group lanes, const Tile<int32_t>& tile, int zero)
+        : sub_group(lanes.get_group_linear_id() + zero),
+          lane(lanes.get_local_linear_id() + zero),
+          row(S::first_row(sub_group)),
+          col(S::first_col(sub_group)),
+          inside(row < tile.rows && col < tile.cols) {}
+  };
+
   Params<Instructions> params;
 
   auto get(sycl::ext::oneapi::experimental::properties_tag) const {
@@ -204,30 +229,34 @@ struct ProductKernel {
     const sycl::sub_group lanes = item.get_sub_group();
 
     for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      const unsigned sub_group = lanes.get_group_linear_id() + zero_of(tile);
-      const unsigned lane = lanes.get_local_linear_id() + zero_of(tile);
-      const int row = S::first_row(sub_group), col = S::first_col(sub_group);
-      StagerA a(p.a, offset_of(p.a, tile.group, tile.row, tile.k), p.a.row_stride, p.a.col_stride,
-                tile.rows, sub_group, lane);
-      StagerB b(p.b, offset_of(p.b, tile.group, tile.k, tile.col), p.b.col_stride, p.b.row_stride,
-                tile.cols, sub_group, lane);
-      const bool inside = row < tile.rows && col < tile.cols;
       AllSums sums = {};
-      const auto stage = [&](Stages& to) ONEDNN_OPS_INLINE_LAMBDA {
-        a.write(params.instructions, to.a);
-        b.write(params.instructions, to.b);
-        item.barrier(sycl::access::fence_space::local_space);
-      };
-      if (tile.depth > 0) {
+      // All of k is one span, unless an operand's addresses pass a multiple of 4 GB. A span of one
+      // step uses no cursor.
+#pragma nounroll
+      for (int done = 0, depth; done < tile.depth; done += depth) {
+        const int k = tile.k + done;
+        const Share own(lanes, tile, k >> 31);
+        StagerA a(p.a, offset_of(p.a, tile.group, tile.row, k), p.a.row_stride, p.a.col_stride,
+                  tile.rows, own.sub_group, own.lane);
+        StagerB b(p.b, offset_of(p.b, tile.group, k, tile.col), p.b.col_stride, p.b.row_stride,
+                  tile.cols, own.sub_group, own.lane);
+        depth = tile.depth - done;
+        while (depth > S::kStep && !(a.needs_no_carry(depth) && b.needs_no_carry(depth)))
+          depth = ceil_div(depth / 2, S::kStep) * S::kStep;
+        const auto stage = [&](Stages& to) ONEDNN_OPS_INLINE_LAMBDA {
+          a.write(params.instructions, to.a);
+          b.write(params.instructions, to.b);
+          item.barrier(sycl::access::fence_space::local_space);
+        };
         // The last step, which may be short, is taken first. So the loop needs no masks.
-        const int whole = (tile.depth - 1) / S::kStep, last_k = whole * S::kStep;
-        a.read_short(last_k, tile.depth - last_k);
-        b.read_short(last_k, tile.depth - last_k);
+        const int whole = (depth - 1) / S::kStep, last_k = whole * S::kStep;
+        a.read_short(last_k, depth - last_k);
+        b.read_short(last_k, depth - last_k);
         stage(stages[0]);
         a.rewind(params.instructions);
         b.rewind(params.instructions);
-        ReaderA from_a(params.instructions, stages[0].a, row);
-        ReaderB from_b(params.instructions, stages[0].b, col);
+        ReaderA from_a(params.instructions, stages[0].a, own.row);
+        ReaderB from_b(params.instructions, stages[0].b, own.col);
 #pragma nounroll
         for (int left = whole; left > 0;) {
           // Two turns at a time make each stage's addresses constants.
@@ -235,17 +264,18 @@ struct ProductKernel {
           for (int turn = 0; turn < 2; ++turn) {
             a.read_next(params.instructions);
             b.read_next(params.instructions);
-            if (inside) step(from_a, from_b, turn ? -kStageWords : kStageWords, sums);
+            if (own.inside) step(from_a, from_b, turn ? -kStageWords : kStageWords, sums);
             stage(stages[1 - turn]);
             if (--left == 0) break;
           }
         }
         // Outside the loop, because reads under a condition are copied, and so waited for, at once.
-        if (inside) step(from_a, from_b, 0, sums);
+        if (own.inside) step(from_a, from_b, 0, sums);
         item.barrier(sycl::access::fence_space::local_space);
       }
 
-      if (inside) finish_fragments<S>(p, tile, row, col + lane, sums);
+      const Share own(lanes, tile, zero_of(tile));
+      if (own.inside) finish_fragments<S>(p, tile, own.row, own.col + own.lane, sums);
     });
   }
 

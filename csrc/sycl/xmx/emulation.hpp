@@ -170,20 +170,19 @@ class Emulation {
     return load_local(cursor.at + Which * cursor.apart);
   }
 
-  [[gnu::noinline]] Cursor cursor(std::uintptr_t address) const {
+  [[gnu::noinline]] Cursor cursor(uint32_t low, uint32_t high) const {
     holds(has_lanes(8), kLanes);
-    return bit_cast<Cursor>(address);
+    return {low, high};
   }
 
   template <class T>
-  [[gnu::noinline]] T load_next(Cursor& at, int64_t bytes) const {
+  [[gnu::noinline]] T load_next(Cursor& at, uint32_t bytes) const {
     holds(uniform(bytes), kUniform);
-    at = bit_cast<Cursor>(bit_cast<std::uintptr_t>(at) + bytes);
+    at.x += bytes;
     T values;
     for (int i = 0; i < int{sizeof(T) / sizeof(Words)}; ++i)
       reinterpret_cast<Words*>(&values)[i] =
-          reinterpret_cast<const __attribute__((opencl_global)) Words*>(
-              bit_cast<std::uintptr_t>(at))[i];
+          reinterpret_cast<const __attribute__((opencl_global)) Words*>(both(at.y, at.x))[i];
     return values;
   }
 

@@ -196,7 +196,7 @@ struct Intrinsics {
 #endif
   }
 
-  // Two such addresses that keep their registers, so that no load waits for another to free one.
+  // Two such addresses, which keep their registers, so that no load waits for another to free one.
   using LocalCursor = int __attribute__((ext_vector_type(2)));
   ONEDNN_OPS_INLINE LocalCursor local_cursor(const uint32_t* local, int apart) const {
     return {int(local_address(local)), int(local_address(local + apart))};
@@ -228,7 +228,7 @@ struct Intrinsics {
 
   // Xe-HPG has no 64-bit addition. The compiler keeps a pointer's halves apart, and joins them for
   // each load. A cursor keeps them joined, as a message takes them. All 8 lanes must take part.
-  ONEDNN_OPS_INLINE Cursor cursor(std::uintptr_t address) const {
+  ONEDNN_OPS_INLINE Cursor cursor(uint32_t low, uint32_t high) const {
     Cursor to = {};
 #ifdef __SYCL_DEVICE_ONLY__
     asm volatile(
@@ -238,30 +238,19 @@ struct Intrinsics {
         "mov (M1_NM, 8) TO(0,1)<2> %2(0,0)<1;1,0>\n"
         "}\n"
         : "=rw"(to)
-        : "rw"(uint32_t(address)), "rw"(uint32_t(address >> 32)));
+        : "rw"(low), "rw"(high));
 #endif
     return to;
   }
 
-  // Moves each lane on by the same `bytes`, and loads Words or Pairs from there. The carry is a
-  // comparison's -1, since addc takes more moves. Through a mov, a constant STEP would turn signed.
+  // Adds the same `bytes` to each lane's low half, with no carry, and loads Words or Pairs there.
   template <class T>
-  ONEDNN_OPS_INLINE T load_next(Cursor& at, int64_t bytes) const {
+  ONEDNN_OPS_INLINE T load_next(Cursor& at, uint32_t bytes) const {
     T to = {};
 #ifdef __SYCL_DEVICE_ONLY__
-    asm volatile(
-        "{\n"
-        ".decl AT v_type=G type=ud num_elts=16 alias=<%0, 0>\n"
-        ".decl HIGH v_type=G type=d num_elts=16 alias=<%0, 0>\n"
-        ".decl STEP v_type=G type=ud num_elts=1\n"
-        ".decl CARRY v_type=G type=d num_elts=8 align=GRF\n"
-        "and (M1_NM, 1) STEP(0,0)<1> %1(0,0)<0;1,0> 0xffffffff:ud\n"
-        "add (M1_NM, 8) AT(0,0)<2> AT(0,0)<2;1,0> STEP(0,0)<0;1,0>\n"
-        "cmp.lt (M1_NM, 8) CARRY(0,0)<1> AT(0,0)<2;1,0> STEP(0,0)<0;1,0>\n"
-        "add3 (M1_NM, 8) HIGH(0,1)<2> HIGH(0,1)<2;1,0> (-)CARRY(0,0)<1;1,0> %2(0,0)<0;1,0>\n"
-        "}\n"
-        : "+rw"(at)
-        : "rw.u"(uint32_t(bytes)), "rw.u"(int32_t(bytes >> 32)));
+    asm volatile("add (M1_NM, 8) %0(0,0)<2> %0(0,0)<2;1,0> %1(0,0)<0;1,0>\n"
+                 : "+rw"(at)
+                 : "rw.u"(bytes));
     asm volatile(
         "{\n"
         ".decl AT v_type=G type=uq num_elts=8 alias=<%1, 0>\n"

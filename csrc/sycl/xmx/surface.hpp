@@ -16,6 +16,6 @@ using Coordinate = int __attribute__((ext_vector_type(2)));  // column in elemen
 using Words = int __attribute__((ext_vector_type(4), may_alias));
 
 // An address in global memory for each of 8 lanes. Only the instructions know how it is laid out.
-using Cursor = int __attribute__((ext_vector_type(2)));
+using Cursor = unsigned __attribute__((ext_vector_type(2)));
 
 }  // namespace onednn_ops::gpu::xmx
