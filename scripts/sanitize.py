@@ -15,7 +15,8 @@ from onednn_ops._build.tree import Tree
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx", "overhangs"]
 TESTS += ["gemm", "prelu", "quantize", "moe", "moe_routing", "moe_engines", "cpu_kernels"]
-# Under its sanitizer the CPU device runs a thousand times slower, so its subset is tiny problems.
+# Under its sanitizer the CPU device takes seconds to compile each kernel, and runs it a thousand
+# times slower. So its subset is tiny problems, on few kernels.
 SUBSET = {
     "cpu": "test_tiny or any_size or any_shape or (odd_sizes and bf16) or odd_addresses or huge_ids"
     " or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)"
@@ -42,7 +43,7 @@ def expect_report(fault: str, report: str, environment: dict[str, str]) -> None:
 def run_tests(selection: str, environment: dict[str, str]) -> None:
     files = [str(ROOT / f"tests/test_{name}.py") for name in TESTS]
     # A sanitizer ends the process, so its report must not wait in pytest's capture.
-    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not slow"]
+    command = [sys.executable, "-m", "pytest", "--capture=sys", "-m", "not slow", "--durations=5"]
     if subprocess.run([*command, "-k", selection, *files], env=environment, check=False).returncode:
         sys.exit("the sanitized tests failed")
 

@@ -22,7 +22,9 @@ _X86_DEVELOPMENT = {"avx512_on_avx2": (16, [*_AVX2, "-Wno-psabi"])}
 
 # Without traps, selects vectorise. The results stay IEEE's.
 _CPU = ["-fopenmp-simd", "-fno-trapping-math", "-ffp-contract=fast", "-fno-strict-aliasing"]
-SANITIZE_CPU = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZE_CPU = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# With line numbers alone, and calls in place of inline checks, the build takes half as long.
+SANITIZE_CPU += ["-g1", "--param=asan-instrumentation-with-call-threshold=0"]
 
 
 def cpu_library(tree: Tree, cxx: list[str], variant: str, lanes: int, flags: list[str]) -> Step:
