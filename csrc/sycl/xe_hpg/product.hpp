@@ -37,7 +37,11 @@ class Stager {
 
   ONEDNN_OPS_INLINE Stager(const Matrix& matrix, int64_t origin, int64_t side_stride,
                            int64_t k_stride, int sides, unsigned sub_group, unsigned lane)
-      : sub_group_(sub_group), lane_(lane), k_stride_(DenseK ? 1 : k_stride) {
+      : sub_group_(sub_group),
+        lane_(lane),
+        k_stride_(DenseK ? 1 : k_stride),
+        first_(reinterpret_cast<std::uintptr_t>(matrix.data) + 2 * origin),
+        last_side_(first_ + 2 * (sides - 1) * (DenseK ? side_stride : 1)) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
       // Past the edge, the last side is read again, for sums that are never stored.
@@ -61,16 +65,32 @@ class Stager {
     }
   }
 
-  ONEDNN_OPS_INLINE void read_next() {
+  // Whether all addresses as far as `depth` have the same high half, which a cursor cannot change.
+  ONEDNN_OPS_INLINE bool needs_no_carry(int depth) const {
+    return first_ >> 32 == (last_side_ + 2 * (depth - 1) * k_stride_) >> 32;
+  }
+
+  // Puts the cursors a step before the first, since read_next moves them and then reads.
+  template <class Instructions>
+  ONEDNN_OPS_INLINE void rewind(const Instructions& instructions) {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < kEach; ++i) ONEDNN_OPS_EACH_FRAGMENT
+    for (int line = 0; line < kLines; ++line) {
+      const auto address = reinterpret_cast<std::uintptr_t>(from_[i] + line * k_stride_);
+      cursors_[i][line] = instructions.cursor(uint32_t(address) - step_bytes(), address >> 32);
+    }
+  }
+
+  template <class Instructions>
+  ONEDNN_OPS_INLINE void read_next(const Instructions& instructions) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
       if constexpr (DenseK) {
-        units_[i] = two_runs(from_[i]);
+        units_[i] = instructions.template load_next<Pairs>(cursors_[i][0], step_bytes());
       } else {
-        units_[i].lo = one_run(from_[i]);
-        units_[i].hi = one_run(from_[i] + k_stride_);
+        units_[i].lo = instructions.template load_next<Words>(cursors_[i][0], step_bytes());
+        units_[i].hi = instructions.template load_next<Words>(cursors_[i][1], step_bytes());
       }
-      from_[i] += S::kStep * k_stride_;
     }
   }
 
@@ -101,17 +121,13 @@ class Stager {
     unsigned side, pair, eight, slice;  // the last two name its fragment
   };
   static constexpr int kEach = ceil_div(kFragments, S::kSubGroups);
+  static constexpr int kLines = DenseK ? 1 : 2;  // that a unit comes from
 
-  ONEDNN_OPS_INLINE static auto global(const uint16_t* from) {
-    return reinterpret_cast<const __attribute__((opencl_global)) void*>(
+  ONEDNN_OPS_INLINE static Words one_run(const uint16_t* from) {
+    return *reinterpret_cast<const __attribute__((opencl_global)) Words*>(
         reinterpret_cast<std::uintptr_t>(from));
   }
-  ONEDNN_OPS_INLINE static Words one_run(const uint16_t* from) {
-    return *static_cast<const __attribute__((opencl_global)) Words*>(global(from));
-  }
-  ONEDNN_OPS_INLINE static Pairs two_runs(const uint16_t* from) {
-    return *static_cast<const __attribute__((opencl_global)) TwoRuns*>(global(from));
-  }
+  ONEDNN_OPS_INLINE uint32_t step_bytes() const { return 2 * S::kStep * k_stride_; }
 
   // Where there are fewer fragments than sub-groups, several write the same values.
   ONEDNN_OPS_INLINE Place place(int i) const {
@@ -130,8 +146,40 @@ class Stager {
 
   const unsigned sub_group_, lane_;
   const int64_t k_stride_;
+  const std::uintptr_t first_, last_side_;  // addresses at the first k, the same in the work-group
   const uint16_t* from_[kEach];
+  Cursor cursors_[kEach][kLines];
   std::conditional_t<DenseK, Pairs, Apart> units_[kEach];
+};
+
+// A sub-group's place in a stage, from which it loads `Count` neighbouring fragments of one slice.
+template <class Instructions, class Stage, int Count>
+class Reader {
+ public:
+  ONEDNN_OPS_INLINE Reader(const Instructions& instructions, const Stage& stage, unsigned side) {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < Count; i += 2)
+      cursors_[i / 2] = instructions.local_cursor(stage.fragments[side / 8 + i][0], kApart);
+  }
+
+  ONEDNN_OPS_INLINE void load(const Instructions& instructions, Pairs (&to)[Count]) const {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < Count; ++i)
+      to[i] = i % 2 ? instructions.template load_local<1>(cursors_[i / 2])
+                    : instructions.template load_local<0>(cursors_[i / 2]);
+  }
+
+  ONEDNN_OPS_INLINE void move(const Instructions& instructions, int fragments, int slices,
+                              int words) {
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (auto& cursor : cursors_)
+      instructions.move(cursor, fragments * kApart + slices * kFragment + words);
+  }
+
+ private:
+  static constexpr int kFragment = sizeof(Stage::fragments[0][0]) / 4;
+  static constexpr int kApart = sizeof(Stage::fragments[0]) / 4;
+  typename Instructions::LocalCursor cursors_[ceil_div(Count, 2)];
 };
 
 template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
@@ -145,6 +193,25 @@ struct ProductKernel {
     typename StagerB::Stage b;
   };
   static_assert(2 * sizeof(Stages) + sizeof(Product) <= 64 * 1024);
+  static constexpr int kStageWords = sizeof(Stages) / 4;
+  // Two of b at a time: with more, the large tile spills.
+  static constexpr int kAtOnce = lesser(S::kColFragments, 2);
+  using ReaderA = Reader<Instructions, typename StagerA::Stage, S::kRowFragments>;
+  using ReaderB = Reader<Instructions, typename StagerB::Stage, kAtOnce>;
+
+  // A work-item's place in a tile. As with zero_of, `zero` ties it to the loop that needs it.
+  struct Share {
+    unsigned sub_group, lane;
+    int row, col;  // of its sub-group's sums
+    bool inside;
+
+    ONEDNN_OPS_INLINE Share(sycl::sub_group lanes, const Tile<int32_t>& tile, int zero)
+        : sub_group(lanes.get_group_linear_id() + zero),
+          lane(lanes.get_local_linear_id() + zero),
+          row(S::first_row(sub_group)),
+          col(S::first_col(sub_group)),
+          inside(row < tile.rows && col < tile.cols) {}
+  };
 
   Params<Instructions> params;
 
@@ -162,82 +229,81 @@ struct ProductKernel {
     const sycl::sub_group lanes = item.get_sub_group();
 
     for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      const unsigned sub_group = lanes.get_group_linear_id() + zero_of(tile);
-      const unsigned lane = lanes.get_local_linear_id() + zero_of(tile);
-      const int row = S::first_row(sub_group), col = S::first_col(sub_group);
-      StagerA a(p.a, offset_of(p.a, tile.group, tile.row, tile.k), p.a.row_stride, p.a.col_stride,
-                tile.rows, sub_group, lane);
-      StagerB b(p.b, offset_of(p.b, tile.group, tile.k, tile.col), p.b.col_stride, p.b.row_stride,
-                tile.cols, sub_group, lane);
-      const bool inside = row < tile.rows && col < tile.cols;
       AllSums sums = {};
-      const auto stage = [&](Stages& to) ONEDNN_OPS_INLINE_LAMBDA {
-        a.write(params.instructions, to.a);
-        b.write(params.instructions, to.b);
-        item.barrier(sycl::access::fence_space::local_space);
-      };
-      if (tile.depth > 0) {
+      // All of k is one span, unless an operand's addresses pass a multiple of 4 GB. A span of one
+      // step uses no cursor.
+#pragma nounroll
+      for (int done = 0, depth; done < tile.depth; done += depth) {
+        const int k = tile.k + done;
+        const Share own(lanes, tile, k >> 31);
+        StagerA a(p.a, offset_of(p.a, tile.group, tile.row, k), p.a.row_stride, p.a.col_stride,
+                  tile.rows, own.sub_group, own.lane);
+        StagerB b(p.b, offset_of(p.b, tile.group, k, tile.col), p.b.col_stride, p.b.row_stride,
+                  tile.cols, own.sub_group, own.lane);
+        depth = tile.depth - done;
+        while (depth > S::kStep && !(a.needs_no_carry(depth) && b.needs_no_carry(depth)))
+          depth = ceil_div(depth / 2, S::kStep) * S::kStep;
+        const auto stage = [&](Stages& to) ONEDNN_OPS_INLINE_LAMBDA {
+          a.write(params.instructions, to.a);
+          b.write(params.instructions, to.b);
+          item.barrier(sycl::access::fence_space::local_space);
+        };
         // The last step, which may be short, is taken first. So the loop needs no masks.
-        const int whole = (tile.depth - 1) / S::kStep, last_k = whole * S::kStep;
-        a.read_short(last_k, tile.depth - last_k);
-        b.read_short(last_k, tile.depth - last_k);
+        const int whole = (depth - 1) / S::kStep, last_k = whole * S::kStep;
+        a.read_short(last_k, depth - last_k);
+        b.read_short(last_k, depth - last_k);
         stage(stages[0]);
+        a.rewind(params.instructions);
+        b.rewind(params.instructions);
+        ReaderA from_a(params.instructions, stages[0].a, own.row);
+        ReaderB from_b(params.instructions, stages[0].b, own.col);
 #pragma nounroll
         for (int left = whole; left > 0;) {
           // Two turns at a time make each stage's addresses constants.
           ONEDNN_OPS_EACH_FRAGMENT
           for (int turn = 0; turn < 2; ++turn) {
-            a.read_next();
-            b.read_next();
-            if (inside) step(stages, turn, row, col, sums);
+            a.read_next(params.instructions);
+            b.read_next(params.instructions);
+            if (own.inside) step(from_a, from_b, turn ? -kStageWords : kStageWords, sums);
             stage(stages[1 - turn]);
             if (--left == 0) break;
           }
         }
         // Outside the loop, because reads under a condition are copied, and so waited for, at once.
-        if (inside) step(stages, whole & 1, row, col, sums);
+        if (own.inside) step(from_a, from_b, 0, sums);
         item.barrier(sycl::access::fence_space::local_space);
       }
 
-      if (inside) finish_fragments<S>(p, tile, row, col + lane, sums);
+      const Share own(lanes, tile, zero_of(tile));
+      if (own.inside) finish_fragments<S>(p, tile, own.row, own.col + own.lane, sums);
     });
   }
 
-  ONEDNN_OPS_INLINE void step(Stages (&stages)[2], int turn, int row, int col,
-                              AllSums& sums) const {
+  // Multiplies the stage that the readers are at, and leaves them `to_next` words further on.
+  ONEDNN_OPS_INLINE void step(ReaderA& a, ReaderB& b, int to_next, AllSums& sums) const {
     const Instructions& instructions = params.instructions;
     ONEDNN_OPS_EACH_FRAGMENT
     for (int slice = 0; slice < S::kSlices; ++slice) {
+      const int slices = slice + 1 < S::kSlices ? 1 : -slice, rest = slices == 1 ? 0 : to_next;
       Pairs from_a[S::kRowFragments];
-      load(stages[0].a, row, turn, 0, slice, from_a);
-      // Two of b at a time: with more, the large tile spills.
-      constexpr int kAtOnce = lesser(S::kColFragments, 2);
+      a.load(instructions, from_a);
       ONEDNN_OPS_EACH_FRAGMENT
       for (int first = 0; first < S::kColFragments; first += kAtOnce) {
         Pairs from_b[kAtOnce];
-        load(stages[0].b, col, turn, first, slice, from_b);
+        b.load(instructions, from_b);
         ONEDNN_OPS_EACH_FRAGMENT
         for (int j = 0; j < kAtOnce; ++j) ONEDNN_OPS_EACH_FRAGMENT
         for (int i = 0; i < S::kRowFragments; ++i)
           sums[i][first + j] =
               instructions.template multiply_add<Type>(from_a[i], from_b[j], sums[i][first + j]);
+        // Before the dpas, a move would have to wait for the loads to read their addresses.
+        instructions.keep_order();
+        if (first == 0) a.move(instructions, 0, slices, rest);
+        if (first + kAtOnce < S::kColFragments)
+          b.move(instructions, kAtOnce, 0, 0);
+        else
+          b.move(instructions, -first, slices, rest);
       }
-    }
-  }
-
-  // A slice's fragments, from the `first` of those that start at `side`, in this turn's stage.
-  template <class Stage, int Count>
-  ONEDNN_OPS_INLINE void load(const Stage& stage, unsigned side, int turn, int first, int slice,
-                              Pairs (&to)[Count]) const {
-    constexpr int kFragment = sizeof(stage.fragments[0][0]) / 4, kApart = S::kSlices * kFragment;
-    const uint32_t* const own = stage.fragments[side / 8][0];
-    const int ahead = turn * int{sizeof(Stages) / 4} + first * kApart + slice * kFragment;
-    if constexpr (Count == 1) {
-      to[0] = params.instructions.load_local(own + ahead);
-    } else {
-      ONEDNN_OPS_EACH_FRAGMENT
-      for (int i = 0; i < Count; i += 2)
-        params.instructions.load_local(own, ahead + i * kApart, kApart, to[i], to[i + 1]);
     }
   }
 };

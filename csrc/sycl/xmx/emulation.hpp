@@ -159,6 +159,33 @@ class Emulation {
       for (int i = 0; i < 8; ++i) local[Lanes * i + lane()] = from[i];
   }
 
+  struct LocalCursor {
+    const uint32_t* at;
+    int apart;
+  };
+  LocalCursor local_cursor(const uint32_t* local, int apart) const { return {local, apart}; }
+  void move(LocalCursor& cursor, int words) const { cursor.at += words; }
+  template <int Which>
+  Pairs load_local(LocalCursor cursor) const {
+    return load_local(cursor.at + Which * cursor.apart);
+  }
+
+  [[gnu::noinline]] Cursor cursor(uint32_t low, uint32_t high) const {
+    holds(has_lanes(8), kLanes);
+    return {low, high};
+  }
+
+  template <class T>
+  [[gnu::noinline]] T load_next(Cursor& at, uint32_t bytes) const {
+    holds(uniform(bytes), kUniform);
+    at.x += bytes;
+    T values;
+    for (int i = 0; i < int{sizeof(T) / sizeof(Words)}; ++i)
+      reinterpret_cast<Words*>(&values)[i] =
+          reinterpret_cast<const __attribute__((opencl_global)) Words*>(both(at.y, at.x))[i];
+    return values;
+  }
+
   Pairs interleave(Words low, Words high) const {
     holds(has_lanes(8), kLanes);
     return bit_cast<Pairs>(__builtin_shufflevector(bit_cast<Halves>(low), bit_cast<Halves>(high), 0,
@@ -173,6 +200,7 @@ class Emulation {
   void acquire() const {}
 
   // No result depends on these.
+  void keep_order() const {}
   void arrive() const {}
   void wait() const {}
 
