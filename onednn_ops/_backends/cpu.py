@@ -1,7 +1,10 @@
 """The `cpu` backend: SIMD kernels for the best instruction set that this processor has."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +18,17 @@ from .problems import Problem
 # Each variant with the level of onednn_ops_cpu_level that it needs, best last.
 VARIANTS = {"baseline": 0, "avx512_on_avx2": 1, "avx2": 1, "avx512": 2}
 _FAST_BF16_PAIRS = 3
+_OMP_PAUSE_SOFT = 1
+
+
+def _end_openmp_threads() -> None:
+    """A forked child would wait for them for ever. Each side starts new ones when it needs them."""
+    with contextlib.suppress(OSError, AttributeError):  # another runtime, or an older one
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+if sys.platform == "linux":
+    os.register_at_fork(before=_end_openmp_threads)
 
 
 def _level() -> int:
