@@ -26,11 +26,17 @@ _COPY_ROWS_FROM = 4096
 _FINER_WITHOUT_SUMS = 8
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.
 _CHUNK_SLOTS, _MOST_CHUNKS = 512, 64
+_processes_with_cpu_queue: set[int] = set()
 
 
 @functools.cache
 def cpu_queue() -> int:
     """The address of an in-order queue on the CPU device."""
+    if _processes_with_cpu_queue - {os.getpid()}:
+        raise library.UnavailableError(
+            "SYCL's CPU device does not survive a fork: start workers with 'spawn', or unset "
+            "ONEDNN_OPS_BACKEND"
+        )
     # The .icd file in Intel's OpenCL wheel names a path that does not exist.
     opencl = Path(sys.prefix, "lib", "libintelocl.so")
     if opencl.exists():
@@ -43,6 +49,8 @@ def cpu_queue() -> int:
             f"SYCL has no CPU device ({error}): install the intel-opencl-rt that matches "
             "intel-sycl-rt, as `make dev` does"
         ) from error
+    _processes_with_cpu_queue.add(os.getpid())
+    os.register_at_fork(after_in_child=cpu_queue.cache_clear)
     return int(queue.value or 0)
 
 
