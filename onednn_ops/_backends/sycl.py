@@ -179,9 +179,10 @@ def runner(
     def run(buffers: Sequence[Tensor]) -> str:
         context = abi.Context.from_buffer_copy(blank)
         context.stream = current_stream()
-        ran = submit(steps, [buffer.data_ptr() for buffer in buffers], context)
-        if waits:
-            kernels.call("onednn_ops_wait", ctypes.c_void_p(context.stream))
-        return ran
+        try:
+            return submit(steps, [buffer.data_ptr() for buffer in buffers], context)
+        finally:  # after an error or Ctrl-C too, as the buffers are about to be freed
+            if waits:
+                kernels.call("onednn_ops_wait", ctypes.c_void_p(context.stream))
 
     return run
