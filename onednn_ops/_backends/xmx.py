@@ -127,6 +127,8 @@ class Engine:
             expected = self._solve(sample, abi.SHAPES["large"], 0, stream)
             try:
                 got = self._solve(sample, variant.shape, 1 << bit, stream)
+            except torch.OutOfMemoryError:
+                raise  # no fault of the variant's, which the next call tests again
             except RuntimeError as error:
                 self._warn(f"variant {bit} failed to build or launch ({error})")
                 return False
