@@ -130,8 +130,14 @@ def needs_autograd(*arguments: Any) -> bool:
 
 
 def backward_owns(saved: Tensor) -> bool:
-    """Whether the running backward pass is the last to read a tensor that only it can see."""
-    return type(saved) is Tensor and not torch._C._autograd._get_current_graph_task_keep_graph()
+    """Whether the running backward pass is the last to read a tensor that only it can see.
+
+    If so, it counts as overwritten, so that a pass that fails midway cannot be run again on it.
+    """
+    if type(saved) is not Tensor or torch._C._autograd._get_current_graph_task_keep_graph():
+        return False
+    torch.autograd.graph.increment_version(saved)
+    return True
 
 
 class _NoSecondDerivative(torch.autograd.Function):
