@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
 
-.PHONY: demo dev test test-ipex quick check-xe sanitize lint format clean
+.PHONY: demo dev test test-ipex quick check-xe sanitize dist test-dist lint format clean
 
 demo: .venv/package.done
 	$(BIN)/python scripts/build.py
@@ -34,6 +34,13 @@ check-xe: .venv/package.done
 sanitize: .venv/extras.done
 	$(BIN)/python scripts/sanitize.py $(if $(ALL),--all)
 
+dist: .venv/dist.done
+	rm -rf dist
+	$(BIN)/python scripts/dist.py
+
+test-dist: dev dist
+	$(BIN)/python -m pytest tests/dist_checks.py $(PYTEST_ARGS)
+
 lint: .venv/extras.done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -58,6 +65,10 @@ $(BIN)/python:
 
 .venv/extras.done: .venv/package.done
 	$(PIP) --editable ".[transformers,plot,test,lint]"
+	touch $@
+
+.venv/dist.done: .venv/package.done
+	$(PIP) --editable ".[dist]"
 	touch $@
 
 build/ipex/extras.done: pyproject.toml

@@ -28,11 +28,14 @@ def main() -> None:
     class BuildKernels(build_ext):
         def run(self) -> None:
             package = (ROOT if self.inplace else Path(self.build_lib)) / "onednn_ops"
-            load_builder().build(
-                ROOT / "csrc", ROOT / "build/native", package / "_lib", icpx=shutil.which("icpx")
-            )
-            if not self.inplace:  # for `python -m onednn_ops build`
-                shutil.copytree(ROOT / "csrc", package / "_csrc", dirs_exist_ok=True)
+            if not self.inplace:
+                for earlier in "_lib", "_csrc":  # or the wheel would hold what another build left
+                    shutil.rmtree(package / earlier, ignore_errors=True)
+                shutil.copytree(
+                    ROOT / "csrc", package / "_csrc"
+                )  # for `python -m onednn_ops build`
+            folders = ROOT / "csrc", ROOT / "build/native", package / "_lib"
+            load_builder().build(*folders, icpx=shutil.which("icpx"), relocatable=not self.inplace)
 
     class AnyPythonWheel(bdist_wheel):
         """The libraries are loaded by ctypes, so they tie a wheel to a platform alone."""

@@ -6,14 +6,16 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from onednn_ops._backends import abi
 from onednn_ops._backends.problems import Ragged
-from onednn_ops._build import ptx
+from onednn_ops._build import ptx, sycl
 from onednn_ops._build.libraries import find_cxx
 from onednn_ops._build.steps import BuildError, Step, run_steps
+from onednn_ops._build.tree import Tree
 from onednn_ops._formats import E2M1, E4M3, E5M2, E8M0, NAMES
 from onednn_ops._gate import LAYOUTS
 
@@ -82,6 +84,31 @@ def test_only_stale_steps_run(tmp_path, capfd):
     (folder / "b.cpp").write_text("not C++")
     with pytest.raises(BuildError, match=r"this command failed: .*b\.cpp"):
         build("-O2")
+
+
+def test_a_library_is_linked_again_after_one_of_its_name_was_linked_elsewhere(tmp_path):
+    def build(folder):
+        tree = Tree(tmp_path, tmp_path / "objects", tmp_path / folder)
+        compiled = tree.compile("a.o", [*find_cxx(), "-c", "-fPIC"], "a.cpp")
+        linked = tree.link("a", find_cxx(), [compiled], [])
+        run_steps([linked], tree.objects)
+        return linked.output
+
+    (tmp_path / "a.cpp").write_text('extern "C" int a() { return 1; }\n')
+    build("in_place")
+    (tmp_path / "a.cpp").write_text('extern "C" int a() { return 2; }\n')
+    build("wheel")
+    assert ctypes.CDLL(str(build("in_place"))).a() == 2
+
+
+@pytest.mark.parametrize("relocatable", [False, True], ids=["in_place", "wheel"])
+def test_only_a_local_build_names_the_folders_of_its_runtime(relocatable, tmp_path):
+    icpx = tmp_path / "bin/icpx"
+    with mock.patch.object(sycl, "compiler_version", return_value=(2025, 3, 2)):
+        steps = sycl.for_gpus(Tree(tmp_path, tmp_path, tmp_path, relocatable), icpx)
+    local = "" if relocatable else f":{sys.prefix}/lib:{tmp_path}/lib"
+    rpaths = [word for step in steps for word in step.action if "-rpath" in word]
+    assert rpaths == [f"-Wl,-rpath,$ORIGIN/../../../..{local}"] * 3
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):

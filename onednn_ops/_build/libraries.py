@@ -78,12 +78,18 @@ def find_cxx() -> list[str]:
 
 
 def build(
-    sources: Path, objects: Path, libraries: Path, *, icpx: str | None, development: bool = False
+    sources: Path,
+    objects: Path,
+    libraries: Path,
+    *,
+    icpx: str | None,
+    development: bool = False,
+    relocatable: bool = False,
 ) -> None:
     """Build the CPU libraries, and with `icpx` the SYCL ones too."""
     if sys.platform != "linux":
         raise BuildError(f"onednn_ops needs Linux, not {sys.platform}; on Windows, use WSL2")
-    tree, goals = Tree(sources, objects, libraries), []
+    tree, goals = Tree(sources, objects, libraries, relocatable), []
     if icpx:
         compiler = Path(icpx).resolve()
         goals += [*cuda_library(tree, find_cxx(), compiler), *sycl.for_gpus(tree, compiler)]

@@ -32,6 +32,8 @@ def _fingerprint(step: Step, dependencies: Path) -> str:
     if step.compiles and dependencies.exists():
         rule = dependencies.read_text().replace("\\\n", " ").split(": ", 1)[1]
         inputs += [Path(word.replace("\\ ", " ")) for word in re.findall(r"(?:\\ |\S)+", rule)]
+    if not step.compiles:  # a wheel's library and the one in place share their objects and record
+        inputs.append(step.output)
     if callable(step.action):
         inputs += Path(__file__).parent.glob("*.py")
     command = [] if callable(step.action) else [str(word) for word in step.action]

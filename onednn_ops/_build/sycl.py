@@ -76,7 +76,9 @@ def library(
     ]
 
     # The runtime of the environment's wheels, which is an XPU torch's, comes before the compiler's.
-    folders = ["$ORIGIN/../../../..", f"{sys.prefix}/lib", str(icpx.parents[1] / "lib")]
+    folders = ["$ORIGIN/../../../.."]
+    if not tree.relocatable:
+        folders += [f"{sys.prefix}/lib", str(icpx.parents[1] / "lib")]
     flags = ["-O3", f"-Wl,-rpath,{':'.join(folders)}", *_SANITIZE * sanitize]
     gpu_only = engine in XMX_ENGINES and not emulated
     if gpu_only:

@@ -14,6 +14,7 @@ class Tree:
     sources: Path
     objects: Path
     libraries: Path
+    relocatable: bool = False  # the libraries go into a wheel, so they name no folder of this machine
 
     def compile(self, name: str, command: Sequence[str], source: str) -> Step:
         action = [*command, f"-I{self.sources}", str(self.sources / source)]
