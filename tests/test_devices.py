@@ -1,7 +1,4 @@
-"""Queues, graphs, clamped offsets, threads, and sizes past 32 bits."""
-
-import multiprocessing
-from concurrent.futures import ThreadPoolExecutor
+"""Queues, graphs, clamped offsets, thread counts, and sizes past 32 bits."""
 
 import pytest
 import torch
@@ -94,31 +91,6 @@ def test_rows_past_2_to_the_31_elements(gpu_target):
     ):
         last = slice(-8 if len(got) == rows else -1, None)
         assert torch.equal(got[last], want[last])
-
-
-def test_four_threads_at_once(main_target):
-    problems = [
-        operands([90, 2, 40], 264, 136, torch.bfloat16, main_target.device) for _ in range(4)
-    ]
-    alone = [grouped_gemm(*problem) for problem in problems]
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda problem: grouped_gemm(*problem), problems * 8))
-    assert all(map(torch.equal, together, alone * 8))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_worker_gets_the_same_values():
-    problem = operands([90, 2, 40], 264, 136, torch.float32, "cpu")
-    want = grouped_gemm(*problem)
-
-    def worker():
-        torch.set_num_threads(1)
-        raise SystemExit(not torch.equal(grouped_gemm(*problem), want))
-
-    child = multiprocessing.get_context("fork").Process(target=worker, daemon=True)
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

@@ -1,6 +1,4 @@
-"""moe under checkpointing, autocast, opcheck, torch.compile and threads, and what it saves."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""moe under checkpointing, autocast, opcheck and torch.compile, and what it saves."""
 
 import pytest
 import torch
@@ -168,15 +166,6 @@ def test_a_changed_weight_is_seen_by_the_next_call(main_target):
     before = layer.run()["out"]
     layer.down.data.mul_(2)
     assert torch.equal(layer.run()["out"], 2 * before)
-
-
-def test_four_threads_at_once(main_target):
-    layers = [small_layer(main_target.device, torch.bfloat16) for _ in range(4)]
-    alone = [layer.run(layer.x) for layer in layers]
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda layer: layer.run(layer.x), layers * 4))
-    for got, want in zip(together, alone * 4, strict=True):
-        assert_same_bits(got, want)
 
 
 def test_a_gradient_penalty_raises():

@@ -235,6 +235,19 @@ def test_a_faulty_kernel_warns_once_and_never_serves(first_use, fault):
     assert first_use.launches == launches
 
 
+def test_a_self_test_that_runs_out_of_memory_raises_and_is_tried_again(first_use):
+    def out_of_memory(problem):
+        raise torch.OutOfMemoryError
+
+    first_use.fault = out_of_memory
+    problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
+    with pytest.raises(torch.OutOfMemoryError):
+        grouped_gemm(*problem)
+    first_use.fault, first_use.launches = None, 0
+    grouped_gemm(*problem)
+    assert first_use.launches == 3 + 1
+
+
 def test_nothing_is_tested_during_graph_capture(first_use, monkeypatch):
     problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
     with monkeypatch.context() as capture:
