@@ -13,7 +13,7 @@ pytest.importorskip("transformers", minversion="5.7")
 import transformers
 from publisher import edit_json, publish, random_bits, write_weights
 from test_optimize import packed_names
-from test_transformers import MODEL_SIZES, MODELS, assert_agree
+from test_transformers import MODEL_SIZES, MODELS, assert_agree, families, tiny_model
 
 from onednn_ops import load, nn, save
 
@@ -144,6 +144,7 @@ def test_unknown_schemes_are_refused_before_the_weights_are_needed(settings, cau
         (AWQ, {f"{EXPERT}.qzeros": random_bits(torch.int32, 4, 5)}, r"qzeros must be \[4, 6\]"),
         (AWQ, {"model.norm.weight": None}, "model.norm.weight is missing"),
         (AWQ, {"model.norm.weight": torch.ones(3)}, r"model.norm.weight has shape \[3\]"),
+        (AWQ, {"model.norm.weight": torch.ones(64).int()}, "model.norm.weight has type I32"),
         (FP8, {f"{EXPERT}.weight_scale_inv": None}, f"{EXPERT}.weight_scale_inv is missing"),
         (FP8, {f"{EXPERT}.weight": None, f"{EXPERT}.weight_scale_inv": None}, "weight is missing"),
         (FP8, {f"{EXPERT}.weight": torch.ones(48, 64)}, "in torch.float8_e4m3fn; got"),
@@ -162,6 +163,7 @@ def test_a_missing_or_wrong_tensor_is_named(settings, change, cause, tmp_path):
         ({"quantization_config": None}, "is fp8, but the checkpoint names no scheme"),
         ({"moe_intermediate_size": 32}, r"has shape \[48, 64\], but config.json's model needs"),
         ({"num_experts": 5, "num_local_experts": 5}, "beyond the model's 5 experts"),
+        ({"vocab_size": 10**6}, r"it holds \d+ values, but config.json's model needs"),
         ({"model_type": "unheard_of"}, "config.json: .* no model_type 'unheard_of'"),
         ({"architectures": ["pipeline"]}, "config.json: .* none of the architectures"),
     ],
@@ -171,6 +173,22 @@ def test_a_configuration_that_does_not_fit(change, cause, tmp_path):
     edit_json(tmp_path / "config.json", **change)
     with pytest.raises(ValueError, match=cause):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("number", ["7", "r"])
+def test_a_misnumbered_float_expert_takes_no_other_ones_place(number, tmp_path):
+    tensors, _ = publish(model_of("qwen3_moe"), tmp_path, FP8, only=r"q_proj\.weight")
+    tensors[f"{EXPERT}.weight".replace(".2.", f".{number}.")] = tensors.pop(f"{EXPERT}.weight")
+    write_weights(tmp_path, tensors)
+    with pytest.raises(ValueError, match=r"safetensors: an expert is missing .*layers\.1.*up_proj"):
+        load(tmp_path)
+
+
+@families(*MODELS)
+def test_every_family_in_floats(family, tmp_path):
+    source = tiny_model(family)
+    source.save_pretrained(tmp_path)
+    torch.testing.assert_close(load(tmp_path).state_dict(), source.state_dict(), rtol=0, atol=0)
 
 
 def test_damaged_shards(tmp_path):

@@ -9,6 +9,7 @@ pytest.importorskip("transformers", minversion="5.7")
 
 import safetensors.torch
 import transformers
+from publisher import edit_json
 from test_transformers import MODELS, families, tiny_model
 
 from onednn_ops import load, optimize, save
@@ -136,6 +137,7 @@ NEWER = torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8)
         ({f"{WEIGHT}.data": None}, {}, f"{WEIGHT}.data is missing"),
         ({"model.norm.weight": None}, {}, "model.norm.weight is missing"),
         ({"model.norm.weight": torch.ones(3)}, {}, r"model.norm.weight has shape \[3\]"),
+        ({"model.norm.weight": torch.ones(32).int()}, {}, "model.norm.weight has type I32"),
         ({"model.layers.2.norm": torch.ones(3)}, {}, "no place for the tensor model.layers.2.norm"),
     ],
 )
@@ -147,6 +149,24 @@ def test_damage_is_named(change, manifest, cause, tmp_path):
     tensors = safetensors.torch.load(path.read_bytes()) | change
     safetensors.torch.save_file({n: t for n, t in tensors.items() if t is not None}, path, metadata)
     with pytest.raises(ValueError, match=rf"model\.safetensors: .*{cause}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("config.json", {"rms_norm_eps": "small"}, "config.json: .*rms_norm_eps"),
+        ("config.json", {"rope_parameters": {"rope_type": "new"}}, "config.json: .*'new'"),
+        ("config.json", {"architectures": [3]}, "config.json: .* none of the architectures"),
+        ("config.json", {"num_hidden_layers": 10**4}, "config.json: num_hidden_layers is 10000"),
+        ("config.json", {"head_dim": 10**6}, "safetensors: it holds .* config.json's model needs"),
+        ("generation_config.json", {"max_new_tokens": "many"}, "generation_config.json: "),
+    ],
+)
+def test_bad_settings_are_named(name, change, cause, tmp_path):
+    save(tiny_model("mixtral"), tmp_path)
+    edit_json(tmp_path / name, **change)
+    with pytest.raises(ValueError, match=cause):
         load(tmp_path)
 
 

@@ -24,11 +24,23 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise ValueError(f"{path}: truncated, or not JSON: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path}: expected a JSON object; got a {type(content).__name__}")
     return content
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Around transformers, which meets a bad setting with any kind of error, and names no file."""
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{path}: transformers cannot use its settings. {cause}") from error
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -81,7 +93,10 @@ class Tensors(Mapping[str, Tensor]):
         return others[0]
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._files[name][1].get_tensor(name)
+        try:
+            return self._files[name][1].get_tensor(name)
+        except (RuntimeError, safetensors.SafetensorError) as error:
+            raise self.error(f"the tensor {name} cannot be read: {error}", name) from error
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -107,6 +122,10 @@ class Tensors(Mapping[str, Tensor]):
 
     def misshapen(self, name: str, got: Any, wanted: Any) -> ValueError:
         cause = f"{name} has shape {list(got)}, but {CONFIG}'s model needs {list(wanted)}"
+        return self.error(cause, name)
+
+    def mistyped(self, name: str) -> ValueError:
+        cause = f"{name} has type {self.describe(name)[0]}, but {CONFIG}'s model needs floats"
         return self.error(cause, name)
 
 

@@ -155,11 +155,12 @@ def _load_packed(tensors: Tensors, module: Any, prefix: str, kind: _swap.Kind) -
 
 def load(config: Any, tensors: Tensors) -> Any:
     """from_pretrained would cast some tensors, and take some names for a publisher's."""
-    model = models.skeleton(config)
+    model = models.skeleton_for(config, tensors)
     manifest = _read_manifest(tensors, model)
-    for name, buffer in _unstored_buffers(model).items():
-        _set(model, name, torch.empty_like(buffer, device="cpu"))
-    model.initialize_weights()  # computes those buffers; the parameters are still meta
+    with files.blaming(tensors.folder / files.CONFIG):
+        for name, buffer in _unstored_buffers(model).items():
+            _set(model, name, torch.empty_like(buffer, device="cpu"))
+        model.initialize_weights()  # computes those buffers; the parameters are still meta
     for name, buffer in _unstored_buffers(model).items():
         if name in manifest.buffers:
             _set(model, name, buffer.to(manifest.buffers[name]))
@@ -181,6 +182,8 @@ def load(config: Any, tensors: Tensors) -> Any:
     for name, source in sources.items():
         if source not in read:
             read[source] = tensors[source]
+            if floats[name].is_floating_point() and not read[source].is_floating_point():
+                raise tensors.mistyped(source)
             if isinstance(floats[name], torch.nn.Parameter):
                 read[source] = torch.nn.Parameter(read[source], floats[name].requires_grad)
         if read[source].shape != floats[name].shape:

@@ -8,7 +8,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from .._qtensor import QTensor, put_together, take_apart
 from ..nn._packed import PackedWeight
 from . import models
 from .files import Tensors
-from .schemes import Fp8Blocks, Scheme
+from .schemes import Scheme
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]
@@ -59,14 +59,44 @@ def _model_dtype(config: Any, tensors: Tensors, scheme: Scheme | None) -> torch.
     return config.dtype if fits else stored
 
 
-def _find_pieces(
-    skeleton: Any, scheme: Scheme, stems: set[str]
-) -> tuple[dict[str, list[_Piece]], dict[str, str]]:
-    """The pieces of each parameter that can stay packed; and for each other stem, why not."""
+class _Place(NamedTuple):
+    """Where transformers would put a tensor of the file."""
+
+    target: str  # a name that the model may lack
+    steps: list[tuple[str, Any]]  # each conversion on the way, with its dimension
+    part: int = 0
+    parts: int = 1
+
+
+def _place_finder(skeleton: Any) -> Callable[[str], _Place]:
     transforms, state = get_model_conversion_mapping(skeleton), skeleton.state_dict()
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     converter_of = {pattern: c for c in converters for pattern in c.source_patterns}
+
+    def find(name: str) -> _Place:
+        prefix = skeleton.base_model_prefix
+        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state and name in state:
+            return _Place(name, [])
+        if pattern is None:
+            return _Place(target, [])
+        sources, steps = converter_of[pattern].source_patterns, converter_of[pattern].operations
+        named = [(type(step).__name__, getattr(step, "dim", None)) for step in steps]
+        return _Place(target, named, sources.index(pattern), len(sources))
+
+    return find
+
+
+def _numbers_in(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\.([0-9]+)(?=\.)", name)]
+
+
+def _find_pieces(
+    skeleton: Any, scheme: Scheme, stems: set[str]
+) -> tuple[dict[str, list[_Piece]], dict[str, str]]:
+    """The pieces of each parameter that can stay packed; and for each other stem, why not."""
+    place_of, state = _place_finder(skeleton), skeleton.state_dict()
     needed_in_float = _swap.weight_users(skeleton)
 
     def why_not(target: str, steps: list[tuple[str, Any]]) -> str | None:
@@ -82,23 +112,16 @@ def _find_pieces(
 
     pieces, others = defaultdict(list), {}
     for stem in sorted(stems):
-        name, prefix = stem + scheme.float_suffix, skeleton.base_model_prefix
-        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-        if target not in state and name in state:
-            target, pattern = name, None
-        operations = [] if pattern is None else converter_of[pattern].operations
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
+        name = stem + scheme.float_suffix
+        target, steps, part, parts = place_of(name)
         if target not in state:
             others[stem] = ""  # transformers knows which of these deserve a warning
         elif reason := why_not(target, steps):
             others[stem] = reason
-        elif pattern is None:
+        elif not steps:
             pieces[target].append(_Piece(stem))
         else:
-            sources, expert = converter_of[pattern].source_patterns, re.findall(r"\.(\d+)\.", name)
-            pieces[target].append(
-                _Piece(stem, int(expert[-1]), sources.index(pattern), len(sources))
-            )
+            pieces[target].append(_Piece(stem, _numbers_in(name)[-1], part, parts))
     return pieces, others
 
 
@@ -162,10 +185,10 @@ def _read_packed(
 
 
 def _read_quantized(
-    config: Any, tensors: Tensors, scheme: Scheme, state: dict[str, Any]
+    skeleton: Any, tensors: Tensors, scheme: Scheme, state: dict[str, Any]
 ) -> dict[str, QTensor]:
     """Also puts what transformers should see in place of their tensors in `state`."""
-    skeleton, stems = models.skeleton(config), scheme.stems(tensors)
+    stems, dtype = scheme.stems(tensors), skeleton.config.dtype
     pieces, others = _find_pieces(skeleton, scheme, stems)
     for stem in stems:
         for suffix in scheme.suffixes:
@@ -185,7 +208,7 @@ def _read_quantized(
         module = skeleton.get_submodule(owner)
         shape = _swap.float_weight(module, attribute).shape
         packed[target] = _read_packed(tensors, scheme, pieces[target], shape)
-        state[target] = torch.zeros((), dtype=config.dtype).expand(getattr(module, attribute).shape)
+        state[target] = torch.zeros((), dtype=dtype).expand(getattr(module, attribute).shape)
         for bias in (f"{piece.stem}.bias" for piece in pieces[target]):
             # AutoGPTQ writes zeros for a layer that has no bias.
             if getattr(module, "bias", None) is None and bias in state and not tensors[bias].any():
@@ -193,14 +216,32 @@ def _read_quantized(
     return packed
 
 
+def _check_floats(skeleton: Any, tensors: Tensors, names: Iterable[str]) -> None:
+    """transformers casts any type to floats, and stacks experts whatever their numbers."""
+    place_of, wanted, stacks = _place_finder(skeleton), skeleton.state_dict(), defaultdict(list)
+    for name in names:
+        target, steps, part, _ = place_of(name)
+        dtype = tensors.describe(name)[0]
+        if dtype.startswith("F8_"):
+            raise tensors.error(f"{name} is fp8, but the checkpoint names no scheme for it", name)
+        if target not in wanted:
+            continue
+        if wanted[target].is_floating_point() and dtype not in (*_FLOATS, "F64"):
+            raise tensors.mistyped(name)
+        if steps[:1] == _STACKING[:1]:
+            stacks[target, part].append(name)
+    for stack in stacks.values():
+        in_turn = list(range(len(stack)))
+        if in_turn not in map(sorted, zip(*map(_numbers_in, stack), strict=False)):
+            raise tensors.error(f"an expert is missing among the tensors like {min(stack)}")
+
+
 def load(config: Any, tensors: Tensors, scheme: Scheme | None) -> Any:
     config.dtype = _model_dtype(config, tensors, scheme)
     state = {name: _Unread(tensors.__getitem__, name) for name in tensors}
-    packed = {} if scheme is None else _read_quantized(config, tensors, scheme, state)
-    for name in () if isinstance(scheme, Fp8Blocks) else tensors:
-        # transformers would cast such elements to floats, without their scales.
-        if name in state and tensors.describe(name)[0].startswith("F8_"):
-            raise tensors.error(f"{name} is fp8, but the checkpoint names no scheme for it", name)
+    skeleton, as_stored = models.skeleton_for(config, tensors), dict(state)
+    packed = {} if scheme is None else _read_quantized(skeleton, tensors, scheme, state)
+    _check_floats(skeleton, tensors, [n for n in tensors if state.get(n) is as_stored[n]])
 
     try:
         model, report = models.class_of(config).from_pretrained(
