@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
 
-.PHONY: demo dev test test-ipex quick check-xe sanitize lint format clean
+.PHONY: demo dev test test-ipex quick fuzz check-xe sanitize lint format clean
 
 demo: .venv/package.done
 	$(BIN)/python scripts/build.py
@@ -20,6 +20,9 @@ test: dev
 quick: dev
 	$(BIN)/python -m pytest -m "not slow" -k "not (baseline or on_avx2 or reference or xe)" \
 		--ignore tests/test_transformers.py $(PYTEST_ARGS)
+
+fuzz: dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(FUZZ_ARGS)
 
 # IPEX needs torch 2.8, so it has an environment of its own. -p imports it before any test.
 # torchao, which one test compares with, cannot be imported on that torch.

@@ -90,10 +90,15 @@ def loop(x, weight, offsets, bias=None, activation=lambda z: z):
     return torch.cat([*parts, tail])
 
 
+def summing_error(terms):
+    """Of a float32 sum, as a share of the sum of its terms' sizes."""
+    return (8 + terms**0.5) * 2**-24
+
+
 def assert_rounded(got, want, magnitude, terms, extra=0.0):
     """got is want, rounded once, from a float32 sum of terms whose sizes add up to magnitude."""
     info = torch.finfo(got.dtype)
-    summing = (8 + terms**0.5) * 2**-24 + extra
+    summing = summing_error(terms) + extra
     bound = info.eps / 2 * (want.abs() + info.tiny) + summing * magnitude
     assert got.shape == want.shape
     wrong = ~((got.double() - want).abs() <= bound)

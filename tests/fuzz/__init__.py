@@ -1,0 +1,1 @@
+"""Random calls of every operator against float64, and damaged checkpoints. A seed fixes a case."""
