@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
+DOCS = Path(__file__).parents[1] / "docs"
+
 
 def run_examples(page):
-    path = Path(__file__).parents[1] / "docs" / page
+    path = DOCS / page
     namespace = {"__name__": path.stem}
     for block in re.findall(r"^```python\n(.*?)^```", path.read_text(), re.M | re.S):
         exec(compile(block, str(path), "exec"), namespace)

@@ -1,0 +1,58 @@
+"""The manual's examples and links. Three pages are run beside the tests of their topics."""
+
+import re
+
+import pytest
+import torch
+from doc_examples import DOCS, run_examples
+
+from onednn_ops import nn
+
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+@pytest.fixture
+def _small_granite(tmp_path, monkeypatch):
+    """A folder of the hub id's name is opened in its place."""
+    pytest.importorskip("transformers", minversion="5.7")
+    from test_transformers import tiny_model
+
+    monkeypatch.chdir(tmp_path)
+    tiny_model("granitemoe").save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
+    with monkeypatch.context() as logs:
+        logs.setattr("logging.basicConfig", lambda: None)
+        yield
+
+
+def test_the_readme():
+    assert run_examples("../README.md")["layer"].experts.up.grad.any()
+
+
+def test_operators():
+    assert run_examples("operators.md")["y"].shape == (10, 128)
+
+
+def test_quantization():
+    assert run_examples("quantization.md")["lora_b"].grad.any()
+
+
+@pytest.mark.usefixtures("_small_granite")
+def test_models():
+    model = run_examples("models.md")["model"]
+    assert model.config._experts_implementation == "onednn_ops"
+    assert model(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
+@pytest.mark.usefixtures("_small_granite")
+def test_checkpoints():
+    attention = run_examples("checkpoints.md")["model"].model.layers[0].self_attn
+    assert isinstance(attention.q_proj, nn.QuantizedLinear)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        linked = page.parent / name if name else page
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-").lower() for text in headings]
+        assert anchor in ["", *anchors], linked
