@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._ops.checks import check_shape
+from ._checks import check_shape
 
 
 class Groups(NamedTuple):

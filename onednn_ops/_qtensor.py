@@ -13,11 +13,18 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from . import _formats
-from ._formats import ALL, E2M1, E4M3, E5M2, E8M0, FORMATS, NAMES, Block, Format, count_blocks
-from ._ops.checks import FLOATS, check_dtype, check_placement, check_python_types
+from ._checks import FLOATS, check_dtype, check_placement, check_python_types
+from ._formats import ALL, E2M1, E8M0, FORMATS, NAMES, Block
+from ._qtensor_parts import (
+    checked_data,
+    checked_scale,
+    checked_tensor_scale,
+    find_block,
+    find_packing,
+    unpacked_shape,
+    viewed,
+)
 
-_ELEMENTS = (*FLOATS, E4M3, E5M2, torch.int8, torch.uint8)
-_SCALES = (*FLOATS, E4M3, E8M0)
 _ZERO_POINTS = (torch.uint8, torch.int8, torch.int32, torch.int64)
 PARTS = ("data", "scale", "zero_point", "tensor_scale")
 
@@ -80,19 +87,19 @@ class QTensor:
         known = None if format is None else _formats.find_format(format)
         given = None if block is None else _formats.check_block(block)
 
-        data = _checked_data(data, format, known)
-        packed_dim, padding = _find_packing(data, shape, known is not None and known.packed)
-        unpacked = _unpacked_shape(data, packed_dim, padding)
-        scale, e8m0 = _checked_scale(scale, format, known)
-        scale_block = _find_block("scale", scale, unpacked, given, known, strict=True)
+        data = checked_data(data, format, known)
+        packed_dim, padding = find_packing(data, shape, known is not None and known.packed)
+        unpacked = unpacked_shape(data, packed_dim, padding)
+        scale, e8m0 = checked_scale(scale, format, known)
+        scale_block = find_block("scale", scale, unpacked, given, known, strict=True)
         if zero_point is not None:
             check_dtype("zero_point", zero_point.dtype, _ZERO_POINTS)
         # The zero point may have blocks of its own.
         likely = given if scale is None or given is not None else scale_block
-        zero_block = _find_block("zero_point", zero_point, unpacked, likely, None, scale is None)
+        zero_block = find_block("zero_point", zero_point, unpacked, likely, None, scale is None)
 
         self._data, self._scale, self._zero_point = data, scale, zero_point
-        self._tensor_scale = _checked_tensor_scale(tensor_scale, unpacked)
+        self._tensor_scale = checked_tensor_scale(tensor_scale, unpacked)
         code = NAMES.index(format)
         self._layout = (code, packed_dim, padding, int(e8m0), *scale_block, *zero_block)
 
@@ -127,7 +134,7 @@ class QTensor:
     @property
     def shape(self) -> torch.Size:
         layout = layout_of(self)
-        return _unpacked_shape(self._data, layout.packed_dim, layout.padding)
+        return unpacked_shape(self._data, layout.packed_dim, layout.padding)
 
     @property
     def device(self) -> torch.device:
@@ -192,7 +199,7 @@ class QTensor:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = {name: _viewed(*state[name]) for name in PARTS if name in state}
+        saved = {name: viewed(*state[name]) for name in PARTS if name in state}
         QTensor.__init__(self, **{**state, **saved})
 
 
@@ -247,145 +254,10 @@ def scale_type(quantized: QTensor) -> torch.dtype | None:
     return E8M0 if layout_of(quantized).e8m0_scale else quantized._scale.dtype
 
 
-def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
-
-
 def _transposed(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or tensor.dim() == 0:
         return tensor
     return tensor.unsqueeze(1) if tensor.dim() == 1 else tensor.mT
-
-
-def _checked_data(data: Tensor, name: str | None, known: Format | None) -> Tensor:
-    if data.dim() == 0:
-        raise ValueError("data must have one or more dimensions; got a scalar")
-    if known is None:
-        if data.dtype == E2M1:
-            raise TypeError("4-bit data needs its format: mxfp4 or nvfp4")
-        check_dtype("data", data.dtype, _ELEMENTS)
-        return data
-    stored = _formats.stored_type(known.element)
-    if data.dtype == E2M1 and known.element == E2M1:
-        return data.view(stored)
-    check_dtype(f"{name}'s data", data.dtype, (stored,))
-    return data
-
-
-def _checked_scale(
-    scale: Tensor | None, name: str | None, known: Format | None
-) -> tuple[Tensor | None, bool]:
-    """The scale as it is held, and whether it is e8m0."""
-    if known is not None and known.microscaled:
-        if scale is None:
-            raise ValueError(f"{name} needs a scale")
-        check_dtype(f"{name}'s scale", scale.dtype, (known.scale, torch.uint8))
-        dtype = known.scale
-    elif scale is None:
-        return None, False
-    else:
-        check_dtype("scale", scale.dtype, _SCALES)
-        dtype = scale.dtype
-    return _viewed(scale, _formats.stored_type(dtype)), dtype == E8M0
-
-
-def _unpacked_shape(data: Tensor, packed_dim: int, padding: int) -> torch.Size:
-    if not packed_dim:
-        return data.shape
-    sizes = list(data.shape)
-    sizes[packed_dim] = 2 * sizes[packed_dim] - padding
-    return torch.Size(sizes)
-
-
-def _find_packing(data: Tensor, shape: Sequence[int] | None, packed: bool) -> tuple[int, int]:
-    """Layout's packed_dim and padding."""
-    if shape is None:
-        return -1 if packed else 0, 0
-    if not isinstance(shape, (tuple, list)) or not all(
-        isinstance(size, (int, torch.SymInt)) for size in shape
-    ):
-        raise TypeError(f"shape must be a sequence of integers; got {shape!r}")
-    dims = [-1, -2][: data.dim()] if packed else [0]
-    for dim in dims:
-        for padding in [0, 1] if packed and data.shape[dim] > 0 else [0]:
-            if list(shape) == list(_unpacked_shape(data, dim, padding)):
-                return dim, padding
-    expected = " or ".join(str(list(_unpacked_shape(data, dim, 0))) for dim in dims)
-    odd = ", or one less in the packed dimension" if packed else ""
-    raise ValueError(
-        f"shape must be {expected}{odd}, for data of shape {list(data.shape)}; got {list(shape)}"
-    )
-
-
-def _block_size(size: int, count: int, likely: Iterable[int], strict: bool) -> int | None:
-    """The size of each of `count` blocks that tile `size` elements."""
-    for block in likely:
-        if count_blocks(size, block) == count:
-            return block
-    if count == 1:
-        return ALL
-    if not strict and 0 < count <= size and size % count == 0:
-        return int(size // count)
-    return None
-
-
-def _find_block(
-    name: str,
-    tensor: Tensor | None,
-    shape: torch.Size,
-    given: Block | None,
-    known: Format | None,
-    strict: bool,
-) -> Block:
-    """With `strict`, a block that is given or that the format defines is the only one allowed."""
-    if tensor is None:
-        return ALL, ALL
-    if given is not None:
-        candidates = [given]
-    elif known is not None and known.block[1] != ALL:
-        candidates = [known.block, (known.block[1], known.block[0])]
-    else:
-        candidates = []
-    strict = strict and (given is not None or (known is not None and known.microscaled))
-
-    sizes, counts = [1, *shape], [1] * (1 + len(shape) - tensor.dim()) + list(tensor.shape)
-    if tensor.dim() <= len(shape) and all(
-        count == 1 or count == size for count, size in zip(counts[:-2], sizes[:-2], strict=True)
-    ):
-        for block in candidates:
-            if all(count_blocks(sizes[dim], block[dim]) == counts[dim] for dim in (-2, -1)):
-                return block
-        for block in candidates or [(1, 1)]:
-            rows = _block_size(sizes[-2], counts[-2], [block[0]], strict)
-            cols = _block_size(sizes[-1], counts[-1], [block[1]], strict)
-            if rows is not None and cols is not None:
-                return rows, cols
-
-    block = candidates[0] if candidates else (1, 1)
-    tiled = [*sizes[:-2], count_blocks(sizes[-2], block[0]), count_blocks(sizes[-1], block[1])][1:]
-    reason = f"for blocks of {block}" if candidates else "for one value an element"
-    others = "" if strict else ", or in the last two a size that divides the data's"
-    raise ValueError(
-        f"{name} of shape {list(tensor.shape)} does not tile data of shape {list(shape)}: expected "
-        f"{tiled} {reason}. Any dimension may be 1{others}; other blocks need block=(rows, columns)"
-    )
-
-
-def _checked_tensor_scale(tensor_scale: Tensor | None, shape: torch.Size) -> Tensor | None:
-    """It is held in a shape that broadcasts."""
-    if tensor_scale is None:
-        return None
-    check_dtype("tensor_scale", tensor_scale.dtype, (torch.float32,))
-    expected = [*shape[:-2], 1, 1][-len(shape) :]
-    pairs = zip(reversed(tensor_scale.shape), reversed(expected), strict=False)
-    if tensor_scale.dim() <= len(shape) and all(size == 1 or size == full for size, full in pairs):
-        return tensor_scale
-    if tensor_scale.shape == shape[:-2]:
-        return tensor_scale[..., None, None]
-    raise ValueError(
-        f"tensor_scale must be one value, or one for each matrix: expected {expected} or "
-        f"{list(shape[:-2])} for data of shape {list(shape)}; got {list(tensor_scale.shape)}"
-    )
 
 
 def _flatten_with_keys(quantized: QTensor) -> tuple[list[tuple[Any, Any]], Any]:

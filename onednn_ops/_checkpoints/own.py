@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from .. import _swap
-from .._ops.checks import FLOATS
+from .._checks import FLOATS
 from .._optimize import optimize
 from ..integrations import _transformers_experts as hf
 from ..nn._packed import DTYPES, HEADER, PackedWeight, dtype_name, unknown_version

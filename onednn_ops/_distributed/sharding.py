@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _checks as checks
 from .._experts import Groups, routed_experts
-from .._ops import checks
 from .._ops.registry import autocast
 from ..integrations._transformers_experts import is_on_our_kernels
 from ..nn._experts import Experts, _as_rows, check_tokens

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.problems import Operand
 from .._eltwise import FLOAT32_MAX, Eltwise, as_arguments, resolve_optional
 from .._qtensor import QTensor
-from . import checks, dense_native, dense_quantized, operands
+from . import dense_native, dense_quantized, operands
 from .dense_forms import FORMS
 from .registry import autocast, backward_owns, composite, first_order, input_to_save, needs_autograd
 

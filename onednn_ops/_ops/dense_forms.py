@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .checks import Shaped, check_shape
+from .._checks import Shaped, check_shape
 
 
 class Form(NamedTuple):

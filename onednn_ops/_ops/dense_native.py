@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.problems import EltwiseBackward, Plan, Problem, Product, Steps, copied
 from .._eltwise import Activation
-from . import checks
 from .broadcast_sum import broadcast_sum
 from .contraction import contract
 from .dense_forms import FORMS, Form

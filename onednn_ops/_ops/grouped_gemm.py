@@ -3,10 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.problems import Operand
 from .._eltwise import Eltwise, as_arguments, resolve_optional
 from .._qtensor import QTensor
-from . import checks, grouped_gemm_quantized, operands
+from . import grouped_gemm_quantized, operands
 from .product import product
 from .registry import autocast, composite
 

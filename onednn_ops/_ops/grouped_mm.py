@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from . import checks
+from .. import _checks as checks
 from .product import product
 from .registry import autocast, composite
 

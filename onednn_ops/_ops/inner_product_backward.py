@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.problems import Plan
-from . import checks
 from .broadcast_sum import broadcast_sum
 from .dense import inner_product
 from .dense_forms import FORMS, check_features

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .. import _eltwise, _gate
 from .._backends.problems import Operand
 from .._eltwise import Activation, Eltwise
 from .._gate import Gate, Gating
 from .._qtensor import QTensor
-from . import checks, moe_native, moe_quantized, operands
+from . import moe_native, moe_quantized, operands
 from .registry import autocast, composite, first_order, needs_autograd
 
 _PLAIN_GATE = Gate()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.choice import is_set
 from .._backends.problems import (
     Combine,
@@ -19,7 +20,7 @@ from .._backends.problems import (
     split_routing,
 )
 from .._qtensor import schema
-from . import checks, limits, operands
+from . import limits, operands
 from .registry import native
 
 _PARAMETERS = "Tensor expert_weights, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias"

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .. import _eltwise, _gate
 from .._backends.problems import Operand
 from .._qtensor import take_apart
-from . import checks, moe_native, operands
+from . import moe_native, operands
 from .registry import autocast, composite, first_order, needs_autograd
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .._backends.choice import is_set
 from .._backends.problems import EltwiseBackward, GroupSums, Plan, Product, dense
+from .._checks import Shaped
 from . import limits
-from .checks import Shaped
 from .registry import native
 
 

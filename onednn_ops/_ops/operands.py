@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
+from .. import _checks as checks
 from .._backends.problems import Operand
+from .._checks import FLOATS, INTEGERS
 from .._formats import E4M3, E5M2, FORMATS
 from .._qtensor import PARTS, QTensor, from_parts, schema, take_apart
-from . import checks
-from .checks import FLOATS, INTEGERS
 from .quantize import as_qtensor, new_blocks
 from .registry import composite
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, operands, prelu_native
+from .. import _checks as checks
+from . import operands, prelu_native
 from .registry import autocast, composite, needs_autograd
 
 _Gradients = tuple[Tensor | None, ...]

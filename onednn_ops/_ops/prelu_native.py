@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.problems import Copy, GroupSums, Plan, Prelu, Problem, copied
-from . import checks
 from .registry import native
 
 _AXES = 3  # of groups, and of rows

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.problems import Plan, Quantize, Steps, copied
 from .._formats import (
     ALL,
@@ -20,7 +21,6 @@ from .._formats import (
     stored_type,
 )
 from .._qtensor import QTensor, put_together
-from . import checks
 from .registry import composite, native, needs_autograd
 
 # Blocks that are too few to fill a device are cut into parts of at least this many elements.

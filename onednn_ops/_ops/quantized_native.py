@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .. import _checks as checks
 from .._backends.problems import Operand, Plan, Product, copied, dense, with_data
 from .._qtensor import from_parts, schema, take_apart
-from . import checks, operands
+from . import operands
 from .batches import over_batches
 from .dense_forms import FORMS
 from .native import check_offsets

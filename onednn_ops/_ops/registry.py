@@ -18,8 +18,8 @@ from torch.overrides import has_torch_function
 
 from .. import _backends
 from .._backends.problems import Operand, Plan
+from .._checks import FLOATS, check_placement
 from . import limits
-from .checks import FLOATS, check_placement
 
 _LIBRARY = torch.library.Library("onednn_ops", "DEF")
 _Function = TypeVar("_Function", bound=Callable[..., Any])

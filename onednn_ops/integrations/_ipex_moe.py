@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._checks import FLOATS, check_dtype, check_python_types, check_shape
 from .._experts import Groups, routed_experts
 from .._formats import E4M3, E5M2
-from .._ops.checks import FLOATS, check_dtype, check_python_types, check_shape
 from .._ops.grouped_gemm import grouped_gemm
 from .._ops.moe import moe
 from .._qtensor import QTensor

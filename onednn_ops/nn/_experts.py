@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from .. import _eltwise, _gate
+from .._checks import FLOATS, check_dtype, check_python_types
 from .._eltwise import Eltwise
 from .._gate import Gate
-from .._ops.checks import FLOATS, check_dtype, check_python_types
 from .._ops.moe import moe
 
 PLAIN_GATE = Gate()

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._checks import FLOATS, check_dtype
 from .._formats import ALL, FORMATS, UINT4, Block, check_block, count_blocks, find_format
-from .._ops.checks import FLOATS, check_dtype
 from .._qtensor import QTensor, put_together, take_apart
 
 VERSION = 1

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._ops.checks import check_dtype, check_python_types
+from .._checks import check_dtype, check_python_types
 from ._experts import check_sizes, check_tokens, initialise_as_linear
 
 _SCORINGS = ("softmax", "sigmoid")

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import onednn_ops
 from onednn_ops import Gate
-from onednn_ops._ops.checks import INTEGERS
+from onednn_ops._checks import INTEGERS
 
 from . import products
 from .intervals import Interval
