@@ -17,8 +17,9 @@ constexpr int kBytesAhead = 3072;
 
 // The zero points or the scales of a batch, as floats.
 struct BatchValues {
-  static constexpr int kMost = 512, kApart = kMost + kLanes;
-  static_assert(kMost >= kDepth / (kStep / 2));
+  static constexpr int kMost = 768, kApart = kMost + kLanes;
+  // The columns that are left over from the streams are one batch, even in the shortest blocks.
+  static_assert(kMost >= (kStreams - 1) * kDepth / (kStep / 2));
   alignas(kCacheLine) float streams[kStreams * kApart];
   int pitch, shift;
 

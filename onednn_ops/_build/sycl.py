@@ -28,7 +28,8 @@ OPTIONS = "-cl-fp32-correctly-rounded-divide-sqrt"
 # The CPU device refuses this one, so the portable SPIR-V goes without. Its pointers come inside a
 # struct, which the GPU compiler addresses in 64 bits anyway, as check-xe confirms.
 GPU_OPTIONS = f"{OPTIONS} -cl-intel-greater-than-4GB-buffer-required"
-_SANITIZE = ["-O1", "-gline-tables-only", "-Xarch_device", "-fsanitize=address"]
+# Add -g for line numbers in a report, at the cost of a slower build.
+_SANITIZE = ["-O1", "-Xarch_device", "-fsanitize=address"]
 # Watching private memory too would make a run take several times as long.
 _SANITIZE += ["-Xarch_device", "-mllvm=-asan-spir-privates=0", "-Wno-unused-command-line-argument"]
 
