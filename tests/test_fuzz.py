@@ -11,6 +11,7 @@ from fuzz import runner
 from fuzz.memory import Guarded
 from sycl_memory import extent
 
+from onednn_ops._backends import cpu, vendor
 from onednn_ops._backends.program import Program
 
 
@@ -21,11 +22,16 @@ def assert_none_fails(name, cases):
 
 
 @pytest.mark.parametrize("name", runner.TARGETS)
-def test_a_short_run(name, capsys):
+def test_a_short_run(name, capsys, monkeypatch):
     target = runner.TARGETS[name]
     require(target)
     if (target.backend, target.device) == ("sycl", "cpu"):
         pytest.skip("its kernels take minutes to compile, so only `make fuzz` runs it")
+    if name == "auto-cpu":
+        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            pytest.skip("torch has no fused bf16 product for this processor")
+        monkeypatch.setattr(vendor, "has_matrix_hardware", lambda: True)
+        monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: False)
     assert_none_fails(name, 20 if target.backend == "auto" else 200)
     ran = {"auto": "vendor torch", "reference": "reference torch"}
     assert ran.get(target.backend, f"{target.backend} {target.engine}") in capsys.readouterr().out

@@ -19,7 +19,7 @@ def layer(rows, k, n, dtype, device):
 def test_matches_torch_without_a_copy(target, dtype, rows):
     with planned_copies() as copies:
         assert_matches(linear, F.linear, layer(rows, 72, 136, dtype, target.device))
-    assert copies == ([] if rows else [136])  # one row's gradient is the bias's
+    assert copies == []
 
 
 @settings(max_examples=30)
