@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fuzz.memory import Guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantized_support import (
@@ -32,6 +33,12 @@ def assert_float32_product(a, b):
 
 def assert_same_values(got, want):
     torch.testing.assert_close(got, want.to(got.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_empty_sum_reads_no_scale_past_the_last_column(cpu_target):
+    home = Guarded([5, 1], [1, 1], F32, "cpu", 0, fence="after")
+    weight = QTensor(torch.empty(5, 0, dtype=torch.int8), home.tensor.fill_(2))
+    assert_same_values(linear(torch.empty(3, 0), weight, torch.ones(5)), torch.ones(3, 5))
 
 
 @each_scheme

@@ -150,8 +150,8 @@ struct LaneSteps {
     for (int j = 0; j < Cols; ++j)
       decoder.split(load_once(bytes + j * apart), Bytes(points.of_each_lane(stream + j, k)),
                     parts[j]);
-    // With more rows, reading a takes all the loads there are.
-    if constexpr (Decoder::kReloads && Rows <= 2) asm("" : "+m"(parts));
+    // With more rows on 8 lanes, reading a takes all the loads there are.
+    if constexpr (Decoder::kReloads && (Rows <= 2 || kLanes == 16)) asm("" : "+m"(parts));
 
     Vec step_sums[Cols][Rows];
 #pragma GCC unroll 8

@@ -1,7 +1,7 @@
 // Expands a whole vector of dense 8-bit or 4-bit elements exactly, without its scales: to pairs of
-// bfloat16 on 16 lanes, and to floats on 8. A lane's elements are of one block, so its
-// scale can be applied to their sum. That takes fewer instructions than decoders.hpp, but not every
-// a.
+// bfloat16 where the processor multiplies them, and otherwise to floats. A lane's elements are of
+// one block, so its scale can be applied to their sum. That takes fewer instructions than
+// decoders.hpp, but not every a.
 //
 //   split(codes, points, parts)   does the work that a step's kVecs vectors share
 //   weights(parts, i)             gives one of them, divided by kUnit
@@ -55,11 +55,15 @@ class E4M3Floats : public FloatLaneDecoder {
   static constexpr float kUnit = 256;  // the exponents' biases differ by 8
 
   static bool pack_a(const float* __restrict from, float* __restrict to) {
-    for (int i = 0; i < kStep / 2; ++i) to[i] = from[2 * i], to[kStep / 2 + i] = from[2 * i + 1];
+    for (int word = 0; word < kLanes; word += 4)
+      for (int i = 0; i < 8; ++i)
+        for (int odd = 0; odd < 2; ++odd)
+          to[odd * kStep / 2 + 2 * word + i] = from[4 * ByBlock::of(word) + 2 * i + odd];
     return true;
   }
 
   ONEDNN_OPS_INLINE void split(Bytes codes, Bytes, Words (&parts)[2]) {
+    codes = Bytes(permute<ByBlock>(Vec(codes)));
     const Bytes doubled = codes + codes;
     greatest_doubled_ = greatest_doubled_ > doubled ? greatest_doubled_ : doubled;
     keep_in_order(greatest_doubled_);
@@ -75,6 +79,13 @@ class E4M3Floats : public FloatLaneDecoder {
   ONEDNN_OPS_INLINE bool met_nan() const { return any(Words(greatest_doubled_ == 0xfe)); }
 
  private:
+  // Where a step has two blocks, its middle quarters change places, and each lane stays in one.
+  struct ByBlock {
+    static constexpr int of(int word) {
+      return Scaled && kLanes == 16 ? word / 4 % 2 * 8 + word / 8 * 4 + word % 4 : word;
+    }
+  };
+
   Bytes greatest_doubled_ = {};
 };
 
@@ -219,17 +230,20 @@ class UInt4Pairs : public PairDecoder<4, true> {
 template <class Body>
 ONEDNN_OPS_INLINE void with_lane_decoder(const Product& p, const Part& b, Body body) {
   const int32_t type = b.matrix.type;
+  const bool scaled = b.scaling.scale.values.data;
+  const auto with_e4m3_floats = [&] {
+    if (type == kFloat8E4M3 && scaled) body((E4M3Floats<true>*)nullptr);
+    if (type == kFloat8E4M3 && !scaled) body((E4M3Floats<false>*)nullptr);
+  };
   if constexpr (kLanes == 8) {
     if (type == kUInt4) body((NibbleFloats<true>*)nullptr);
     if (type == kFloat4E2M1) body((NibbleFloats<false>*)nullptr);
-    if (type != kFloat8E4M3) return;
-    if (b.scaling.scale.values.data) return body((E4M3Floats<true>*)nullptr);
-    body((E4M3Floats<false>*)nullptr);
+    with_e4m3_floats();
   } else if constexpr (kLanes == 16) {
-    if (!bfloat16_pairs_pay() || !BFloat16Pairs::may_hold(p.a.type, p.a_scaling)) return;
+    if (!bfloat16_pairs_pay() || !BFloat16Pairs::may_hold(p.a.type, p.a_scaling))
+      return with_e4m3_floats();
     if (type == kUInt4) return body((UInt4Pairs*)nullptr);
     if (b.scaling.zero_point.values.data) return;
-    const bool scaled = b.scaling.scale.values.data;
     if (type == kFloat4E2M1) body((E2M1Pairs*)nullptr);
     if (type == kFloat8E5M2) body((BytePairs<Float8E5M2, true>*)nullptr);
     if (type == kFloat8E4M3 && scaled) body((BytePairs<Float8E4M3, true>*)nullptr);

@@ -132,7 +132,11 @@ ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
 template <class Vector>
 ONEDNN_OPS_INLINE void keep_in_order(Vector&) {}
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
+#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
+  return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(128), __m512i(bytes)));
+#else
   return Halves(SignedHalves(Halves(bytes) << 8) >> 1);
+#endif
 }
 
 #endif

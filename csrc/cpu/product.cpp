@@ -41,7 +41,7 @@ void store_empty_sums(const Product& p, const CpuTile& tile) {
     }
     for (int col = 0; col < tile.cols; col += kRun) {
       float zeros[kRun] = {};
-      finish(p, tile, row, col, 1, kRun, {zeros, 0});
+      finish(p, tile, row, col, 1, lesser<int>(kRun, tile.cols - col), {zeros, 0});
     }
   }
 }
