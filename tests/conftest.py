@@ -24,6 +24,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# SYCL's CPU device spends longer compiling our kernels than running them. This halves that.
+os.environ.setdefault("CL_CONFIG_LLVM_OPTIONS", "-optimize-regalloc=false -fast-isel")
 # scripts/sanitize.py runs the suite on libraries of its own.
 SANITIZED = os.environ.get("ONEDNN_OPS_TEST_SANITIZED_LIBRARIES")
 if SANITIZED:
