@@ -54,6 +54,8 @@ def read_generation_config(model: Any, folder: Path) -> None:
 def class_of(config: Any) -> Any:
     if not config.architectures:
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if not isinstance(config.architectures, (list, tuple)):
+        return None
     found = getattr(transformers, str(config.architectures[0]), None)
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
     return found if is_model else None
