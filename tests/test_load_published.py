@@ -147,6 +147,7 @@ def test_unknown_schemes_are_refused_before_the_weights_are_needed(settings, cau
         (AWQ, {"model.norm.weight": torch.ones(64).int()}, "model.norm.weight has type I32"),
         (FP8, {f"{EXPERT}.weight_scale_inv": None}, f"{EXPERT}.weight_scale_inv is missing"),
         (FP8, {f"{EXPERT}.weight": None, f"{EXPERT}.weight_scale_inv": None}, "weight is missing"),
+        (FP8, {f"{EXPERT}.weight_scale_inv": torch.ones(2, 2).byte()}, "bytes, among float scales"),
         (FP8, {f"{EXPERT}.weight": torch.ones(48, 64)}, "in torch.float8_e4m3fn; got"),
     ],
 )

@@ -78,6 +78,10 @@ class Fp8Blocks(Scheme):
 
     def stems(self, tensors: Tensors) -> set[str]:
         end = self.suffixes[1]
+        # Bytes are read as e8m0, which only the company of other bytes makes likely.
+        types = {tensors.describe(name)[0]: name for name in tensors if name.endswith(end)}
+        if "U8" in types and types.keys() - {"U8", "F8_E8M0"}:
+            raise tensors.error(f"{types['U8']} holds bytes, among float scales", types["U8"])
         fp8 = {name for name in tensors if tensors.describe(name)[0].startswith("F8_")}
         return {name.removesuffix(end) for name in tensors if name in fp8 or name.endswith(end)}
 
