@@ -93,8 +93,7 @@ struct E2M1Decoder : Nibbles {
     if constexpr (kLanes == 16) {
       to[0] = look_up(table, code);
     } else if constexpr (kLanes == 8) {
-      // The table has the magnitudes. The sign brings three more bits along, which the table
-      // cancels.
+      // The table has the magnitudes, and cancels the three bits that the sign brings along.
       const Words marked = Words(table) ^ each_lane<Words>([](uint32_t i) { return i << 28; });
       to[0] = Vec(Words(look_up(Vec(marked), code)) ^ code << 28);
     } else {

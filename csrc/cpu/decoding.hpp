@@ -1,5 +1,6 @@
 // The product for tiles of few rows by 8-bit or 4-bit columns that are dense along k. They are
-// expanded in registers as they stream past, and only a is packed.
+// expanded in registers as they stream past, and only a is packed. k is a multiple of kStep, and
+// b's blocks are those that `decoder_scales` accepts. Nothing needs to be aligned.
 #pragma once
 #include "cpu/streaming.hpp"
 

@@ -1,7 +1,9 @@
 // The gradients of a product's epilogue: through the activation, and of the bias.
 #include "common/epilogue.hpp"
+#include "cpu/huge_pages.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/runs.hpp"
+#include "cpu/spans.hpp"
 
 namespace onednn_ops::cpu {
 

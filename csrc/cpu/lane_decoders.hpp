@@ -9,7 +9,8 @@
 //   pack_a(from, to)              puts a step's floats in that order; false if a sum would change
 //   met_nan()                     whether it has taken a NaN for a number
 #pragma once
-#include "cpu/pairs.hpp"
+#include "cpu/arithmetic.hpp"
+#include "cpu/shuffles.hpp"
 
 namespace onednn_ops::cpu {
 

@@ -14,7 +14,7 @@ using SignedHalves = int16_t __attribute__((vector_size(4 * kLanes)));
 // zip_bytes           halves of `low` and `high`, from the first or second 8 of each 16 bytes
 // zip_halves          words of `low` and `high`, in order
 
-#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
+#if defined(ONEDNN_OPS_AVX512)
 
 inline bool bfloat16_pairs_pay() { return processor_level() == kFastBFloat16Pairs; }
 
@@ -74,54 +74,29 @@ inline bool bfloat16_pairs_pay() { return kLanes == 16; }
 
 #endif
 
-// load_once      a vector, which the compiler would read again for each use
-// look_up_few    table[index] in each lane, for a table of kLanes / 2 in memory
-// look_up_near   in each byte, byte `index` of the same 16, or zero for an index of 128
+// look_up_few        table[index] in each lane, for a table of kLanes / 2 in memory
+// look_up_near       in each byte, byte `index` of the same 16, or zero for an index of 128
+// low_bytes_shifted  the low byte of each half, with its sign, times 128
 
-#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16 || defined(__AVX2__) && ONEDNN_OPS_LANES == 8
+#if defined(ONEDNN_OPS_AVX512)
 
-ONEDNN_OPS_INLINE Bytes load_once(const void* from) {
-  Bytes bytes = Bytes(load_bits(from));
-  asm("" : "+v"(bytes));
-  return bytes;
-}
-#if ONEDNN_OPS_LANES == 16
 ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
   return look_up(_mm512_castps256_ps512(_mm256_loadu_ps(table)), index);
 }
 ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
   return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
-#else
+ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
+  return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(128), __m512i(bytes)));
+}
+
+#elif defined(ONEDNN_OPS_AVX2)
+
 ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
   return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)table), __m256i(index));
 }
 ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
-}
-#endif
-
-#else
-
-ONEDNN_OPS_INLINE Bytes load_once(const void* from) { return Bytes(load_bits(from)); }
-[[gnu::noinline]] inline Vec look_up_few(const float* table, Words index) {
-  return each_lane<Vec>([&](int i) { return table[index[i]]; });
-}
-[[gnu::noinline]] inline Bytes look_up_near(Bytes table, Bytes index) {
-  for (int i = 0; i < 4 * kLanes; ++i) index[i] = index[i] < 16 ? table[i / 16 * 16 + index[i]] : 0;
-  return index;
-}
-
-#endif
-
-// keep_in_order      stops the compiler from moving the computation of a value
-// low_bytes_shifted  the low byte of each half, with its sign, times 128
-
-#if defined(__AVX2__) && ONEDNN_OPS_LANES == 8
-
-template <class Vector>
-ONEDNN_OPS_INLINE void keep_in_order(Vector& value) {
-  asm volatile("" : "+x"(value));
 }
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
   return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(128), __m256i(bytes)));
@@ -129,16 +104,39 @@ ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
 
 #else
 
-template <class Vector>
-ONEDNN_OPS_INLINE void keep_in_order(Vector&) {}
+[[gnu::noinline]] inline Vec look_up_few(const float* table, Words index) {
+  return each_lane<Vec>([&](int i) { return table[index[i]]; });
+}
+[[gnu::noinline]] inline Bytes look_up_near(Bytes table, Bytes index) {
+  for (int i = 0; i < 4 * kLanes; ++i) index[i] = index[i] < 16 ? table[i / 16 * 16 + index[i]] : 0;
+  return index;
+}
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
-#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
-  return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(128), __m512i(bytes)));
-#else
   return Halves(SignedHalves(Halves(bytes) << 8) >> 1);
-#endif
 }
 
+#endif
+
+// A vector, which the compiler would otherwise read again for each use.
+#if defined(ONEDNN_OPS_AVX512) || defined(ONEDNN_OPS_AVX2)
+ONEDNN_OPS_INLINE Bytes load_once(const void* from) {
+  Bytes bytes = Bytes(load_bits(from));
+  asm("" : "+v"(bytes));
+  return bytes;
+}
+#else
+ONEDNN_OPS_INLINE Bytes load_once(const void* from) { return Bytes(load_bits(from)); }
+#endif
+
+// Stops the compiler from moving the computation of a value.
+#if defined(ONEDNN_OPS_AVX2)
+template <class Vector>
+ONEDNN_OPS_INLINE void keep_in_order(Vector& value) {
+  asm volatile("" : "+x"(value));
+}
+#else
+template <class Vector>
+ONEDNN_OPS_INLINE void keep_in_order(Vector&) {}
 #endif
 
 }  // namespace onednn_ops::cpu

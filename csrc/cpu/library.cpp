@@ -1,6 +1,7 @@
 // A CPU library. Each instruction set has its own, so that the linker cannot hand an inline
 // function that was compiled for one to the callers in another.
 #include "common/exports.hpp"
+#include "cpu/huge_pages.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/processor.hpp"
 

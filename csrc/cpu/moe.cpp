@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "cpu/huge_pages.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/runs.hpp"
 
@@ -58,14 +59,12 @@ void run(const GateBackward& p, int threads) {
     for (int64_t i = task * slots_per_task; i < lesser(slots, (task + 1) * slots_per_task); ++i) {
       const SlotBackward<> slot(p, i);
       float terms[kRun] = {};
-      const auto first_terms = [&](auto length) -> auto& {
-        return *reinterpret_cast<float (*)[length]>(terms);
-      };
       if (!slot.skipped()) {
-        for_each_run(p.cols, [&](int64_t col, auto length) { slot.run(col, first_terms(length)); });
+        for_each_run(p.cols,
+                     [&](int64_t col, auto length) { slot.run(col, run_at<length>(terms)); });
         if (slot.has_bias_terms())
           for_each_run(p.out_cols, [&, expert = slot.find_expert()](int64_t col, auto length) {
-            slot.add_bias_terms(expert, col, first_terms(length));
+            slot.add_bias_terms(expert, col, run_at<length>(terms));
           });
       }
       slot.finish(std::accumulate(terms, terms + kRun, 0.f));

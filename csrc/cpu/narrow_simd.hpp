@@ -13,7 +13,7 @@ using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 // look_up         table[index % kLanes] in each lane
 // int16_pairs     in each lane, the sum of both halves' products; it does not saturate
 
-#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
+#if defined(ONEDNN_OPS_AVX512)
 
 ONEDNN_OPS_INLINE Ints load_integers(const int8_t* from) {
   return Ints(_mm512_maskz_cvtepi8_epi32(kAllLanes, _mm_loadu_si128((const __m128i*)from)));
@@ -37,7 +37,7 @@ ONEDNN_OPS_INLINE Words int16_pairs(Words a, Words b) {
   return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 
-#elif defined(__AVX2__) && ONEDNN_OPS_LANES == 8
+#elif defined(ONEDNN_OPS_AVX2)
 
 ONEDNN_OPS_INLINE Ints load_integers(const int8_t* from) {
   return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));

@@ -1,7 +1,7 @@
 // Copies a block of an operand to float32 scratch, in the order that a micro-kernel reads it.
 #pragma once
 #include "cpu/part.hpp"
-#include "cpu/simd.hpp"
+#include "cpu/shuffles.hpp"
 
 namespace onednn_ops::cpu {
 
@@ -13,7 +13,6 @@ struct Block {
   int rows, cols;
   const int32_t* picked = nullptr;  // if not null, the block's rows are these rows of `data`
 
-  Block() = default;
   Block(const Matrix& matrix, int64_t group, int64_t row, int64_t col, int rows, int cols)
       : data(static_cast<const char*>(matrix.data) +
              (offset_of(matrix, group, row, col) * bits_of(matrix.type) >> 3)),

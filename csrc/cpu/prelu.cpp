@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/prelu_integers.hpp"
+#include "cpu/huge_pages.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/runs.hpp"
 
@@ -35,11 +36,6 @@ struct Tiling {
                           : ceil_div(p.rows, p.chunks);
   }
 };
-
-template <int N>
-ONEDNN_OPS_INLINE auto& run_at(float* values) {
-  return *reinterpret_cast<float (*)[N]>(values);
-}
 
 // prelu_run for whole runs of dense rows, whose values never leave the registers.
 template <bool Backward, int N, class T>

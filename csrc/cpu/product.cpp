@@ -5,9 +5,11 @@
 #include "common/epilogue.hpp"
 #include "cpu/blocked.hpp"
 #include "cpu/decoding.hpp"
+#include "cpu/huge_pages.hpp"
 #include "cpu/in_place.hpp"
 #include "cpu/integers.hpp"
 #include "cpu/operators.hpp"
+#include "cpu/spans.hpp"
 #include "cpu/streaming.hpp"
 #include "cpu/threads.hpp"
 
@@ -22,7 +24,7 @@ struct Scratch {
   blocked::Scratch blocked;
   decoding::Scratch streaming;
   in_place::Scratch in_place;
-  alignas(kCacheLine) float sums[blocked::kMostRows * (kMostCols / blocked::kCols) *
+  alignas(kCacheLine) float sums[kTileRows * (kMostCols / blocked::kCols) *
                                  Sums::pitch_for(blocked::kCols)];
 };
 
@@ -70,7 +72,7 @@ Tiling<int64_t> choose_tiling(const Product& p, const std::vector<Span<int64_t>>
   const int tiles_per_thread = streams && p.b.col_stride == 1 ? 2 : 4;
   const bool short_sums = p.ragged == kRaggedDepth && p.k <= blocked::kDepth * p.groups.count;
   const bool wide = short_sums || in_place::suits(p) || streams;
-  Tiling<int64_t> tiling{blocked::kMostRows, wide ? kMostCols : kBlockedCols};
+  Tiling<int64_t> tiling{kTileRows, wide ? kMostCols : kBlockedCols};
   for (; threads > 1 && tiling.cols > kRun; tiling.cols /= 2) {
     int64_t tiles = 0;
     for (int64_t group = 0; group < p.groups.count; ++group) tiles += tiling.count(p, spans[group]);

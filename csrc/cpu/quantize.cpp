@@ -3,7 +3,9 @@
 #include "common/quantize.hpp"
 
 #include <algorithm>
+#include <vector>
 
+#include "cpu/huge_pages.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/simd.hpp"
 #include "cpu/threads.hpp"
@@ -121,8 +123,7 @@ ONEDNN_OPS_INLINE void for_each_segment(int64_t width, int64_t col, int count, B
   }
 }
 
-// Widens the range of each block that `part` meets. `ranges` starts at block `first_block` of a
-// row.
+// Widens the range of each block that `part` meets. `ranges` starts at a row's `first_block`.
 void measure(const Quantize& p, Source& source, const Tile& part, int64_t first_block,
              Range* ranges) {
   with_measure(p, [&](auto recipe) {
@@ -253,8 +254,7 @@ void quantize_in_parts(const Quantize& p, int threads) {
 
 void run(const Quantize& given, int threads) {
   const Quantize p = with_rows_joined(given);
-  if (p.data)
-    prefer_huge_pages({p.data, 0, 0, 0, kFloat32}, (data_at(p, p.groups, 0, 0) - p.data) / 4);
+  if (p.data) prefer_huge_pages(p.data, data_at(p, p.groups, 0, 0) - p.data);
   if (p.parts > 1)
     quantize_in_parts(p, threads);
   else

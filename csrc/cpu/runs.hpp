@@ -11,6 +11,12 @@ inline constexpr int kRun = 128;
 // For what is left of a row. Only a part of one of these moves element by element.
 inline constexpr int kShortRun = 16;
 
+// The N values from here on, as the array that the shared code takes.
+template <int N>
+ONEDNN_OPS_INLINE auto& run_at(float* values) {
+  return *reinterpret_cast<float (*)[N]>(values);
+}
+
 // Calls `body(first column, length as a compile-time constant)` for runs that cover `cols`.
 template <class Index, class Body>
 ONEDNN_OPS_INLINE void for_each_run(Index cols, Body body) {

@@ -10,6 +10,13 @@
 
 #include "common/formats.hpp"
 
+// Which intrinsics fit the vector type. Without either, each operation has a portable twin.
+#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
+#define ONEDNN_OPS_AVX512
+#elif defined(__AVX2__) && ONEDNN_OPS_LANES == 8
+#define ONEDNN_OPS_AVX2
+#endif
+
 namespace onednn_ops::cpu {
 
 inline constexpr int kLanes = ONEDNN_OPS_LANES;
@@ -47,11 +54,17 @@ ONEDNN_OPS_INLINE Vec load_bits(const void* from) {
   return value;
 }
 
+ONEDNN_OPS_INLINE Words broadcast_bits(const void* from) {
+  uint32_t bits;
+  std::memcpy(&bits, from, sizeof(bits));
+  return Words{} + bits;
+}
+
 ONEDNN_OPS_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof(value)); }
 
 ONEDNN_OPS_INLINE Vec load(const float* from) { return load_bits(from); }
 
-#if defined(__AVX512F__) && ONEDNN_OPS_LANES == 16
+#if defined(ONEDNN_OPS_AVX512)
 
 // The unmasked intrinsics give the same code, but g++ 12 warns about their own headers.
 inline constexpr __mmask16 kAllLanes = 0xffff;
@@ -64,7 +77,7 @@ ONEDNN_OPS_INLINE Vec load(const Float16* from) {
   return _mm512_maskz_cvtph_ps(kAllLanes, _mm256_loadu_si256((const __m256i*)from));
 }
 
-#elif defined(__AVX2__) && ONEDNN_OPS_LANES == 8
+#elif defined(ONEDNN_OPS_AVX2)
 
 ONEDNN_OPS_INLINE Vec load(const BFloat16* from) {
   return Vec(Words(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from))) << 16);
@@ -92,85 +105,6 @@ ONEDNN_OPS_INLINE Vec load(const T* from, int count) {
   T elements[kLanes] = {};
   for (int i = 0; i < count; ++i) elements[i] = from[i];
   return load(elements);
-}
-
-// Lane i of the result is lane Source::of(i) of a followed by b.
-template <class Source, int... I>
-ONEDNN_OPS_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Source::of(I)...);
-#else
-  return __builtin_shuffle(a, b, Words{Source::of(I)...});
-#endif
-}
-
-template <class Source>
-ONEDNN_OPS_INLINE Vec permute(Vec a) {
-  return shuffle<Source>(a, a, std::make_integer_sequence<int, kLanes>{});
-}
-
-// Takes the even (Odd = 0) or odd blocks of `Size` lanes from a and b in turn.
-template <int Size, int Odd>
-struct Alternate {
-  static constexpr int of(int i) {
-    return i / Size % 2 * kLanes + i / (2 * Size) * 2 * Size + Odd * Size + i % Size;
-  }
-};
-
-// Interleaves the low or high half of every 4 lanes, which x86 does in one instruction.
-template <int High>
-struct Zip {
-  static constexpr int of(int i) { return i % 2 * kLanes + i / 4 * 4 + High * 2 + i % 4 / 2; }
-};
-
-template <class First, class Second>
-ONEDNN_OPS_INLINE void mix(Vec& a, Vec& b) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  const Vec first = shuffle<First>(a, b, lanes);
-  b = shuffle<Second>(a, b, lanes);
-  a = first;
-}
-
-template <int Size>
-ONEDNN_OPS_INLINE void swap_blocks(Vec& a, Vec& b) {
-  mix<Alternate<Size, 0>, Alternate<Size, 1>>(a, b);
-}
-
-// Transposes every 4x4 square of four vectors.
-ONEDNN_OPS_INLINE void transpose_quads(Vec* v) {
-  mix<Zip<0>, Zip<1>>(v[0], v[1]);
-  mix<Zip<0>, Zip<1>>(v[2], v[3]);
-  swap_blocks<2>(v[0], v[2]);
-  swap_blocks<2>(v[1], v[3]);
-  std::swap(v[1], v[2]);
-}
-
-template <int Size = 4>
-ONEDNN_OPS_INLINE void transpose(Vec (&v)[kLanes]) {
-  if constexpr (Size == 4) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kLanes; i += 4) transpose_quads(v + i);
-  }
-  if constexpr (Size < kLanes) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i)
-      if (i / Size % 2 == 0) swap_blocks<Size>(v[i], v[i + Size]);
-    transpose<2 * Size>(v);
-  }
-}
-
-// Adds the sum of v[i]'s lanes, which hold the bits of a T, to totals[i].
-template <class T>
-ONEDNN_OPS_INLINE void add_lane_sums(Vec (&v)[4], T* totals) {
-  typedef T Lanes __attribute__((vector_size(sizeof(Vec))));
-  typedef T Quad __attribute__((vector_size(16)));
-  transpose_quads(v);
-  const Lanes sums = (Lanes(v[0]) + Lanes(v[1])) + (Lanes(v[2]) + Lanes(v[3]));
-  Quad quads[kLanes / 4], total;
-  std::memcpy(quads, &sums, sizeof(quads));
-  std::memcpy(&total, totals, sizeof(total));
-  for (const Quad& quad : quads) total += quad;
-  std::memcpy(totals, &total, sizeof(total));
 }
 
 // Calls `body` with `count`, which is in [1, Most], as a compile-time constant.

@@ -1,5 +1,6 @@
 // The product for tiles of few rows, where reading b is the whole cost. b is widened in registers
-// as it streams past, in its own memory order, and only a is packed.
+// as it streams past, in its own memory order, and only a is packed. The sums are float32, and b is
+// dense along either dimension, at any alignment.
 #pragma once
 #include "cpu/expand.hpp"
 #include "cpu/sums.hpp"

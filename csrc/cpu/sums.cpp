@@ -5,6 +5,9 @@
 namespace onednn_ops::cpu {
 namespace {
 
+constexpr int kLength = kRun / 2;  // of a low-precision run
+static_assert(kLength % kFormatCols == 0);
+
 // The epilogue reaches nine matrices of many types. Inlined, that takes a minute to compile.
 struct OutOfLine : LowPrecision {
   template <int N>
@@ -18,13 +21,10 @@ struct OutOfLine : LowPrecision {
 
 void finish_low_precision(const Product& p, const CpuTile& tile, int row, int col, int cols,
                           float* sums) {
-  constexpr int kLength = kRun / 2;
-  static_assert(kLength % kFormatCols == 0);
   if (p.arithmetic == kInt32 && !p.exact)
     for (int j = 0; j < cols; ++j) sums[j] = bit_cast<int32_t>(sums[j]);
   for (int j = 0; j < cols; j += kLength)
-    finish_run<Along::kRow, OutOfLine>(p, tile, row, col + j,
-                                       *reinterpret_cast<float (*)[kLength]>(sums + j));
+    finish_run<Along::kRow, OutOfLine>(p, tile, row, col + j, run_at<kLength>(sums + j));
   if (p.out_format == kFormatNone) return;
   for (int j = 0; j < cols; j += kFormatCols) store_formatted(p, tile, row, col + j, sums + j);
 }
@@ -39,7 +39,6 @@ bool ends_as_floats(const Product& p) {
 // Each scale is widened once for all the rows that share it.
 void scale_sums(const Matrix& scale, const CpuTile& tile, int row, int col, int rows, int cols,
                 Sums sums) {
-  constexpr int kLength = kRun / 2;
   for (int j = 0; j < cols; j += kLength) {
     float factors[kLength];
     for (int i = 0; i < rows; ++i) {
@@ -63,7 +62,7 @@ void finish(const Product& p, const CpuTile& tile, int row, int col, int rows, i
     if (scale.data && !tile.padding) scale_sums(scale, tile, row, col, rows, cols, sums);
   for (int i = 0; i < rows; ++i)
     for_each_run(cols, [&](int j, auto length) ONEDNN_OPS_INLINE_LAMBDA {
-      finish_run(p, tile, row + i, col + j, *reinterpret_cast<float (*)[length]>(sums.at(i, j)));
+      finish_run(p, tile, row + i, col + j, run_at<length>(sums.at(i, j)));
     });
 }
 

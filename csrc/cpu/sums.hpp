@@ -7,6 +7,9 @@ namespace onednn_ops::cpu {
 
 using CpuTile = Tile<int64_t>;
 
+// The most rows of a tile. So many packed rows of a stay in the L2 cache.
+inline constexpr int kTileRows = 192;
+
 // Under int32 arithmetic, the floats hold the bits of integers.
 struct Sums {
   float* data;
