@@ -2,6 +2,7 @@
 #include "common/exports.hpp"
 #include "sycl/xe/product.hpp"
 #include "sycl/xmx/plan.hpp"
+#include "sycl/xmx/shape.hpp"
 
 namespace onednn_ops::gpu::xe {
 

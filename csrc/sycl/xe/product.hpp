@@ -2,10 +2,13 @@
 // registers. The sub-groups share their operands through the L1 cache, which they prefetch into
 // together, and a split barrier keeps them in step. Block loads cannot transpose 16-bit elements,
 // so an a that is dense along its rows passes through local memory instead.
+//
+// Each operand is bf16 or fp16, and dense along either dimension. Its matrices start at multiples
+// of 64 bytes, and its lines are a multiple of 16 bytes apart. library.cpp has the tiles.
 #pragma once
 #include "sycl/local_memory.hpp"
 #include "sycl/schedule.hpp"
-#include "sycl/xmx/fragments.hpp"
+#include "sycl/xmx/finish.hpp"
 #include "sycl/xmx/surface.hpp"
 
 namespace onednn_ops::gpu::xe {

@@ -2,6 +2,7 @@
 #include "common/exports.hpp"
 #include "sycl/xe_hpg/product.hpp"
 #include "sycl/xmx/plan.hpp"
+#include "sycl/xmx/shape.hpp"
 
 namespace onednn_ops::gpu::xe_hpg {
 

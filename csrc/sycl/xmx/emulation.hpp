@@ -7,7 +7,9 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <sycl/sycl.hpp>
 
+#include "common/formats.hpp"
 #include "sycl/xmx/fragments.hpp"
 #include "sycl/xmx/surface.hpp"
 

@@ -2,7 +2,9 @@
 // a slower form. emulation.hpp has the same interface.
 #pragma once
 #include <sycl/ext/intel/experimental/grf_size_properties.hpp>
+#include <sycl/sycl.hpp>
 
+#include "common/formats.hpp"
 #include "sycl/xmx/fragments.hpp"
 #include "sycl/xmx/surface.hpp"
 
@@ -159,25 +161,9 @@ struct Intrinsics {
         (const __attribute__((opencl_local)) Scalar*)local)));
   }
 
-  // For 8 lanes: component i of lane l is local[8 * i + l].
-  ONEDNN_OPS_INLINE Pairs load_local(const uint32_t* local) const {
-    Pairs to = {};
-#ifdef __SYCL_DEVICE_ONLY__
-    asm volatile(
-        "{\n"
-        ".decl AT v_type=G type=ud num_elts=1 align=GRF\n"
-        "mov (M1_NM, 1) AT(0,0)<1> %1(0,0)<0;1,0>\n"
-        "lsc_load.slm (M1_NM, 1) %0:d64x32t flat[AT]:a32\n"
-        "}\n"
-        : "=rw"(to)
-        : "rw.u"(local_address(local))
-        : "memory");
-#endif
-    return to;
-  }
-
-  // Two of those: at `local + ahead`, and `apart` further on. Xe-HPG's messages have no offset of
-  // their own, so one addition makes both addresses, from those of the first two lanes.
+  // For 8 lanes, two fragments: at `local + ahead`, and `apart` further on. Component i of lane l
+  // is a fragment's word 8 * i + l. Xe-HPG's messages have no offset of their own, so one addition
+  // makes both addresses, from those of the first two lanes.
   ONEDNN_OPS_INLINE void load_local(const uint32_t* local, int ahead, int apart, Pairs& first,
                                     Pairs& second) const {
 #ifdef __SYCL_DEVICE_ONLY__

@@ -4,21 +4,17 @@
 //
 // A shape for few rows deals k to several parts, each with its own sub-groups. There every weight
 // goes from the registers of the lane that expands it straight to dpas.
+//
+// k is a multiple of kUnitLength. A unit that is dense and aligned to 4 bytes is read whole. Where
+// the arithmetic is in floats, other 8-bit and 4-bit operands are read an element at a time.
 #pragma once
 #include "sycl/local_memory.hpp"
 #include "sycl/schedule.hpp"
 #include "sycl/staged_sums.hpp"
+#include "sycl/xmx/finish.hpp"
 #include "sycl/xmx/units.hpp"
 
 namespace onednn_ops::gpu::xmx {
-
-// `Parts` times the sub-groups of shape S, on one tile.
-template <class S, int Parts>
-struct InParts : S {
-  static constexpr int kParts = Parts, kPartSubGroups = S::kSubGroups;
-  static constexpr int kSubGroups = Parts * S::kSubGroups, kWorkItems = Parts * S::kWorkItems;
-  static constexpr int kPerComputeUnit = S::kPerComputeUnit / Parts;
-};
 
 template <class Instructions>
 struct LowPrecisionParams {

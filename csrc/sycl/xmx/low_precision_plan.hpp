@@ -1,7 +1,7 @@
 // The low-precision products that the XMX engines take, and the kernel variant for each.
 #pragma once
 #include "sycl/operands.hpp"
-#include "sycl/queue/launcher.hpp"
+#include "sycl/xmx/launch.hpp"
 #include "sycl/xmx/low_precision.hpp"
 
 namespace onednn_ops::gpu::xmx {
@@ -45,7 +45,7 @@ inline Reading reading_of(const Product& p, const Operand& x, int64_t sides, boo
 }
 
 // The engine names its shapes LowPrecisionDecode and LowPrecisionLarge.
-template <class Instructions, class Engine>
+template <class Engine>
 void run_low_precision(const Product& p, OnednnOpsXmxCall& call) {
   using Decode = typename Engine::LowPrecisionDecode;
   using Large = typename Engine::LowPrecisionLarge;
@@ -64,15 +64,12 @@ void run_low_precision(const Product& p, OnednnOpsXmxCall& call) {
   call.variant = uint64_t{1} << (32 + 4 * type + 2 * decode + along_k);
   if (!(call.variant & call.trusted)) return;
 
-  QueueLauncher launcher(call.queue);
   const auto launch = [&](auto shape, auto type, auto along_k) {
     using S = decltype(shape);
-    const int work_groups = resident_groups(launcher, S::kTiling.most(p), S::kPerComputeUnit);
-    Instructions::run(launcher.queue(), [&](Instructions instructions) {
-      launcher.launch<LowPrecisionKernel<Instructions, S, type, along_k>>(
-          LowPrecisionParams<Instructions>{p, instructions, a == Reading::kWide,
-                                           b == Reading::kWide},
-          {work_groups, S::kWorkItems});
+    using Kernel = LowPrecisionKernel<Instructions, S, type, along_k>;
+    launch_tiles<Kernel, S>(call.queue, p, [&](Instructions instructions) {
+      return LowPrecisionParams<Instructions>{p, instructions, a == Reading::kWide,
+                                              b == Reading::kWide};
     });
   };
   const auto launch_for = [&](auto type) {

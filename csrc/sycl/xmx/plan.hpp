@@ -4,29 +4,16 @@
 // supports(product), and the params(product, instructions) that its kernels take.
 #pragma once
 #include "sycl/operands.hpp"
-#include "sycl/queue/launcher.hpp"
+#include "sycl/xmx/launch.hpp"
 #include "sycl/xmx/low_precision_plan.hpp"
 
-// A development build compiles each engine a second time, for the CPU device.
-#ifdef ONEDNN_OPS_EMULATE
-#include "sycl/xmx/emulation.hpp"
-#else
-#include "sycl/xmx/intrinsics.hpp"
-#endif
-
 namespace onednn_ops::gpu::xmx {
-
-#ifdef ONEDNN_OPS_EMULATE
-using Instructions = Emulation;
-#else
-using Instructions = Intrinsics;
-#endif
 
 template <class Engine>
 void run(const Product& p, OnednnOpsXmxCall& call) {
   using Decode = typename Engine::Decode;
   using Medium = typename Engine::Medium;
-  if (p.low_precision && !p.a_rows) return run_low_precision<Instructions, Engine>(p, call);
+  if (p.low_precision && !p.a_rows) return run_low_precision<Engine>(p, call);
   if (p.a_rows || !suits_matrix_hardware(p, Decode::kTiling) || !Engine::supports(p)) return;
   // An `a` that is dense along its rows comes from a weight gradient, which is never thin.
   call.shape =
@@ -35,15 +22,13 @@ void run(const Product& p, OnednnOpsXmxCall& call) {
                                  b_is_dense_k(p));
   if (!(call.variant & call.trusted)) return;
 
-  QueueLauncher launcher(call.queue);
   with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) {
     const auto launch = [&](auto shape) {
       using S = decltype(shape);
       // Instructions is part of the kernel's name, which must differ between libraries.
       using Kernel = typename Engine::template Kernel<Instructions, S, type, a_dense_k, b_dense_k>;
-      const int work_groups = resident_groups(launcher, S::kTiling.most(p), S::kPerComputeUnit);
-      Instructions::run(launcher.queue(), [&](Instructions instructions) {
-        launcher.launch<Kernel>(Engine::params(p, instructions), {work_groups, S::kWorkItems});
+      launch_tiles<Kernel, S>(call.queue, p, [&](Instructions instructions) {
+        return Engine::params(p, instructions);
       });
     };
     if constexpr (a_dense_k) {

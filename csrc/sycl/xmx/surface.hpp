@@ -12,10 +12,4 @@ struct Surface {
 
 using Coordinate = int __attribute__((ext_vector_type(2)));  // column in elements, row
 
-// 8 elements of a line, for an engine without block loads.
-using Words = int __attribute__((ext_vector_type(4), may_alias));
-
-// An address in global memory for each of 8 lanes. Only the instructions know how it is laid out.
-using Cursor = unsigned __attribute__((ext_vector_type(2)));
-
 }  // namespace onednn_ops::gpu::xmx
