@@ -10,7 +10,7 @@ from support import ends, loop, planned_copies
 from torch.utils.checkpoint import checkpoint
 
 from onednn_ops import Eltwise
-from onednn_ops.nn import GroupedLinear, InnerProduct, Linear
+from onednn_ops.nn import GroupedLinear, InnerProduct, Linear, PReLU
 
 
 def test_is_a_linear_for_each_group(main_target):
@@ -131,11 +131,26 @@ def test_four_threads_share_a_module(build, sample):
         (lambda: GroupedLinear(2, 4, 4, activation="swiglu"), "activation must be one of"),
         (lambda: Linear(4, -1), "out_features must not be negative"),
         (lambda: Linear(4, 4, activation="swiglu"), "activation must be one of"),
-        (lambda: InnerProduct((4, -1), 4), "in_shape must not be negative"),
+        (lambda: InnerProduct((4, -1), 4), r"in_shape\[1\] must not be negative"),
         (lambda: InnerProduct((), 4), "1 to 4 sizes"),
         (lambda: InnerProduct((1, 2, 3, 4, 5), 4), "1 to 4 sizes"),
     ],
 )
 def test_bad_arguments_are_refused_at_construction(build, message):
     with pytest.raises(ValueError, match=message):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda: Linear(8 / 2, 4), "in_features"),
+        (lambda: Linear(4, (2, 2)), "out_features"),
+        (lambda: GroupedLinear(None, 4, 4), "groups"),
+        (lambda: InnerProduct((4, 2.0), 4), r"in_shape\[1\]"),
+        (lambda: PReLU("4"), "num_parameters"),
+    ],
+)
+def test_a_size_that_is_no_integer_is_named(build, name):
+    with pytest.raises(TypeError, match=f"{name} must be an integer"):
         build()

@@ -1,65 +1,20 @@
-"""Divides experts' parameters among ranks, and runs each module on its share of them."""
+"""Divides experts' parameters among ranks."""
 
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _checks as checks
-from .._experts import Groups, routed_experts
-from .._ops.registry import autocast
 from ..integrations._transformers_experts import is_on_our_kernels
-from ..nn._experts import Experts, _as_rows, check_tokens
-from .exchange import on_owning_ranks
+from ..nn._experts import Experts
+from .forward import sharded_forward
 
 
 def _is_experts(module: Module) -> bool:
     return isinstance(module, Experts) or is_on_our_kernels(module)
-
-
-def _local_view(module: Module, ranks: int) -> Module:
-    """The module as it would be if it had this rank's experts alone."""
-    parameters: dict[str, Tensor | None] = dict(module._parameters)
-    for name, parameter in parameters.items():
-        if isinstance(parameter, DTensor):
-            parameters[name] = share = parameter.to_local()
-            if share.grad_fn is not None:  # DDP and FSDP average over the ranks too
-                share.register_hook(lambda grad: grad / ranks)
-    local = object.__new__(type(module))
-    vars(local).update(vars(module), _parameters=parameters, num_experts=len(share))
-    return local
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _forward(module: Any, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-    weight = next(module.parameters())
-    mesh = weight.device_mesh
-    if isinstance(module, Experts):
-        check_tokens(x, module.hidden)
-        (x,) = autocast(x)
-    routing = {"expert_ids": expert_ids, "expert_weights": expert_weights}
-    checks.check_python_types({**routing}, {}, None)
-    leading = {f"x.shape[{dim}]": size for dim, size in enumerate(x.shape[:-1])}
-    for name, tensor in routing.items():
-        checks.check_shape(name, tensor, **leading, top_k=None)
-    checks.check_dtype("expert_ids", expert_ids.dtype, checks.INDICES)
-    checks.check_placement(x=x, **routing)
-
-    def local_experts(rows: Tensor, ids: Tensor) -> Tensor:
-        local, ones = _local_view(module, mesh.size()), rows.new_ones(len(rows), 1)
-        return type(module).forward(local, rows, ids.unsqueeze(1), ones)
-
-    def every_expert(rows: Tensor, groups: Groups) -> Tensor:
-        return on_owning_ranks(rows, groups.offsets, mesh.get_group(), local_experts)
-
-    rows, ids, weights = map(_as_rows, (x, expert_ids, expert_weights))
-    out = routed_experts(rows, ids, weights, len(weight), every_expert)
-    return out if x.dim() == 2 else out.view(x.shape)
 
 
 def _check(name: str, module: Any, mesh: DeviceMesh) -> None:
@@ -114,7 +69,7 @@ def shard_experts(model: Module, mesh: DeviceMesh) -> set[Parameter]:
     for module in layers.values():
         for name, parameter in module.named_parameters(remove_duplicate=False):
             owners.setdefault(parameter, []).append((module, name))
-        module.forward = MethodType(_forward, module)
+        module.forward = MethodType(sharded_forward, module)
     sharded = set()
     while owners:  # each whole tensor is freed before the next share is made
         whole, places = owners.popitem()

@@ -1,42 +1,16 @@
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _eltwise, _gate
-from .._checks import FLOATS, check_dtype, check_python_types
+from .. import _gate
 from .._eltwise import Eltwise
 from .._gate import Gate
 from .._ops.moe import moe
+from ._construction import check_activation, check_sizes, initialise_as_linear
+from ._tokens import as_rows, check_routing, check_tokens
 
 PLAIN_GATE = Gate()
-
-
-def check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__"):
-            raise TypeError(f"{name} must be an integer; got {size!r}")
-        if size < 0:
-            raise ValueError(f"{name} must not be negative; got {size}")
-
-
-def check_tokens(x: Tensor, hidden: int) -> None:
-    check_python_types({"x": x}, {}, None)
-    check_dtype("x", x.dtype, FLOATS)
-    if x.dim() == 0 or x.shape[-1] != hidden:
-        raise ValueError(f"x must have shape [..., hidden={hidden}]; got {list(x.shape)}")
-
-
-def initialise_as_linear(weight: Tensor, bias: Tensor | None = None) -> None:
-    bound = 1 / math.sqrt(weight.shape[-1]) if weight.shape[-1] else 0.0
-    torch.nn.init.uniform_(weight, -bound, bound)
-    if bias is not None:
-        torch.nn.init.uniform_(bias, -bound, bound)
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
 
 
 class Experts(torch.nn.Module):
@@ -65,9 +39,7 @@ class Experts(torch.nn.Module):
         super().__init__()
         check_sizes(hidden=hidden, intermediate=intermediate, experts=experts)
         _gate.as_arguments(gate)
-        name, alpha, beta = _eltwise.as_arguments(activation)
-        if name is not None:
-            _eltwise.resolve(name, alpha, beta)
+        check_activation(activation)
         self.hidden, self.intermediate, self.num_experts = hidden, intermediate, experts
         self.activation, self.gate = activation, gate
 
@@ -93,18 +65,11 @@ class Experts(torch.nn.Module):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """x is `[..., hidden]`, as the result is. The ids and their weights are `[..., top_k]`."""
         check_tokens(x, self.hidden)
-        routing = {"expert_ids": expert_ids, "expert_weights": expert_weights}
-        check_python_types({**routing}, {}, None)
-        for name, tensor in routing.items():
-            if tensor.dim() != x.dim() or tensor.shape[:-1] != x.shape[:-1]:
-                raise ValueError(
-                    f"{name} must have shape [..., top_k] with x's leading sizes, "
-                    f"{list(x.shape[:-1])}; got {list(tensor.shape)}"
-                )
+        check_routing(x, expert_ids, expert_weights)
         out = moe(
-            _as_rows(x),
-            _as_rows(expert_ids),
-            _as_rows(expert_weights),
+            as_rows(x),
+            as_rows(expert_ids),
+            as_rows(expert_weights),
             *self._operands(),
             up_bias=self.up_bias,
             down_bias=self.down_bias,

@@ -32,9 +32,6 @@ class GroupedLinear(Affine):
         outputs = groups, out_features
         super().__init__(sizes, outputs, (in_features,), bias, activation, device, dtype)
 
-    def _fan_in(self) -> int:
-        return self.in_features
-
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
         """x is `[T, in_features]`, sorted by group; offsets `[groups]` holds each one's end row."""
         return grouped_gemm(x, self.weight.mT, offsets, self.bias, activation=self.activation)

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._eltwise import Eltwise
 from .._ops.dense import inner_product
 from ._affine import Affine
+from ._construction import check_sizes, initialise_as_linear
 
 
 class InnerProduct(Affine):
@@ -31,8 +32,13 @@ class InnerProduct(Affine):
         shape = tuple(in_shape) if isinstance(in_shape, Sequence) else (in_shape,)
         if not 1 <= len(shape) <= 4:
             raise ValueError(f"in_shape must be (C, *S), with 1 to 4 sizes; got {shape}")
-        sizes: dict[str, int | tuple[int, ...]] = {"in_shape": shape, "out_features": out_features}
+        check_sizes(**{f"in_shape[{dim}]": size for dim, size in enumerate(shape)})
+        self.in_shape = shape
+        sizes = {"out_features": out_features}
         super().__init__(sizes, (out_features,), shape, bias, activation, device, dtype)
+
+    def _initialise(self, weight: Tensor) -> None:
+        initialise_as_linear(weight, self.bias, len(self.in_shape))
 
     def forward(self, x: Tensor) -> Tensor:
         """`[M, *in_shape]` gives `[M, out_features]`."""

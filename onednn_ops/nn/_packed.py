@@ -9,11 +9,10 @@ from torch import Tensor
 
 from .._checks import FLOATS, check_dtype
 from .._formats import ALL, FORMATS, UINT4, Block, check_block, count_blocks, find_format
-from .._qtensor import QTensor, put_together, take_apart
+from .._qtensor import PARTS, QTensor, put_together, take_apart
 
 VERSION = 1
 HEADER = "_extra_state"  # torch's name, which its distributed checkpoints know
-_TENSORS = ("data", "scale", "zero_point", "tensor_scale")
 _HEADER_BYTES = 128  # loaders that fill a state dict in place need a size that does not vary
 _FLOAT_SCALES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -100,7 +99,7 @@ class PackedWeight(torch.nn.Module):
         super().__init__()
         check_dtype("dtype", dtype, FLOATS)
         *tensors, self._layout = take_apart(quantized)
-        for name, tensor in zip(_TENSORS, tensors, strict=True):
+        for name, tensor in zip(PARTS, tensors, strict=True):
             self.register_buffer(name, _as_stored(tensor))
         self._types = tuple(
             None if _as_stored(tensor) is tensor else tensor.dtype for tensor in tensors[:2]
@@ -183,7 +182,7 @@ class PackedWeight(torch.nn.Module):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         # Elements mean nothing beside another weight's scales, so it is all of them or none.
-        if any(prefix + name in state for name in (HEADER, *_TENSORS)):
+        if any(prefix + name in state for name in (HEADER, *PARTS)):
             try:
                 stored = self.from_state(state, prefix)
                 if stored._description() != self._description():

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from .._ops.prelu import prelu
+from ._construction import check_sizes
 
 
 class PReLU(torch.nn.PReLU):
@@ -14,8 +15,7 @@ class PReLU(torch.nn.PReLU):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if num_parameters < 0:
-            raise ValueError(f"num_parameters must not be negative; got {num_parameters}")
+        check_sizes(num_parameters=num_parameters)
         super().__init__(num_parameters, init, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._checks import check_dtype, check_python_types
-from ._experts import check_sizes, check_tokens, initialise_as_linear
+from ._construction import check_sizes, initialise_as_linear
+from ._tokens import check_tokens
 
 _SCORINGS = ("softmax", "sigmoid")
 
