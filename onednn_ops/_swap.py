@@ -3,9 +3,7 @@
 A module changes its class and nothing else, so whatever refers to it or its parameters holds.
 """
 
-import dis
 import functools
-import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from . import nn
+from ._weight_readers import weight_readers
 from .integrations import _transformers_experts as hf
 from .nn._packed import PackedWeight, replace_parameter
 
@@ -52,6 +51,10 @@ def why_it_stays(module: Module, kind: Kind) -> str | None:
     stock = type(module).forward in known or hf.has_stock_forward(type(module))
     if not stock or "forward" in vars(module):
         return "it has its own forward"
+    # Our Linear would take it for the activation to fuse.
+    becomes_linear = kind.ours is nn.Linear and not isinstance(module, nn.Linear)
+    if becomes_linear and getattr(module, "activation", None) is not None:
+        return "it has its own activation attribute"
     # Both of these change a module's class back later.
     if parametrize.is_parametrized(module):
         return "its weight is parametrized"
@@ -70,31 +73,10 @@ def why_it_stays(module: Module, kind: Kind) -> str | None:
     return None
 
 
-@functools.cache
-def _children_read_by(parent: type) -> frozenset[str]:
-    """The children x for which a method has `.x.weight`, and asks more than PackedWeight knows."""
-    found = {child for base in parent.__bases__ for child in _children_read_by(base)}
-    for name, member in vars(parent).items():
-        method = inspect.unwrap(member) if inspect.isfunction(member) else None
-        if inspect.isfunction(method) and "init" not in name and "reset" not in name:
-            steps = dis.get_instructions(method)
-            names = [step.argval for step in steps if step.opname != "EXTENDED_ARG"]
-            for child, attribute, then in zip(names, names[1:], names[2:], strict=False):
-                if attribute == "weight" and then not in ("dtype", "device", "shape"):
-                    found.add(child)
-    return frozenset(found)
-
-
 def weight_users(model: Module) -> Callable[[Module, Kind], str | None]:
     """Gives a function that says who else needs a module's weights as float parameters."""
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    parents: dict[Module, type] = {parent: type(parent) for parent in model.modules()}
-    readers = {
-        child: kind.__name__
-        for parent, kind in parents.items()
-        for name, child in parent.named_children()
-        if name in _children_read_by(kind)
-    }
+    readers = weight_readers(model)
 
     def why_it_stays_float(module: Module, kind: Kind) -> str | None:
         weights = [getattr(module, name) for name in kind.weights]

@@ -138,6 +138,37 @@ def test_weights_that_a_parent_reads_stay_float(log):
     assert "as MultiheadAttention reads its weight: self_attn.out_proj" in log.text
 
 
+class ReadsInAProperty(torch.nn.ModuleDict):
+    @property
+    def matrix(self):
+        return self.layer.weight
+
+    def forward(self, x):
+        return x @ self.matrix
+
+
+class ReadsInAGenerator(torch.nn.ModuleDict):
+    def forward(self, x):
+        return sum(row @ self.layer.weight for row in x)
+
+
+@pytest.mark.parametrize("parent", [ReadsInAProperty, ReadsInAGenerator])
+def test_a_read_outside_a_methods_own_body_counts(parent):
+    model, x = parent({"layer": torch.nn.Linear(4, 4)}), torch.randn(2, 4)
+    want = model(x)
+    assert torch.equal(optimize(model, weights="int8")(x), want)
+
+
+@pytest.mark.parametrize("activation", ["relu", torch.relu, torch.nn.ReLU()])
+def test_an_attribute_named_activation_keeps_its_meaning(activation, log):
+    layer, x = torch.nn.Linear(8, 8), torch.randn(8, 8)
+    layer.activation = activation
+    want = layer(x)
+    assert torch.equal(optimize(layer)(x), want)
+    assert layer.activation is activation
+    assert "as it has its own activation attribute" in log.text
+
+
 def test_what_it_cannot_take_keeps_working(log):
     patched = torch.nn.Linear(4, 4)
     patched.forward = torch.neg
