@@ -72,6 +72,34 @@ def check_grouped_shapes(x: Shaped, weight: Shaped, offsets: Tensor, bias: Tenso
         check_shape("bias", bias, G=weight.shape[0], N=weight.shape[2])
 
 
+def check_grouped_mm_shapes(
+    mat_a: Tensor, mat_b: Tensor, offs: Tensor | None, bias: Tensor | None
+) -> None:
+    for name, matrix in ("mat_a", mat_a), ("mat_b", mat_b):
+        if matrix.dim() not in (2, 3):
+            raise ValueError(f"{name} must be 2-D or 3-D; got shape {list(matrix.shape)}")
+    groups = mat_a.shape[0] if mat_a.dim() == 3 else None
+    if mat_b.dim() == 3:
+        check_shape("mat_b", mat_b, G=groups, K=mat_a.shape[-1], N=None)
+        groups = mat_b.shape[0]
+    else:
+        check_shape("mat_b", mat_b, K=mat_a.shape[-1], N=None)
+
+    if mat_a.dim() == mat_b.dim() == 3:
+        if offs is not None:
+            raise ValueError("offs must be None when mat_a and mat_b are both 3-D")
+    elif offs is None:
+        raise ValueError("offs is needed when mat_a or mat_b is 2-D")
+    else:
+        check_shape("offs", offs, G=groups)
+        check_dtype("offs", offs.dtype, INDICES)
+
+    if bias is not None:
+        if (mat_a.dim(), mat_b.dim()) != (2, 3):
+            raise ValueError("bias needs a 2-D mat_a and a 3-D mat_b")
+        check_shape("bias", bias, G=groups, N=mat_b.shape[2])
+
+
 def check_terms(shape: Sequence[int], residual_scale: float, **terms: Tensor | None) -> None:
     """A dense product's epilogue, whose tensors broadcast to the result's `shape`."""
     for name, term in terms.items():

@@ -65,11 +65,11 @@ def run_on(found, monkeypatch):
     running = Running(found.backend, found.device, found.engine)
     allocate, execute = Buffers.allocate, Program.execute
 
-    def poisoned(buffers, device):
+    def poisoned(buffers):
         # As an index this is far out of range, and as two 4-bit elements it is not zeros.
         return [
             t.fill_(torch.nan if t.is_floating_point() else torch.iinfo(t.dtype).max // 3 * 2)
-            for t in allocate(buffers, device)
+            for t in allocate(buffers)
         ]
 
     def watched(program, buffers):
@@ -118,6 +118,15 @@ def sycl_cpu():
 @pytest.fixture(params=[t for t in TARGETS if t.device != "cpu"], ids=str)
 def gpu_target(request, monkeypatch):
     yield from run_on(request.param, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def operator_infos():
+    pytest.importorskip("expecttest", reason="torch's samples need expecttest")
+    # Importing them forbids setting torch.backends' flags, which other tests do.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    return {info.name: info for info in op_db if not info.variant_test_name}
 
 
 @pytest.fixture(autouse=True)

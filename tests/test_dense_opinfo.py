@@ -6,20 +6,11 @@ from support import assert_matches
 
 from onednn_ops import gemm, linear
 
-pytest.importorskip("expecttest", reason="torch's samples need expecttest")
 pytestmark = pytest.mark.slow
 
 
 def addmm(term, a, b, beta=1):
     return gemm(a, b, residual=term, residual_scale=beta)
-
-
-@pytest.fixture(scope="module")
-def operator_infos():
-    # Importing them forbids setting torch.backends' flags, which other tests do.
-    with torch.backends.__allow_nonbracketed_mutation():
-        from torch.testing._internal.common_methods_invocations import op_db
-    return {info.name: info for info in op_db if not info.variant_test_name}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -51,8 +51,8 @@ CALLS = {
     "backward": (f"grad, {ALONG}", lambda: inner_product_backward_data(ones(LONG, 1), ones(1, 2))),
     "prelu": (f"x, {ALONG}", lambda: prelu(ones(LONG), ones(1))),
     "quantize": (f"x, {ALONG}", lambda: quantize(ones(LONG), "mxfp8")),
-    "rows": (f"a, {ALONG}", lambda: grouped_gemm(ones(LONG, 2), ones(1, 2, 2), ids(1))),
-    "grouped_mm": (f"b, {ALONG}", lambda: grouped_mm(ones(1, 1, 1), ones(1, 1, LONG))),
+    "rows": (f"x, {ALONG}", lambda: grouped_gemm(ones(LONG, 2), ones(1, 2, 2), ids(1))),
+    "grouped_mm": (f"mat_b, {ALONG}", lambda: grouped_mm(ones(1, 1, 1), ones(1, 1, LONG))),
     "groups": (f"offsets {GROUPS}", lambda: grouped_gemm(ones(1, 2), ones(MANY, 2, 2), ids(MANY))),
     "packed": (
         f"offsets {GROUPS}",

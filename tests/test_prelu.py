@@ -63,11 +63,8 @@ def test_golden(main_target, meta, arrays):
 
 
 @pytest.mark.slow
-def test_torchs_own_samples(main_target):
-    pytest.importorskip("expecttest")
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    (info,) = (op for op in op_db if op.name == "nn.functional.prelu")
+def test_torchs_own_samples(main_target, operator_infos):
+    info = operator_infos["nn.functional.prelu"]
     for dtype in FLOATS:
         for sample in info.sample_inputs(main_target.device, dtype):
             (weight,) = sample.args or sample.kwargs.values()
@@ -204,8 +201,8 @@ def test_backward_allocates_little_but_what_is_asked_for(main_target, monkeypatc
     weight = torch.randn(own, device=x.device)
     sizes, allocate = [], Buffers.allocate
 
-    def counted(buffers, device):
-        tensors = allocate(buffers, device)
+    def counted(buffers):
+        tensors = allocate(buffers)
         sizes.append(sum(tensor.numel() for tensor in tensors))
         return tensors
 

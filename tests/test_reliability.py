@@ -140,7 +140,8 @@ def test_training_keeps_memory_flat(found, new_sizes, monkeypatch):
 
     token_counts = range(steps, 0, -1) if new_sizes else [16] * steps
     with found.forced():
-        train(token_counts[:: steps // 20])
+        # The fewest tokens have kernels of their own, which a GPU compiles at first use.
+        train([*token_counts[:: steps // 20], *token_counts[-4:]])
         bytes_before, blocks_before = memory_beside_programs()
         train(token_counts)
     programs = sum(type(thing) is Program for thing in gc.get_objects())
@@ -163,10 +164,10 @@ def test_running_out_of_memory_raises_and_the_next_calls_work(monkeypatch):
 def failing_allocation(index):
     calls, allocate = count(), Buffers.allocate
 
-    def failing(buffers, device):
+    def failing(buffers):
         if next(calls) == index:
             raise torch.OutOfMemoryError
-        return allocate(buffers, device)
+        return allocate(buffers)
 
     return mock.patch.object(Buffers, "allocate", failing)
 

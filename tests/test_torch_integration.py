@@ -47,7 +47,9 @@ def test_opcheck_private_operators(main_target):
     x, weight, offsets = operands([3, 6], 8, 8, torch.float32, main_target.device)
     ops, tanh = torch.ops.onednn_ops, ("tanh", 0.0, 0.0)
     for operator, arguments in [
-        (ops._product, ("test", x, weight, offsets, None, x.dtype, *tanh, x.dtype)),
+        (ops._grouped_gemm, (x, weight, offsets, None, None, *tanh, True)),
+        (ops._grouped_mm, (x, weight, offsets, None, torch.bfloat16, "", 0.0, 0.0, False)),
+        (ops._product, ("test", x, weight, offsets, x.dtype)),
         (ops._eltwise_backward, (x, x + 1, *tanh)),
         (ops._eltwise_backward_in_place, (x, x + 1, *tanh)),
         (ops._group_sums, (x, offsets, torch.bfloat16)),
@@ -194,4 +196,4 @@ def test_lazily_negated_and_lazily_zero_tensors(main_target):
 def test_the_profiler_sees_the_native_operator():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         grouped_gemm(*operands([4, 4], 8, 8, torch.float32, "cpu"))
-    assert "onednn_ops::_product" in {event.name for event in profile.events()}
+    assert "onednn_ops::_grouped_gemm" in {event.name for event in profile.events()}

@@ -48,14 +48,14 @@ def cards(sycl_cpu, monkeypatch):
     """The architectures of xpu:0, xpu:1 and so on, and the devices whose stream was asked for."""
     machine = SimpleNamespace(architectures=[], asked=[])
 
-    def current_stream(device):
-        machine.asked.append(device)
-        return SimpleNamespace(sycl_queue=sycl.cpu_queue())
+    def current_queue(index):
+        machine.asked.append(torch.device("xpu", index))
+        return sycl.cpu_queue()
 
     def properties(device):
         return SimpleNamespace(architecture=machine.architectures[device.index], name="A card")
 
-    monkeypatch.setattr(torch.xpu, "current_stream", current_stream)
+    monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", current_queue, raising=False)
     monkeypatch.setattr(torch.xpu, "get_device_properties", properties)
     monkeypatch.setattr(xmx, "_is_capturing", lambda device: False)
     samples = xmx._samples

@@ -1,10 +1,12 @@
 """The memory that a plan touches: its arguments, its results and its workspaces."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._qtensor import QTensor
@@ -16,6 +18,14 @@ Runner = Callable[[Sequence[Tensor]], str]
 
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def _current_device_test(device: torch.device) -> Callable[[], bool]:
+    if device.type in ("cuda", "xpu"):
+        current, index = getattr(torch._C, f"_{device.type}_getDevice"), device.index
+        return lambda: bool(current() == index)
+    is_cpu = device.type == "cpu"
+    return lambda: is_cpu
 
 
 def tensors_of(problem: Problem) -> dict[str, Tensor]:
@@ -31,10 +41,14 @@ def tensors_of(problem: Problem) -> dict[str, Tensor]:
 class Buffers:
     """Numbers the meta tensors of a plan by their storage. A call has a real tensor for each."""
 
-    def __init__(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    def __init__(
+        self, arguments: Sequence[Tensor], results: Sequence[Tensor], device: torch.device
+    ) -> None:
         self._stand_ins = [*arguments, *results]
         self._index = {_storage(tensor): i for i, tensor in enumerate(self._stand_ins)}
-        self._new = [(t.shape, t.stride(), t.dtype) for t in results]
+        self._new = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
+        self._device, self._is_current = device, _current_device_test(device)
+        self._quick_empty: Any = getattr(guards, f"_empty_strided_{device.type}", None)
 
     def add_workspaces(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
@@ -43,12 +57,14 @@ class Buffers:
                     self._index[_storage(tensor)] = len(self._stand_ins)
                     self._stand_ins.append(tensor)
                     elements = tensor.untyped_storage().nbytes() // tensor.itemsize
-                    self._new.append((torch.Size([elements]), (1,), tensor.dtype))
+                    self._new.append(((elements,), (1,), tensor.dtype))
 
-    def allocate(self, device: torch.device) -> list[Tensor]:
+    def allocate(self) -> list[Tensor]:
         """The results, and then the workspaces."""
+        if self._is_current():  # Inductor's allocators take half the time, but no device
+            return list(starmap(self._quick_empty, self._new))
         return [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             for shape, strides, dtype in self._new
         ]
 

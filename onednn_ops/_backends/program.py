@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from . import choice, cpu, reference, sycl, vendor
+from . import choice, cpu, fitting, reference, sycl, vendor
 from .buffers import Buffers, Runner, tensors_of
 from .problems import Copy, Plan, Problem, Product, addressable
 
@@ -46,7 +46,7 @@ class Program:
             for p in addressable(step)
             if p.out.numel()
         ]
-        self._buffers, self._device = Buffers(tensors, results), device
+        self._buffers, self._device = Buffers(tensors, results, device), device
         self._results = slice(len(tensors), len(tensors) + len(results))
 
         float64 = any(tensor.dtype == torch.float64 for tensor in tensors)
@@ -65,7 +65,9 @@ class Program:
             if may_hand_over and vendor.is_faster(problem, device):
                 steps.append(("vendor", problem))
                 continue
-            fitted = sycl.fit(problem, device, engine) if self.backend == "sycl" else [problem]
+            fitted = [problem]
+            if self.backend == "sycl":
+                fitted = fitting.fit(problem, sycl.choose_engine(device, engine))
             steps += [("copy" if isinstance(p, Copy) else self.backend, p) for p in fitted]
         buffers.add_workspaces(problem for _, problem in steps)
 
@@ -84,7 +86,7 @@ class Program:
         return parts
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
-        buffers = tensors + self._buffers.allocate(self._device)
+        buffers = tensors + self._buffers.allocate()
         ran = self.execute(buffers)
         if self._log:
             # Where some steps were handed over, that is what a reader needs to know.

@@ -31,12 +31,8 @@ def _grouped_gemm(
     if not operands.all_floats(x, weight, out_dtype):
         inputs = x, weight, offsets, bias
         return grouped_gemm_quantized.operator(*inputs, activation, alpha, beta, out_dtype, None)[0]
-    checks.check_placement(x=x, weight=weight, offsets=offsets, bias=bias)
-    checks.check_grouped_shapes(x, weight, offsets, bias)
     eltwise = resolve_optional(activation, alpha, beta)
-
     x, weight = autocast(x, weight)
-    checks.check_product_types(("x", "weight"), x, weight, bias, out_dtype)
     return product("grouped_gemm", x, weight, offsets, bias, out_dtype, eltwise)
 
 

@@ -43,7 +43,7 @@ def _check(
 
 def _check_ids(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, *_: object) -> None:
     """-1 and E are the usual marks of an unused slot. Another id out of range is a likely slip."""
-    if is_set("ONEDNN_OPS_CHECK") and up.dim() == 3:
+    if is_set("ONEDNN_OPS_CHECK"):
         wrong = ids[(ids < -1) | (ids > len(up))]
         if len(wrong):
             raise ValueError(

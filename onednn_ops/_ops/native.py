@@ -1,22 +1,22 @@
-"""The private operators of a grouped product. Their callers have checked the arguments."""
+"""The private operators of a grouped product."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _checks as checks
 from .._backends.choice import is_set
-from .._backends.problems import EltwiseBackward, GroupSums, Plan, Product, dense
+from .._backends.problems import EltwiseBackward, GroupSums, Plan, Product, Steps, dense
 from .._checks import Shaped
 from . import limits
 from .registry import native
 
 
-def check_offsets(operator: str, a: Shaped, b: Shaped, offsets: Tensor | None, *_: object) -> None:
+def check_offsets(name: str, a: Shaped, b: Shaped, offsets: Tensor | None) -> None:
     """On a GPU, reading the offsets would sync with the host, so the kernels clamp them."""
-    if offsets is None:
-        return
-    name = "offs" if operator.startswith("grouped_mm") else "offsets"
-    limits.check_count(name, offsets.numel(), "groups", limits.MOST_GROUPS)
-    if not (offsets.is_cpu or is_set("ONEDNN_OPS_CHECK")):
+    if offsets is None or not (offsets.is_cpu or is_set("ONEDNN_OPS_CHECK")):
         return
     size, ends = a.shape[0 if len(b.shape) == 3 else 1], offsets.tolist()
     if (bounded := [0, *ends, size]) == sorted(bounded):
@@ -29,25 +29,24 @@ def check_offsets(operator: str, a: Shaped, b: Shaped, offsets: Tensor | None, *
     )
 
 
-@native(
-    "_product(str operator, Tensor a, Tensor b, Tensor? offsets, Tensor? bias, "
-    "ScalarType out_dtype, str algorithm, float alpha, float beta, "
-    "ScalarType? pre_activation_dtype) -> Tensor[]",
-    check_values=lambda *arguments: check_offsets(*arguments),
-)
-def product(
-    operator: str,
+def dense_offsets(name: str, offsets: Tensor) -> Steps:
+    limits.check_count(name, offsets.numel(), "groups", limits.MOST_GROUPS)
+    return (yield from dense(offsets))
+
+
+def _plan_product(
+    offsets_name: str,
     a: Tensor,
     b: Tensor,
     offsets: Tensor | None,
     bias: Tensor | None,
-    out_dtype: torch.dtype,
-    algorithm: str,
-    alpha: float,
-    beta: float,
-    pre_activation_dtype: torch.dtype | None,
+    out_dtype: torch.dtype | None,
+    algorithm: str = "",
+    alpha: float = 0.0,
+    beta: float = 0.0,
+    keep: bool = False,
 ) -> Plan:
-    """The product and, if its type is given, the pre-activation.
+    """The product and, if `keep`, the pre-activation.
 
     The operands' ranks say which dimension is ragged, as in problems.Ragged.
     """
@@ -57,13 +56,62 @@ def product(
     elif b.dim() == 2:
         shape = offsets.shape[0], *shape
     out = a.new_empty(shape, dtype=out_dtype)
-    kept = None if pre_activation_dtype is None else a.new_empty(shape, dtype=pre_activation_dtype)
+    kept = a.new_empty(shape, dtype=torch.promote_types(a.dtype, out.dtype)) if keep else None
     yield [out] if kept is None else [out, kept]
 
     if offsets is not None:
-        offsets = yield from dense(offsets)
+        offsets = yield from dense_offsets(offsets_name, offsets)
     bias = None if bias is None else bias.unsqueeze(1)
     yield Product(out, a, b, offsets, bias, kept, (algorithm, alpha, beta))
+
+
+def _forward(
+    name: str, names: tuple[str, str, str], check_shapes: Callable[..., None]
+) -> Callable[..., list[Tensor]]:
+    """A public operator's forward pass. Its checks are in the plan, so a repeated call skips them.
+
+    `names` are those of the operands and the offsets. `check_shapes` takes these and the bias.
+    """
+    first, second, ends = names
+
+    def plan(
+        a: Tensor,
+        b: Tensor,
+        offsets: Tensor | None,
+        bias: Tensor | None,
+        out_dtype: torch.dtype | None,
+        *options: Any,
+    ) -> Plan:
+        check_shapes(a, b, offsets, bias)
+        checks.check_product_types((first, second), a, b, bias, out_dtype)
+        return _plan_product(ends, a, b, offsets, bias, out_dtype, *options)
+
+    return native(
+        f"_{name}(Tensor {first}, Tensor {second}, Tensor? {ends}, Tensor? bias, "
+        "ScalarType? out_dtype, str algorithm, float alpha, float beta, bool keep) -> Tensor[]",
+        name,
+        lambda a, b, offsets, *_: check_offsets(ends, a, b, offsets),
+    )(plan)
+
+
+FORWARD = {
+    name: _forward(name, names, check_shapes)
+    for name, names, check_shapes in (
+        ("grouped_gemm", ("x", "weight", "offsets"), checks.check_grouped_shapes),
+        ("grouped_mm", ("mat_a", "mat_b", "offs"), checks.check_grouped_mm_shapes),
+    )
+}
+
+
+@native(
+    "_product(str operator, Tensor a, Tensor b, Tensor? offsets, ScalarType out_dtype) -> Tensor[]",
+    check_values=lambda _, a, b, offsets, out_dtype: check_offsets("offsets", a, b, offsets),
+)
+def product(
+    operator: str, a: Tensor, b: Tensor, offsets: Tensor | None, out_dtype: torch.dtype
+) -> Plan:
+    """One of a backward pass."""
+    return _plan_product("offsets", a, b, offsets, None, out_dtype)
 
 
 _ELTWISE_ARGUMENTS = "pre_activation, Tensor grad, str algorithm, float alpha, float beta"

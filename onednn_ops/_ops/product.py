@@ -11,7 +11,7 @@ from .registry import backward_owns, first_order, input_to_save, needs_autograd
 
 
 def _bare(name: str, a: Tensor, b: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return native.product(name, a, b, offsets, None, dtype, *NO_ACTIVATION, None)[0]
+    return native.product(name, a, b, offsets, dtype)[0]
 
 
 def _in_layout_of(name: str, like: Tensor, a: Tensor, b: Tensor, offsets: Tensor | None) -> Tensor:
@@ -41,12 +41,12 @@ class _Product(torch.autograd.Function):
         b: Tensor,
         bias: Tensor | None,
         offsets: Tensor | None,
-        out_dtype: torch.dtype,
+        out_dtype: torch.dtype | None,
         activation: Activation,
         name: str,
     ) -> Tensor:
-        kept_dtype = torch.promote_types(a.dtype, out_dtype) if activation[0] else None
-        out, *kept = native.product(name, a, b, offsets, bias, out_dtype, *activation, kept_dtype)
+        forward = native.FORWARD[name]
+        out, *kept = forward(a, b, offsets, bias, out_dtype, *activation, bool(activation[0]))
         a = input_to_save(a, ctx.needs_input_grad[1], activation[0])
         ctx.save_for_backward(a, b, bias, offsets, *kept)
         ctx.activation, ctx.operator = activation, name
@@ -90,7 +90,6 @@ def product(
     activation: Activation = NO_ACTIVATION,
 ) -> Tensor:
     """activation(a @ b + bias) for each group. Bias and activation need ragged rows."""
-    dtype = out_dtype or a.dtype
     if needs_autograd(a, b, bias):
-        return _Product.apply(a, b, bias, offsets, dtype, activation, name)
-    return native.product(name, a, b, offsets, bias, dtype, *activation, None)[0]
+        return _Product.apply(a, b, bias, offsets, out_dtype, activation, name)
+    return native.FORWARD[name](a, b, offsets, bias, out_dtype, *activation, False)[0]

@@ -13,7 +13,7 @@ from .._qtensor import from_parts, schema, take_apart
 from . import operands
 from .batches import over_batches
 from .dense_forms import FORMS
-from .native import check_offsets
+from .native import check_offsets, dense_offsets
 from .operands import WIDTH, data_of, taking_operands
 from .registry import native
 
@@ -118,17 +118,15 @@ def _plan_grouped(
     out, out_scales, kept = operands.new_results(x, weight, shape, dtype, out_format, keep)
     yield [result for result in (out, out_scales, kept) if result is not None]
 
-    offsets = yield from dense(offsets)
+    offsets = yield from dense_offsets("offsets", offsets)
     bias = None if bias is None else bias.unsqueeze(1)
     p = Product(out, x, weight, offsets, bias, kept, (algorithm, alpha, beta))
     yield p._replace(out_format=out_format, out_scales=out_scales)
 
 
 def _check_offsets(*arguments: Any) -> None:
-    x, offsets = from_parts(*arguments[:WIDTH]), arguments[2 * WIDTH]
     weight = arguments[WIDTH]  # its rank is all that counts
-    if (data_of(x).dim(), weight.dim(), offsets.dim()) == (2, 3, 1):  # or the plan will refuse
-        check_offsets("grouped_gemm", x, weight, offsets)
+    check_offsets("offsets", from_parts(*arguments[:WIDTH]), weight, arguments[2 * WIDTH])
 
 
 grouped = native(

@@ -12,12 +12,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _dispatch_keys
-from torch.autograd import forward_ad
+from torch._C import _dispatch_keys, _len_torch_dispatch_stack
+from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
 from .. import _backends
 from .._backends.problems import Operand, Plan
+from .._backends.program import Program
 from .._checks import FLOATS, check_placement
 from . import limits
 
@@ -61,7 +62,7 @@ def _dispatch_is_plain(arguments: Sequence[Any], places: Sequence[int]) -> bool:
     for place in places:
         if (tensor := arguments[place]) is not None:
             keys |= _dispatch_keys(tensor).raw_repr()
-    return not (keys & ~_PLAIN_KEYS or torch.autograd.profiler._is_profiler_enabled)
+    return not keys & ~_PLAIN_KEYS
 
 
 def native(
@@ -70,7 +71,7 @@ def native(
     """Makes a plan a private operator, which takes its arguments by position and returns a list.
 
     The verbose log calls it `reported_as`, or else by its first argument. `check_values` sees the
-    real arguments of every call.
+    real arguments of every call that the plan accepts.
     """
 
     def register(plan: Callable[..., Plan]) -> Callable[..., list[Tensor]]:
@@ -91,15 +92,30 @@ def native(
                 if args[place] is not None:
                     limits.check_size(names[place], args[place])
 
-        def run(args: Sequence[Any]) -> list[Tensor]:
+        def find(args: Sequence[Any]) -> tuple[Program, list[Tensor]]:
+            return _backends.find(reported_as or args[0], plan, args, places, check_new)
+
+        def run(args: Sequence[Any], program: Program, tensors: list[Tensor]) -> list[Tensor]:
             if check_values:
                 check_values(*args)
-            return _backends.run(reported_as or args[0], plan, args, places, check_new)
+            return program(tensors)
 
         def real(*args: Any) -> list[Tensor] | None:
             check_tensors(args)  # a sparse tensor has no strides to look up
-            results = run([tuple(arg) if isinstance(arg, list) else arg for arg in args])
+            hashable = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
+            results = run(hashable, *find(hashable))
             return results if returns else None
+
+        def call(*args: Any) -> list[Tensor]:
+            if profiler._is_profiler_enabled or _len_torch_dispatch_stack():  # no guard sees these
+                return operator(*args)
+            found = _backends.recall(plan, args, places)
+            if found is None:
+                if not _dispatch_is_plain(args, places):
+                    return operator(*args)
+                found = find(args)
+                _backends.remember(plan, args, places, found[0])
+            return run(args, *found)
 
         def fake(*args: Any) -> Any:
             check_tensors(args)
@@ -108,7 +124,7 @@ def native(
 
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"onednn_ops::{name}", fake, lib=_LIBRARY)
-        return lambda *args: run(args) if _dispatch_is_plain(args, places) else operator(*args)
+        return call
 
     return register
 

@@ -10,6 +10,7 @@ from quantized_support import MATRIX_ENGINES
 from support import FLOATS
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from onednn_ops._backends import fitting
 from onednn_ops._backends.buffers import Buffers
 from onednn_ops._backends.program import Program
 
@@ -38,6 +39,7 @@ class Case(random.Random):
         if target is not None and target.engine in MATRIX_ENGINES and self.chance(0.8):
             self.aligned, self.dtype = True, self.choice(FLOATS[1:])  # or `portable` would run
         self.repeats = self.chance(0.1)  # whether strides may be 0
+        self._align_from = 0 if seed % 2 else fitting._ALIGN_FROM  # no case is that large
 
     @property
     def may_round_weights(self):
@@ -127,8 +129,8 @@ class Case(random.Random):
     def _run_once(self, call, poison):
         buffers, execute = [], Program.execute
 
-        def allocate(plan, device):
-            new = [Guarded(*layout, device, poison) for layout in plan._new]
+        def allocate(plan):
+            new = [Guarded(*layout, plan._device, poison) for layout in plan._new]
             buffers.extend(new)
             return [buffer.tensor for buffer in new]
 
@@ -141,6 +143,7 @@ class Case(random.Random):
         with (
             mock.patch.object(Buffers, "allocate", allocate),
             mock.patch.object(Program, "execute", watched),
+            mock.patch.object(fitting, "_ALIGN_FROM", self._align_from),
         ):
             results = call()
         for buffer in buffers:

@@ -46,6 +46,10 @@ def run_seeds(name, seeds, starting=lambda seed: None):
     """Yields a report of each failure, and prints how many cases each kernel had a part in."""
     threads, ran = torch.get_num_threads(), Counter()
     torch.set_num_threads(1)
+    # torch lets cuBLAS round partial sums, and a product that is handed over follows that setting.
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_bf16_reduced_precision_reduction = False
+    matmul.allow_fp16_reduced_precision_reduction = False
     try:
         for seed in seeds:
             starting(seed)

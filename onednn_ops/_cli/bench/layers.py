@@ -11,6 +11,7 @@ from ... import Gate
 
 DECODE_TOKENS = 16
 ROTATED_BYTES = 400 << 20  # several times any cache
+_ROTATED_TOKENS = 1 << 18
 
 
 def rotated_copies(size: int) -> int:
@@ -61,8 +62,8 @@ class Layer:
         self, tokens: int, routing: str, expert_bytes: int, device: torch.device
     ) -> list[Tensor]:
         """Routings that between them read more weights than a cache holds."""
-        # Many tokens keep a CPU so long that two must do.
-        most = 2 if device.type == "cpu" and tokens > DECODE_TOKENS else math.inf
+        # Many tokens keep a CPU so long that two must do. On a GPU they clear the cache themselves.
+        most = 2 if device.type == "cpu" and tokens > DECODE_TOKENS else _ROTATED_TOKENS / tokens
         routings: list[Tensor] = []
         read = 0
         while len(routings) < most and read < ROTATED_BYTES:
