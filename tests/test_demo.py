@@ -3,19 +3,27 @@
 import argparse
 import re
 import sys
+import timeit
 
 import pytest
 import torch
 
-from onednn_ops._cli import demo, demo_model
+from onednn_ops._cli import demo
+from onednn_ops._cli.demo import speed, training, ways
+from onednn_ops._cli.demo.model import LanguageModel, Run
 from onednn_ops._progress import progress
 
 
 @pytest.fixture
 def run_demo(monkeypatch):
-    for name, small in ("_BATCH", 2), ("_SAMPLE_BYTES", 8), ("_TIMED_BYTES", 2):
-        monkeypatch.setattr(demo, name, small)
-    monkeypatch.setattr(demo, "_MOST_TURNS", 1)
+    def time_once(runs, device):
+        return {name: timeit.timeit(run, number=1) for name, run in runs.items()}
+
+    for module in demo, training:
+        monkeypatch.setattr(module, "BATCH", 2)
+    monkeypatch.setattr(demo, "_SAMPLE_BYTES", 8)
+    monkeypatch.setattr(speed, "_TIMED_BYTES", 2)
+    monkeypatch.setattr(speed, "time_in_turns", time_once)
     parser = argparse.ArgumentParser()
     demo.add_arguments(parser)
     return lambda *options: demo.main(parser.parse_args(options))
@@ -35,8 +43,8 @@ def test_a_few_steps_lower_the_loss(dtype, run_demo, capsys):
 
 @pytest.mark.parametrize("factor", [1.01, torch.nan])
 def test_wrong_results_fail_the_demo(factor, run_demo, monkeypatch, capsys):
-    right = demo_model.with_onednn_ops
-    monkeypatch.setattr(demo_model, "with_onednn_ops", lambda *given: factor * right(*given))
+    right = ways.with_onednn_ops
+    monkeypatch.setattr(ways, "with_onednn_ops", lambda *given: factor * right(*given))
     assert run_demo("--steps", "1", "--dtype", "float32") == 1
     assert "FAILED" in capsys.readouterr().out
 
@@ -51,17 +59,17 @@ def test_bad_options_are_refused(option, run_demo, capsys):
 @pytest.mark.parametrize("way", ["with_onednn_ops", "with_loop", "with_grouped_mm", "with_bmm"])
 @torch.no_grad()
 def test_each_way_decodes_what_one_pass_predicts(way):
-    model, text = demo_model.LanguageModel(), torch.randint(256, (1, 7))
-    run = demo_model.Run(getattr(demo_model, way), cache={})
+    model, text = LanguageModel(), torch.randint(256, (1, 7))
+    run = Run(getattr(ways, way), cache={})
     decoded = torch.cat([model(piece, run) for piece in text.split([4, 1, 1, 1], dim=1)], dim=1)
-    torch.testing.assert_close(decoded, model(text, demo_model.Run(demo_model.with_loop)))
+    torch.testing.assert_close(decoded, model(text, Run(ways.with_loop)))
 
 
 @pytest.mark.parametrize(("way", "calls"), [("with_onednn_ops", 2), ("with_loop", 0)])
 def test_our_way_alone_runs_the_fused_layer(way, calls, monkeypatch, capsys):
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    run = demo_model.Run(getattr(demo_model, way))
-    demo_model.LanguageModel()(torch.randint(256, (1, 7)), run).sum().backward()
+    run = Run(getattr(ways, way))
+    LanguageModel()(torch.randint(256, (1, 7)), run).sum().backward()
     ran = [line.split(",")[1] for line in capsys.readouterr().err.splitlines()]
     assert ran == ["moe"] * calls + ["moe_backward"] * calls
 
