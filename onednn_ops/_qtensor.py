@@ -190,8 +190,10 @@ class QTensor:
     # The state is the constructor's arguments. pickle cannot load torch's fp8 tensors, so those
     # are saved as bytes beside their type.
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"format": self.format, "block": self.block}
-        state["shape"] = tuple(self.shape)
+        # Where one scale covers a dimension, the given block lives on in the zero point's alone.
+        sides = zip(self.block, layout_of(self).zero_point_block, strict=True)
+        block = tuple(other if side == ALL else side for side, other in sides)
+        state: dict[str, Any] = {"format": self.format, "block": block, "shape": tuple(self.shape)}
         for name in PARTS:
             if (tensor := getattr(self, name)) is not None:
                 saved = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
