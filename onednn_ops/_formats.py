@@ -43,11 +43,10 @@ NAMES = (None, *FORMATS)  # in the order of the C ABI
 
 
 def find_format(name: object, argument: str = "format") -> Format:
-    if not isinstance(name, str):
-        raise TypeError(f"{argument} must be one of {', '.join(FORMATS)}; got {name!r}")
-    if name not in FORMATS:
-        raise ValueError(f"{argument} must be one of {', '.join(FORMATS)}; got {name!r}")
-    return FORMATS[name]
+    if isinstance(name, str) and name in FORMATS:
+        return FORMATS[name]
+    error = ValueError if isinstance(name, str) else TypeError
+    raise error(f"{argument} must be one of {', '.join(FORMATS)}; got {name!r}")
 
 
 def stored_type(dtype: torch.dtype) -> torch.dtype:
