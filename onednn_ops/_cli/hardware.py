@@ -31,5 +31,11 @@ def default_device() -> torch.device:
     return torch.device(gpus[0] if gpus else "cpu")
 
 
+def make_current(device: torch.device) -> None:
+    """Events and graphs belong to the current device, whichever one the tensors are on."""
+    if device.type != "cpu" and device.index is not None:
+        torch.get_device_module(device).set_device(device)
+
+
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)

@@ -6,7 +6,7 @@ import textwrap
 
 import torch
 
-from ..hardware import default_device
+from ..hardware import default_device, make_current
 from ..options import parse_device, positive
 from . import ways
 from .agreement import report_agreement
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     device = arguments.device or default_device()
+    make_current(device)
     dtype_name = arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     dtype = getattr(torch, dtype_name)
 
