@@ -8,7 +8,7 @@ from ._cli import bench, build, check, demo, info
 
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m onednn_ops")
-    commands = parser.add_subparsers(required=True, metavar="command")
+    commands = parser.add_subparsers(required=True, dest="command")
     for command in info, check, bench, demo, build:
         summary = (command.__doc__ or "").partition("\n")[0]
         name = command.__name__.rpartition(".")[2]
