@@ -29,6 +29,15 @@ class TimedStreamer:
         self.printer.end()
 
 
+def format_name(text: str) -> str:
+    """Refuses a wrong name before the model is downloaded."""
+    try:
+        onednn_ops.quantize(torch.ones(1), text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return text
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Stream text from a mixture-of-experts model.",
@@ -47,7 +56,12 @@ def parse_arguments() -> argparse.Namespace:
         help="cpu, xpu or cuda",
     )
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--weights", metavar="FORMAT", help="quantize, e.g. to int8, int4 or mxfp4")
+    choice.add_argument(
+        "--weights",
+        type=format_name,
+        metavar="FORMAT",
+        help="quantize, e.g. to int8, int4 or mxfp4",
+    )
     choice.add_argument(
         "--experts", help="run stock transformers with these experts, e.g. grouped_mm or eager"
     )

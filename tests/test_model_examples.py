@@ -1,4 +1,4 @@
-"""examples/finetune.py, on a tiny random model."""
+"""examples/finetune.py and generate.py, on a tiny random model."""
 
 import re
 import runpy
@@ -10,11 +10,11 @@ import torch
 
 transformers = pytest.importorskip("transformers", minversion="5.7")
 tokenizers = pytest.importorskip("tokenizers")
-SCRIPT = str(Path(__file__).parents[1] / "examples" / "finetune.py")
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
-def finetune(tmp_path, monkeypatch):
+def example(tmp_path, monkeypatch):
     letters = {chr(code): code for code in range(128)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
@@ -30,17 +30,17 @@ def finetune(tmp_path, monkeypatch):
     )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
 
-    def run(*options):
-        monkeypatch.setattr(sys, "argv", [SCRIPT, "--model", str(tmp_path), *options])
-        runpy.run_path(SCRIPT, run_name="__main__")
+    def run(script, *options):
+        monkeypatch.setattr(sys, "argv", [script, "--model", str(tmp_path), *options])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
 
     return run
 
 
-def test_the_loss_falls_as_stock_pytorchs_does(finetune, monkeypatch, capsys):
+def test_the_loss_falls_as_stock_pytorchs_does(example, monkeypatch, capsys):
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
     options = "--steps 6 --length 400 --layers 2 --learning-rate 3e-3 --stock eager"
-    finetune(*options.split())
+    example("finetune.py", *options.split())
     out, log = capsys.readouterr()
     ours, stock = (
         torch.tensor([float(loss) for loss in re.findall(rf"{name} step \d: loss (\S+)", out)])
@@ -51,7 +51,27 @@ def test_the_loss_falls_as_stock_pytorchs_does(finetune, monkeypatch, capsys):
     assert log.count("onednn_ops,moe,") == log.count("onednn_ops,moe_backward,") == 6 * 3
 
 
-def test_a_text_that_is_too_short_is_refused(finetune, tmp_path):
+def test_a_text_that_is_too_short_is_refused(example, tmp_path):
     (tmp_path / "short.txt").write_text("short")
     with pytest.raises(SystemExit, match="less than the text's 5 tokens"):
-        finetune("--text", str(tmp_path / "short.txt"))
+        example("finetune.py", "--text", str(tmp_path / "short.txt"))
+
+
+def test_the_reply_is_stock_pytorchs(example, monkeypatch, capsys):
+    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
+    replies = []
+    for name, options, calls in ("onednn_ops", [], 4 * 3), ("eager", ["--experts", "eager"], 0):
+        example("generate.py", "--max-new-tokens", "4", *options)
+        out, log = capsys.readouterr()
+        reply, _, speed = out.partition(f"{name} experts on")
+        assert "decode: 3 tokens" in speed
+        assert log.count("onednn_ops,moe,") == calls
+        replies.append(reply)
+    assert replies[0].strip()
+    assert replies[0] == replies[1]
+
+
+def test_a_wrong_format_is_refused_before_the_model_is_read(example, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        example("generate.py", "--model", str(tmp_path / "missing"), "--weights", "int3")
+    assert "--weights: format must be one of" in capsys.readouterr().err
