@@ -54,6 +54,12 @@ def _log(outcomes: dict[str, list[str]]) -> None:
         LOG.info("%s: %s (%d in all)", outcome, ", ".join(alike), len(names))
 
 
+def _warn_unless_quantized(model: Module, format: str, outcomes: Iterable[str]) -> None:
+    if not any(isinstance(m, PackedWeight) and m.format == format for m in model.modules()):
+        why = "; ".join(outcomes) or "the model has no linear layers or experts"
+        LOG.warning("no weight was quantized to %s: %s", format, why)
+
+
 def optimize(model: _Model, *, weights: str | None = None, skip: Sequence[str] = ()) -> _Model:
     """Moves torch's `Linear` and `PReLU` and transformers' experts onto our kernels, in place.
 
@@ -112,4 +118,6 @@ def optimize(model: _Model, *, weights: str | None = None, skip: Sequence[str] =
         packed = {w: pack(_swap.float_weight(module, w), str(weights)) for w in kind.weights}
         _swap.swap(module, kind, packed)
     _log(outcomes)
+    if weights is not None:
+        _warn_unless_quantized(model, weights, outcomes)
     return model

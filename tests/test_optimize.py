@@ -71,7 +71,8 @@ def test_a_second_call_changes_nothing(weights, log):
     log.clear()
     optimize(model, weights=weights and "int8")
     assert identities() == before
-    assert {message.split()[0] for message in log.messages} == {"left"}
+    outcomes = [record.message for record in log.records if record.levelno == logging.INFO]
+    assert {outcome.split()[0] for outcome in outcomes} == {"left"}
 
 
 @pytest.mark.parametrize("weights", [None, "mxfp8"])
@@ -183,7 +184,7 @@ def test_what_it_cannot_take_keeps_working(log):
     )
     optimize(model, weights="int8")
     assert not packed_names(model)
-    for (name, layer), message in zip(model.items(), log.messages, strict=True):
+    for (name, layer), message in zip(model.items(), log.messages[:-1], strict=True):
         assert name in message.partition(":")[0]
         assert layer(torch.ones(4, dtype=getattr(torch, name, torch.float32))).shape == (4,)
 
@@ -207,6 +208,18 @@ def test_skip(skip, left, log):
     optimize(model, weights="int8", skip=skip)
     assert {name for name, m in model.named_modules() if type(m) is torch.nn.Linear} == left
     assert ("matches no module" in log.text) == (not left)
+
+
+def test_quantizing_nothing_gets_a_warning(caplog):
+    model = optimize(network(), weights="int4")
+    optimize(model, weights="int4")
+    assert not caplog.messages
+    optimize(model[0], weights="int8")
+    optimize(torch.nn.Conv1d(1, 1, 1), weights="int8")
+    assert caplog.messages == [
+        "no weight was quantized to int8: left Linear, as it is already int4",
+        "no weight was quantized to int8: the model has no linear layers or experts",
+    ]
 
 
 def test_bad_arguments_change_nothing():
