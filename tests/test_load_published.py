@@ -16,6 +16,7 @@ from test_optimize import packed_names
 from test_transformers import MODEL_SIZES, MODELS, assert_agree, families, tiny_model
 
 from onednn_ops import load, nn, save
+from onednn_ops._checkpoints.schemes import Gptq
 
 MXFP4 = {"quant_method": "mxfp4"}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]}
@@ -103,6 +104,37 @@ def test_an_older_gptq_folder(tmp_path):
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}', "utf-8-sig")
     model = assert_loads_as_decoded(tmp_path, source, decoded)
     assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "layout", "word"),
+    [
+        (["gptqmodel:2.2.0"], "gptq", 0xF0F8EFF0 - 0x11111111),
+        ("gptqmodel:0.9.0", "gptq", 0xF0F8EFF0 - 0x11111111),
+        (["optimum:1.24.0", "gptqmodel:7.3.4-dev"], "gptq", 0xF0F8EFF0 - 0x11111111),
+        (["gptqmodel:7.10.0"], "gptq", 0xEFE7DEEF),
+        (None, "gptq", 0xEFE7DEEF),
+        (["gptqmodel:2.2.0"], "gptq_v2", 0xF0F8EFF0),
+    ],
+)
+def test_a_gptq_zero_point_of_0_leaves_its_neighbour_alone(quantizer, layout, word):
+    scheme = Gptq(GPTQ | {"checkpoint_format": layout, "meta": {"quantizer": quantizer}})
+    tensors = {
+        "w.qweight": torch.zeros(4, 8, dtype=torch.int32),
+        "w.qzeros": torch.tensor([[word - 2**32]], dtype=torch.int32),
+        "w.scales": torch.ones(1, 8).half(),
+    }
+    assert scheme.read(tensors, "w").zero_point.flatten().tolist() == [0, 15, 15, 14, 8, 15, 0, 15]
+
+
+def test_generation_settings_may_be_in_the_models_configuration(tmp_path):
+    model_of("mixtral").save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    edit_json(tmp_path / "config.json", num_beams=3, repetition_penalty=1.5)
+    settings = load(tmp_path).generation_config
+    assert (settings.num_beams, settings.repetition_penalty) == (3, 1.5)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert settings.to_diff_dict() == stock.generation_config.to_diff_dict()
 
 
 def test_a_float_checkpoint_comes_optimized(tmp_path):

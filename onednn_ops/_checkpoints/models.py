@@ -45,10 +45,14 @@ def read_config(folder: Path) -> Any:
 
 
 def read_generation_config(model: Any, folder: Path) -> None:
-    if model.can_generate() and (folder / GENERATION_CONFIG).exists():
-        settings = read_json(folder / GENERATION_CONFIG)
-        with blaming(folder / GENERATION_CONFIG):
-            model.generation_config = transformers.GenerationConfig.from_dict(settings)
+    if not model.can_generate():
+        return
+    path, read = folder / GENERATION_CONFIG, transformers.GenerationConfig.from_dict
+    if not path.exists():  # older checkpoints keep the settings where the model's config drops them
+        path, read = folder / CONFIG, transformers.GenerationConfig.from_model_config
+    settings = read_json(path)
+    with blaming(path):
+        model.generation_config = read(settings)
 
 
 def class_of(config: Any) -> Any:

@@ -1,5 +1,6 @@
 """Published quantization schemes. Each repacks a matrix as `quantize` would have laid it out."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -105,16 +106,22 @@ class _Int4(Scheme):
         self.block = check_block((1, settings.get("group_size", settings.get("q_group_size", 128))))
 
     def _groups(self, tensors: Tensors, stem: str, n: int, k: int) -> tuple[Tensor, Tensor]:
-        """The scales `[n, groups]`, and the zero points' nibbles `[groups, n]` in file order."""
+        """The scales `[n, groups]`, and the zero points' words `[groups, n / 8]`."""
         groups = count_blocks(k, self.block[1])
         scales = _read(tensors, f"{stem}.scales", _SCALES, [groups, n])
         words = _read(tensors, f"{stem}.qzeros", [torch.int32], [groups, count_blocks(n, 8)])
-        return _transposed(scales), unpack_nibbles(words.view(torch.uint8), -1, n)
+        return _transposed(scales), words
 
 
 def _transposed(matrix: Tensor) -> Tensor:
     """`contiguous` would keep the strides of a dimension of size 1."""
     return matrix.T.clone(memory_format=torch.contiguous_format)
+
+
+def _borrows_between_zero_points(settings: dict[str, Any]) -> bool:
+    """GPTQModel up to 7.3.4 lowers a word's eight at once, so a 0 borrows from the next."""
+    found = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(settings.get("meta")))
+    return found is not None and tuple(map(int, found.groups())) <= (7, 3, 4)
 
 
 class Gptq(_Int4):
@@ -127,7 +134,10 @@ class Gptq(_Int4):
         layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
         if layout not in ("gptq", "gptq_v2"):
             raise ValueError(f"GPTQ's layout {layout!r} is not supported, only gptq and gptq_v2")
-        self.zero_offset = int(layout == "gptq")
+        # What undoes the older layout, which stores each zero point less one.
+        self.word_offset, self.nibble_offset = 0, int(layout == "gptq")
+        if layout == "gptq" and _borrows_between_zero_points(settings):
+            self.word_offset, self.nibble_offset = 0x11111111, 0
 
     def read(self, tensors: Tensors, stem: str) -> QTensor:
         words = _transposed(_read(tensors, f"{stem}.qweight", [torch.int32], [None, None]))
@@ -136,8 +146,9 @@ class Gptq(_Int4):
             in_order = torch.arange(k) // (k if self.block[1] == ALL else self.block[1])
             if (_read(tensors, name, [torch.int32, torch.int64], [k]) != in_order).any():
                 raise tensors.error(f"{name} is permuted: act-order GPTQ is not supported", name)
-        scale, zeros = self._groups(tensors, stem, n, k)
-        zero_point = _transposed((zeros + self.zero_offset) & 15)
+        scale, zero_words = self._groups(tensors, stem, n, k)
+        zeros = unpack_nibbles((zero_words + self.word_offset).view(torch.uint8), -1, n)
+        zero_point = _transposed((zeros + self.nibble_offset) & 15)
         return QTensor(words.view(torch.uint8), scale, zero_point, format="int4", block=self.block)
 
 
@@ -155,7 +166,8 @@ class Awq(_Int4):
     def read(self, tensors: Tensors, stem: str) -> QTensor:
         words = _read(tensors, f"{stem}.qweight", [torch.int32], [None, None])
         k, n = len(words), 8 * words.shape[1]
-        scale, zeros = self._groups(tensors, stem, n, k)
+        scale, zero_words = self._groups(tensors, stem, n, k)
+        zeros = unpack_nibbles(zero_words.view(torch.uint8), -1, n)
         data = torch.zeros(n, count_blocks(k, 2), dtype=torch.uint8)
         zero_point = torch.empty(scale.shape, dtype=torch.uint8)
         for place, column in enumerate(self._COLUMNS):
