@@ -1,12 +1,10 @@
-"""Finds, reads and replaces a checkpoint's files."""
+"""Finds and reads a checkpoint's files."""
 
 import json
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +41,7 @@ def blaming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: transformers cannot use its settings. {cause}") from error
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     """Each tensor's shard."""
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not shards:
@@ -59,7 +57,7 @@ class Tensors(Mapping[str, Tensor]):
 
     def __init__(self, folder: Path, open_files: ExitStack) -> None:
         self.folder, self.path = folder, self._entry_file(folder)
-        listed = _read_index(self.path) if self.path.name == INDEX else {}
+        listed = read_index(self.path) if self.path.name == INDEX else {}
         self.metadata: dict[str, str] = {}
         self._files: dict[str, tuple[Path, Any]] = {}
         for shard in sorted(set(listed.values())) or [self.path.name]:
@@ -153,48 +151,10 @@ class Source:
             # Subfolders and "consolidated" files hold the same weights again, for other programs.
             self._download(
                 revision=self.folder.name,
-                allow_patterns=sorted({*_read_index(index).values()})
+                allow_patterns=sorted({*read_index(index).values()})
                 if index.exists()
                 else "*.safetensors",
                 ignore_patterns=["*/*", "consolidated*"],
             )
         with ExitStack() as open_files:
             yield Tensors(self.folder, open_files)
-
-
-@contextmanager
-def replacing_checkpoint(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to write in. Its files move into `folder` if nothing fails."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
-        new, old = Path(temporary, "new"), Path(temporary, "old")
-        new.mkdir()
-        old.mkdir()
-        yield new
-        shutil.copymode(new / CONFIG, new / WEIGHTS)  # safetensors ignores the umask
-        for path in new.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        _move_in(new, old, folder)
-    # Shards of the earlier checkpoint, which the one file now takes precedence over.
-    with suppress(OSError, ValueError):
-        for name in {*_read_index(folder / INDEX).values(), INDEX} - {WEIGHTS}:
-            (folder / name).unlink(missing_ok=True)
-
-
-def _move_in(new: Path, old: Path, folder: Path) -> None:
-    """The weights go last, in one atomic step. Until then the small files can be put back."""
-    small = [path.name for path in new.iterdir() if path.name != WEIGHTS]
-    for name in small:
-        if (folder / name).exists():
-            shutil.copy2(folder / name, old / name)
-    try:
-        for name in *small, WEIGHTS:
-            (new / name).replace(folder / name)
-    finally:
-        moved = [name for name in small if not (new / name).exists()]
-        for name in moved if (new / WEIGHTS).exists() else []:
-            if (old / name).exists():
-                (old / name).replace(folder / name)
-            else:
-                (folder / name).unlink()

@@ -73,6 +73,12 @@ def take_quantization(config: Any) -> Any:
     return found[0] or found[1]
 
 
+def owner_of(model: Any, name: str) -> tuple[Any, str]:
+    """The module that holds the tensor `name`, and the attribute that it is under."""
+    owner, _, attribute = name.rpartition(".")
+    return model.get_submodule(owner), attribute
+
+
 def skeleton(config: Any) -> Any:
     """The model, on the meta device."""
     with torch.device("meta"), meta_device_safe_creation_ops():

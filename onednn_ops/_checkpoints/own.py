@@ -17,6 +17,7 @@ from ..integrations import _transformers_experts as hf
 from ..nn._packed import DTYPES, HEADER, PackedWeight, dtype_name, unknown_version
 from . import files, models
 from .files import Tensors
+from .replacing import replacing_checkpoint
 
 VERSION = 1
 NAME = "onednn_ops"  # the manifest's key in the file's metadata, and the quant_method
@@ -42,8 +43,7 @@ def _unstored_buffers(model: Any) -> dict[str, Tensor]:
 
 
 def _set(model: Any, name: str, tensor: Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)
+    setattr(*models.owner_of(model, name), tensor)
 
 
 def _config_to_save(model: Any) -> Any:
@@ -69,7 +69,7 @@ def _check_loadable(model: Any, config: Any, packed: list[str]) -> None:
     shapes = {name: t.shape for name, t in present.items() if name.rpartition(".")[0] not in packed}
     for name in packed:
         *batch, rows, columns = model.get_submodule(name).shape
-        turned = getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
+        turned = getattr(models.owner_of(model, name)[0], "is_transposed", False)
         shapes[name] = (*batch, columns, rows) if turned else (*batch, rows, columns)
     for name in sorted(shapes.keys() | wanted.keys()):
         if name not in wanted or shapes.get(name) != wanted[name].shape:
@@ -111,7 +111,7 @@ def save(model: Any, folder: Path) -> None:
     optimized = [name for name, module in modules.items() if _is_optimized(module)]
     buffers = {name: b.dtype for name, b in _unstored_buffers(model).items() if b.dtype in FLOATS}
     manifest = {"version": VERSION, **_Manifest(optimized, tied, buffers)._asdict()}
-    with files.replacing_checkpoint(folder) as new:
+    with replacing_checkpoint(folder) as new:
         config.to_json_file(new / files.CONFIG)
         if model.can_generate():
             model.generation_config.to_json_file(new / files.GENERATION_CONFIG)

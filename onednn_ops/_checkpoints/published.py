@@ -17,26 +17,17 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from .. import _swap
-from .._formats import ALL, spread
 from .._optimize import LOG, optimize
 from .._progress import progress
-from .._qtensor import QTensor, put_together, take_apart
+from .._qtensor import QTensor
 from ..nn._packed import PackedWeight
 from . import models
 from .files import Tensors
+from .pieces import Piece, read_packed
 from .schemes import Scheme
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]
-
-
-class _Piece(NamedTuple):
-    """A quantized matrix of the file, and its place in a parameter of the model."""
-
-    stem: str
-    expert: int | None = None  # None where it is the whole parameter
-    part: int = 0  # gate and up are two parts of an expert's rows
-    parts: int = 1
 
 
 class _Unread:
@@ -94,14 +85,13 @@ def _numbers_in(name: str) -> list[int]:
 
 def _find_pieces(
     skeleton: Any, scheme: Scheme, stems: set[str]
-) -> tuple[dict[str, list[_Piece]], dict[str, str]]:
+) -> tuple[dict[str, list[Piece]], dict[str, str]]:
     """The pieces of each parameter that can stay packed; and for each other stem, why not."""
     place_of, state = _place_finder(skeleton), skeleton.state_dict()
     needed_in_float = _swap.weight_users(skeleton)
 
     def why_not(target: str, steps: list[tuple[str, Any]]) -> str | None:
-        owner, _, attribute = target.rpartition(".")
-        module = skeleton.get_submodule(owner)
+        module, attribute = models.owner_of(skeleton, target)
         kind = _swap.kind_of(module)
         if kind is None or kind.quantized is None or attribute not in kind.weights:
             return f"{type(module).__name__} has no quantized form"
@@ -119,69 +109,10 @@ def _find_pieces(
         elif reason := why_not(target, steps):
             others[stem] = reason
         elif not steps:
-            pieces[target].append(_Piece(stem))
+            pieces[target].append(Piece(stem))
         else:
-            pieces[target].append(_Piece(stem, _numbers_in(name)[-1], part, parts))
+            pieces[target].append(Piece(stem, _numbers_in(name)[-1], part, parts))
     return pieces, others
-
-
-def _with_rows_in_blocks_of(rows: int, matrix: QTensor) -> QTensor:
-    """`rows` divides the present block's. Only a scale has blocks of several rows."""
-    block, scale = matrix.block, matrix.scale
-    if rows == block[0] or scale is None:
-        return matrix
-    by_row = spread(scale, (block[0], 1), matrix.shape).expand(matrix.shape[0], -1)
-    return QTensor(matrix.data, by_row[::rows], format=matrix.format, block=(rows, block[1]))
-
-
-def _stack(tensors: Tensors, scheme: Scheme, pieces: list[_Piece], shape: torch.Size) -> QTensor:
-    """Joins the experts' matrices, of which only one is in memory at a time."""
-    experts, parts = shape[0], pieces[0].parts
-    rows, stacked = shape[1] // parts, list[Any]()
-    for piece in pieces:
-        matrix, first = scheme.read(tensors, piece.stem), piece.stem + scheme.suffixes[0]
-        if matrix.shape != (rows, shape[2]):
-            raise tensors.misshapen(first, matrix.shape, (rows, shape[2]))
-        if piece.expert not in range(experts):
-            raise tensors.error(f"{first} is beyond the model's {experts} experts", first)
-        if parts > 1:  # no block may lie across gate and up
-            side = rows if matrix.block[0] == ALL else matrix.block[0]
-            matrix = _with_rows_in_blocks_of(math.gcd(rows, side), matrix)
-        *sources, layout = take_apart(matrix)
-        stacked = stacked or [
-            None if t is None else t.new_empty(experts, parts, *t.shape) for t in sources
-        ]
-        for whole, source in zip(stacked, sources, strict=True):
-            if whole is not None and whole.dtype != source.dtype:
-                raise tensors.error(f"{piece.stem}'s scales differ in type from the others'", first)
-            if whole is not None:
-                whole[piece.expert, piece.part] = source
-    return put_together(*[None if t is None else t.flatten(1, 2) for t in stacked], layout)
-
-
-def _check_complete(tensors: Tensors, scheme: Scheme, pieces: list[_Piece], experts: int) -> None:
-    present = {(piece.expert, piece.part) for piece in pieces}
-    examples = {piece.part: piece.stem for piece in pieces}
-    for expert in range(experts):
-        for part in range(pieces[0].parts):
-            if (expert, part) in present:
-                continue
-            if part not in examples:
-                raise tensors.error(f"the projection that goes with {pieces[0].stem} is missing")
-            stem = re.sub(r"(.*\.)\d+\.", rf"\g<1>{expert}.", examples[part], count=1)
-            raise tensors.missing(stem + scheme.suffixes[0])
-
-
-def _read_packed(
-    tensors: Tensors, scheme: Scheme, pieces: list[_Piece], shape: torch.Size
-) -> QTensor:
-    if pieces[0].expert is not None:
-        _check_complete(tensors, scheme, pieces, shape[0])
-        return _stack(tensors, scheme, pieces, shape)
-    matrix = scheme.read(tensors, pieces[0].stem)
-    if matrix.shape != shape:
-        raise tensors.misshapen(pieces[0].stem + scheme.suffixes[0], matrix.shape, shape)
-    return matrix
 
 
 def _read_quantized(
@@ -204,10 +135,9 @@ def _read_quantized(
     targets = sorted(pieces, key=lambda name: -skeleton.get_parameter(name).numel())
     packed = {}
     for target in progress(targets, str):
-        owner, _, attribute = target.rpartition(".")
-        module = skeleton.get_submodule(owner)
+        module, attribute = models.owner_of(skeleton, target)
         shape = _swap.float_weight(module, attribute).shape
-        packed[target] = _read_packed(tensors, scheme, pieces[target], shape)
+        packed[target] = read_packed(tensors, scheme, pieces[target], shape)
         state[target] = torch.zeros((), dtype=dtype).expand(getattr(module, attribute).shape)
         for bias in (f"{piece.stem}.bias" for piece in pieces[target]):
             # AutoGPTQ writes zeros for a layer that has no bias.
@@ -260,8 +190,7 @@ def load(config: Any, tensors: Tensors, scheme: Scheme | None) -> Any:
         raise tensors.misshapen(*min(report["mismatched_keys"]))
 
     for target, matrix in packed.items():
-        owner, _, attribute = target.rpartition(".")
-        module = model.get_submodule(owner)
+        module, attribute = models.owner_of(model, target)
         kind, dtype = _swap.kind_of(module), getattr(module, attribute).dtype
         assert kind is not None
         _swap.swap(module, kind, {attribute: PackedWeight(matrix, dtype)})
