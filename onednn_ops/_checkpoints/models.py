@@ -45,10 +45,14 @@ def read_config(folder: Path) -> Any:
 
 
 def read_generation_config(model: Any, folder: Path) -> None:
-    if model.can_generate() and (folder / GENERATION_CONFIG).exists():
-        settings = read_json(folder / GENERATION_CONFIG)
-        with blaming(folder / GENERATION_CONFIG):
-            model.generation_config = transformers.GenerationConfig.from_dict(settings)
+    if not model.can_generate():
+        return
+    path, read = folder / GENERATION_CONFIG, transformers.GenerationConfig.from_dict
+    if not path.exists():  # older checkpoints keep the settings where the model's config drops them
+        path, read = folder / CONFIG, transformers.GenerationConfig.from_model_config
+    settings = read_json(path)
+    with blaming(path):
+        model.generation_config = read(settings)
 
 
 def class_of(config: Any) -> Any:
@@ -67,6 +71,12 @@ def take_quantization(config: Any) -> Any:
         vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())
     ]
     return found[0] or found[1]
+
+
+def owner_of(model: Any, name: str) -> tuple[Any, str]:
+    """The module that holds the tensor `name`, and the attribute that it is under."""
+    owner, _, attribute = name.rpartition(".")
+    return model.get_submodule(owner), attribute
 
 
 def skeleton(config: Any) -> Any:
