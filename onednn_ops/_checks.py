@@ -10,6 +10,7 @@ from ._eltwise import FLOAT32_MAX
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int8, torch.uint8, torch.int32)
+ZERO_POINTS = (torch.uint8, torch.int8, torch.int32, torch.int64)
 INDICES = (torch.int32, torch.int64)
 
 
@@ -50,8 +51,11 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype])
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}; got {dtype}")
 
 
-def check_shape(name: str, tensor: Shaped, **sizes: int | None) -> None:
-    """`sizes` names each dimension in turn, with the size that it must have or None for any."""
+def check_shape(name: str, tensor: Shaped, x: Shaped | None = None, /, **sizes: int | None) -> None:
+    """`sizes` names each dimension in turn, with the size that it must have or None for any.
+
+    Where they come from the input `x`, that is as likely to be the wrong one.
+    """
     shape = tensor.shape
     if len(shape) == len(sizes):
         for size, wanted in zip(shape, sizes.values(), strict=True):
@@ -60,12 +64,13 @@ def check_shape(name: str, tensor: Shaped, **sizes: int | None) -> None:
         else:
             return
     expected = ", ".join(dim if size is None else f"{dim}={size}" for dim, size in sizes.items())
-    raise ValueError(f"{name} must have shape [{expected}]; got {list(shape)}")
+    source = "" if x is None else f", and x has shape {list(x.shape)}"
+    raise ValueError(f"{name} must have shape [{expected}]; got {list(shape)}{source}")
 
 
 def check_grouped_shapes(x: Shaped, weight: Shaped, offsets: Tensor, bias: Tensor | None) -> None:
     check_shape("x", x, T=None, K=None)
-    check_shape("weight", weight, G=None, K=x.shape[1], N=None)
+    check_shape("weight", weight, x, G=None, K=x.shape[1], N=None)
     check_shape("offsets", offsets, G=weight.shape[0])
     check_dtype("offsets", offsets.dtype, INDICES)
     if bias is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from . import _formats
-from ._checks import FLOATS, check_dtype, check_placement, check_python_types
+from ._checks import FLOATS, ZERO_POINTS, check_dtype, check_placement, check_python_types
 from ._formats import ALL, E2M1, E8M0, FORMATS, NAMES, Block
 from ._qtensor_parts import (
     checked_data,
@@ -25,7 +25,6 @@ from ._qtensor_parts import (
     viewed,
 )
 
-_ZERO_POINTS = (torch.uint8, torch.int8, torch.int32, torch.int64)
 PARTS = ("data", "scale", "zero_point", "tensor_scale")
 
 
@@ -93,7 +92,7 @@ class QTensor:
         scale, e8m0 = checked_scale(scale, format, known)
         scale_block = find_block("scale", scale, unpacked, given, known, strict=True)
         if zero_point is not None:
-            check_dtype("zero_point", zero_point.dtype, _ZERO_POINTS)
+            check_dtype("zero_point", zero_point.dtype, ZERO_POINTS)
         # The zero point may have blocks of its own.
         likely = given if scale is None or given is not None else scale_block
         zero_block = find_block("zero_point", zero_point, unpacked, likely, None, scale is None)

@@ -120,6 +120,11 @@ def gpu_target(request, monkeypatch):
     yield from run_on(request.param, monkeypatch)
 
 
+@pytest.fixture(params=[t for t in TARGETS if t.engine == "hopper"], ids=str)
+def hopper_target(request, monkeypatch):
+    yield from run_on(request.param, monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def operator_infos():
     pytest.importorskip("expecttest", reason="torch's samples need expecttest")

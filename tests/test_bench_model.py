@@ -14,7 +14,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from onednn_ops import nn
 from onednn_ops._cli import bench
 from onednn_ops._cli.bench import model_training
-from onednn_ops._cli.bench.measure import WrongResultError
 
 
 @pytest.fixture
@@ -76,5 +75,5 @@ def test_training(run):
 def test_a_wrong_model_is_not_timed(options, run, monkeypatch):
     forward = nn.Linear.forward
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: forward(self, x).roll(1, -1))
-    with pytest.raises(WrongResultError, match=r"by \d+%"):
+    with pytest.raises(SystemExit, match=r"by \d+%"):
         run(options)

@@ -112,9 +112,16 @@ def test_the_tiny_calls_are_checked(dtype, monkeypatch):
         assert measure.time_contenders(case, torch.device("cpu")) == ({measure.OURS: 1.0}, {})
 
 
-def test_bench_refuses_to_time_a_wrong_result(one_wrong_element, monkeypatch):
-    with pytest.raises(measure.WrongResultError):
-        tiny_bench(monkeypatch)
+def test_bench_refuses_to_time_a_wrong_result(one_wrong_element, monkeypatch, tmp_path, capsys):
+    assert tiny_bench(monkeypatch, "--json", str(tmp_path / "figures")) == 1
+    assert "onednn_ops differs from the float32 result" in capsys.readouterr().err
+    assert json.loads((tmp_path / "figures").read_text())["rows"] == []
+
+
+@pytest.mark.parametrize("option", ["--train", "--accuracy", "--tune"])
+def test_bench_refuses_an_option_that_it_would_ignore(option, monkeypatch):
+    with pytest.raises(SystemExit, match=option):
+        tiny_bench(monkeypatch, option)
 
 
 @pytest.mark.parametrize(

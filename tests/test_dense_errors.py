@@ -28,7 +28,9 @@ WRONG_VALUES = {
     "activation must be one of abs, clamp, clip": lambda x: gemm(x, x, activation="swiglu"),
     "belong to an activation": lambda x: torch.ops.onednn_ops.gemm(x, x, alpha=1.0),
     "x must have shape [..., K]": lambda x: linear(x[0, 0], x),
-    "weight must have shape [N, K=4]; got [4, 3]": lambda x: linear(x, x[:, :3]),
+    "weight must have shape [N, K=4]; got [4, 3], and x has shape [4, 4]": lambda x: linear(
+        x, x[:, :3]
+    ),
     "x must have shape [M, C, *S], with 2 to 5": lambda x: inner_product(x[0], x[0]),
     "got [1, 1, 1, 1, 4, 4]": lambda x: inner_product(x.expand(1, 1, 1, 1, 4, 4), x),
     "weight must have shape [N, C=4, W=4]; got [4, 4]": lambda x: inner_product(x[None], x),

@@ -107,7 +107,7 @@ def test_other_devices_get_the_reference_and_one_warning():
 
 
 def test_missing_library(tmp_path):
-    with pytest.raises(RuntimeError, match=r"has not been built: run `pip install \.`"):
+    with pytest.raises(RuntimeError, match=r"has not been built: run `pip install -e \.`"):
         library.Library(tmp_path / "missing.so")
 
 

@@ -84,3 +84,6 @@ def test_tune_stores_the_fastest_for_each_size(sycl_cpu, monkeypatch):
 
     assert [is_ahead(rows) for rows in (1, 2, 20, 21, 999)] == [True, False, False, True, True]
     assert not is_ahead(1, torch.float16)
+
+    tuning.store(torch.device("cpu"), "portable", {}, {torch.float16: {1: ours}})
+    assert [is_ahead(1, torch.float16), is_ahead(1), is_ahead(2)] == [True, True, False]

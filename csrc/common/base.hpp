@@ -61,6 +61,12 @@ ONEDNN_OPS_INLINE constexpr T ceil_div(T value, Step step) {
   return (value + step - 1) / step;
 }
 
+// For a value above zero.
+template <class T>
+ONEDNN_OPS_INLINE constexpr bool is_power_of_two(T value) {
+  return (value & (value - 1)) == 0;
+}
+
 template <class T>
 struct Division {
   T quotient, remainder;

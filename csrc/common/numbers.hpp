@@ -7,6 +7,9 @@ namespace onednn_ops {
 
 ONEDNN_OPS_INLINE constexpr bool is_float(int32_t type) { return type <= kFloat16; }
 ONEDNN_OPS_INLINE constexpr bool is_4_bit(int32_t type) { return type >= kFloat4E2M1; }
+ONEDNN_OPS_INLINE constexpr bool is_small_integer(int32_t type) {
+  return type == kInt8 || type == kUInt8 || type == kUInt4;
+}
 
 ONEDNN_OPS_INLINE constexpr int bits_of(int32_t type) {
   if (type == kInt64) return 64;

@@ -3,7 +3,6 @@
 #include <type_traits>
 
 #include "common/recipes.hpp"
-#include "common/tiles.hpp"
 
 namespace onednn_ops {
 

@@ -10,7 +10,8 @@ ONEDNN_OPS_INLINE bool is_scaled(const Scaling& scaling) {
 
 template <class Index>
 ONEDNN_OPS_INLINE Index block_of(Index index, int64_t size) {
-  return size & (size - 1) ? divide<int64_t>(index, size).quotient : index >> __builtin_ctzll(size);
+  return is_power_of_two(size) ? index >> __builtin_ctzll(size)
+                               : divide<int64_t>(index, size).quotient;
 }
 
 // Where the value of an element's block is.
@@ -39,13 +40,9 @@ ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t 
   for (int done = 0; done < N; ++done) {
     const T value = done < count ? load(blocks.values, offset) : T{};
     if (--left == 0) left = size, offset += stride;
-#ifdef __SYCL_DEVICE_ONLY__
-#pragma unroll
+#pragma GCC unroll 64
     for (int i = 0; i + 1 < N; ++i) values[i] = values[i + 1];
     values[N - 1] = value;
-#else
-    values[done] = value;
-#endif
   }
 }
 

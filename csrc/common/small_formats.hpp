@@ -103,8 +103,6 @@ ONEDNN_OPS_INLINE void narrow(float value, Float8E5M2& to) {
 ONEDNN_OPS_INLINE void narrow(float value, E8M0& to) { to.bits = bit_cast<uint32_t>(value) >> 23; }
 
 // The types below have no NaN, and give 0 for it.
-ONEDNN_OPS_INLINE uint32_t narrow_e2m1(float value) { return E2M1::code(value, 0); }
-
 ONEDNN_OPS_INLINE int32_t round_within(float value, float low, float high) {
   return int32_t(__builtin_rintf(value != value ? 0.f : clamp(value, low, high)));
 }

@@ -84,7 +84,7 @@ struct PairsFor {
   PairsFor(const Product& p, const Tile<int64_t>& tile)
       : scales_wait(!BFloat16Pairs::may_hold(p.b.type, p.b_scaling)) {
     const int64_t height = block_height(p.b_scaling.scale);
-    const bool can_wait = tile.k == 0 && height >= kLeastSegment && !(height & (height - 1));
+    const bool can_wait = tile.k == 0 && height >= kLeastSegment && is_power_of_two(height);
     suit = bfloat16_pairs_pay() && p.arithmetic != kInt32 && tile.depth >= 2 * kLanes &&
            BFloat16Pairs::may_hold(p.a.type, p.a_scaling) &&
            BFloat16Pairs::may_hold(p.b.type, {}) && (can_wait || !scales_wait);

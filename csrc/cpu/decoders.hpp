@@ -135,11 +135,10 @@ inline bool decoder_scales(const Part& part) {
   const int32_t type = part.matrix.type;
   const auto fits = [&](const Blocks& blocks) {
     const int64_t width = block_width(blocks);
-    return !(width & (width - 1)) && width >= (type == kFloat4E2M1 ? kStep / 2 : kStep);
+    return is_power_of_two(width) && width >= (type == kFloat4E2M1 ? kStep / 2 : kStep);
   };
-  const bool integers = type == kInt8 || type == kUInt8 || type == kUInt4;
   return part.col % kStep == 0 && fits(part.scaling.scale) && fits(part.scaling.zero_point) &&
-         (integers || !part.scaling.zero_point.values.data);
+         (is_small_integer(type) || !part.scaling.zero_point.values.data);
 }
 
 // Calls `body` with a null pointer to the decoder for the part.

@@ -1,5 +1,5 @@
 // The gradients of a product's epilogue: through the activation, and of the bias.
-#include "common/epilogue.hpp"
+#include "common/gradients.hpp"
 #include "cpu/huge_pages.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/runs.hpp"

@@ -1,6 +1,7 @@
 // Quantizes a few blocks at a time, so that encoding finds in the cache what measuring has read.
 // Each step is a plain loop over a piece of a row, which the compiler vectorises.
 #include "common/quantize.hpp"
+#include "common/tiles.hpp"
 
 #include <algorithm>
 #include <vector>

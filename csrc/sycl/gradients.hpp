@@ -1,6 +1,6 @@
 // The gradients of a product's epilogue: through the activation, and of the bias.
 #pragma once
-#include "common/epilogue.hpp"
+#include "common/gradients.hpp"
 #include "sycl/gradients_plan.hpp"
 #include "sycl/local_memory.hpp"
 #include "sycl/runs.hpp"
@@ -12,7 +12,7 @@ struct EltwiseBackwardKernel {
   using S = RunShape;
   EltwiseBackward p;
 
-  ONEDNN_OPS_RUN_KERNEL(5) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 5) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
       eltwise_backward_run<S::kRun, Runs>(p, row, col);
     });
@@ -24,7 +24,7 @@ struct GroupSumsKernel {
   using S = GroupSumsShape;
   GroupSums p;
 
-  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 4) void operator()(sycl::nd_item<1> item) const {
     auto& partial = local_memory<float[S::kSlices][S::kCols]>(item);
     const int id = item.get_local_id(0);
     const int slice = id / (S::kCols / S::kRun), first = id % (S::kCols / S::kRun) * S::kRun;

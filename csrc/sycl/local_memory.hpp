@@ -1,3 +1,4 @@
+// A work-group's local memory.
 #pragma once
 #include <sycl/sycl.hpp>
 

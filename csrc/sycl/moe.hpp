@@ -1,7 +1,6 @@
 // The kernels that move an MoE layer's rows: to the experts, back from them, and through the gate.
 #pragma once
 #include "common/moe.hpp"
-#include "common/scaling.hpp"
 #include "sycl/moe_plan.hpp"
 #include "sycl/runs.hpp"
 
@@ -12,23 +11,9 @@ struct GatherKernel {
   using S = RunShape;
   Gather p;
 
-  ONEDNN_OPS_RUN_KERNEL(8) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 8) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
       gather_run<S::kRun, Runs>(p, row, col);
-    });
-  }
-};
-
-struct ExpandKernel {
-  using S = RunShape;
-  Gather p;
-
-  ONEDNN_OPS_RUN_KERNEL(4) void operator()(sycl::nd_item<1> item) const {
-    for_each_run(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-      const int count = lesser<int64_t>(S::kRun, p.cols - col);
-      float values[S::kRun];
-      expand_run(p.in, p.scaling, 0, row, col, Along::kRow, count, values);
-      AnyRuns::store(p.out, row, col, count, values);
     });
   }
 };
@@ -38,7 +23,7 @@ struct SpreadKernel {
   using S = RunShape;
   Spread p;
 
-  ONEDNN_OPS_RUN_KERNEL(6) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 6) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.tokens, p.cols, [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
       spread_run<S::kRun, Runs>(p, token, col);
     });
@@ -50,7 +35,7 @@ struct CombineKernel {
   using S = RunShape;
   Combine p;
 
-  ONEDNN_OPS_RUN_KERNEL(3) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 3) void operator()(sycl::nd_item<1> item) const {
     for_each_run(item, p.tokens, p.cols, [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
       combine_run<S::kRun, Runs>(p, token, col);
     });
@@ -62,7 +47,7 @@ struct GateBackwardKernel {
   using S = RunShape;
   GateBackward p;
 
-  ONEDNN_OPS_RUN_KERNEL(2) void operator()(sycl::nd_item<1> item) const {
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 2) void operator()(sycl::nd_item<1> item) const {
     const sycl::sub_group lanes = item.get_sub_group();
     const int first = lanes.get_local_linear_id() * S::kRun;
     const int step = lanes.get_local_linear_range() * S::kRun;

@@ -42,8 +42,7 @@ inline bool has_whole_runs(const Prelu& p) {
     counts |= axis.strides.x | axis.strides.grad | axis.strides.out;
   for (const auto& axis : p.inner_rows)
     if (axis.size > 1) return false;
-  return counts % run == 0 &&
-         (p.x.type == kFloat32 || p.x.type == kBFloat16 || p.x.type == kFloat16);
+  return counts % run == 0;
 }
 
 inline PreluParams prelu_params(const Prelu& p, bool packed) {

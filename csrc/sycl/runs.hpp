@@ -1,15 +1,9 @@
+// Walks a matrix in short runs of its rows.
 #pragma once
 #include <sycl/sycl.hpp>
 
+#include "sycl/attributes.hpp"
 #include "sycl/runs_plan.hpp"
-
-// Asks NVIDIA's compiler to leave registers for this many work-groups on a compute unit.
-#ifdef __NVPTX__
-#define ONEDNN_OPS_RUN_KERNEL(groups) \
-  [[intel::max_work_group_size(1, 1, RunShape::kWorkItems), intel::min_work_groups_per_cu(groups)]]
-#else
-#define ONEDNN_OPS_RUN_KERNEL(groups) [[sycl::reqd_work_group_size(RunShape::kWorkItems)]]
-#endif
 
 namespace onednn_ops::gpu {
 

@@ -78,21 +78,4 @@ ONEDNN_OPS_INLINE void for_each_tile(const Product& p, Tiling<Index> tiling, syc
     for_each_pass(p, tile, body);
 }
 
-// For one sub-group that feeds the rest of its work-group. With a counter, which starts at zero,
-// a work-group claims its next tile when it starts one, which evens out tiles of unequal cost.
-template <class Body>
-ONEDNN_OPS_INLINE void for_each_claimed_tile(const Product& p, Tiling<int32_t> tiling,
-                                             sycl::nd_item<1> item, int32_t* counter, Body body) {
-  using Counter = sycl::atomic_ref<int32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,
-                                   sycl::access::address_space::global_space>;
-  const sycl::sub_group lanes = item.get_sub_group();
-  TileCursor<int32_t> cursor(p, tiling, lanes);
-  Tile<int32_t> tile;
-  for (int32_t place = item.get_group(0); cursor.find(place, tile);) {
-    if (counter && lanes.leader()) place = Counter(*counter).fetch_add(1);
-    body(tile);
-    place = sycl::select_from_group(lanes, place, 0) + item.get_group_range(0);
-  }
-}
-
 }  // namespace onednn_ops::gpu

@@ -50,7 +50,7 @@ def _signature(
 ) -> tuple[_Key, list[Tensor]]:
     """The arguments at `places` are tensors or None."""
     parts = [*arguments, plan, choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()]
-    tensors = []
+    tensors: list[Any] = []
     for place in places:
         if (tensor := parts[place]) is not None:
             tensors.append(tensor)

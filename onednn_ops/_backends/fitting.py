@@ -79,9 +79,11 @@ def _aligned(matrix: Tensor) -> Steps:
 
 def _gains_by_aligning(p: Product, engine: str) -> bool:
     """Whether aligned copies would bring a float product to the engine, and earn their cost."""
-    if scaling.is_low_precision(p) or p.a.dtype != p.b.dtype:
+    if scaling.is_low_precision(p):
         return False
     a, b = p.tensors
+    if a.dtype != b.dtype:
+        return False
     rows, (depth, cols) = p.out.shape[-2], b.shape[-2:]
     if p.ragged == Ragged.ROWS and rows < len(b):  # most of the weights would never be read
         return False

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._checks import FLOATS
 from .._formats import ALL, E2M1, E4M3, E8M0, UINT4, Block
 from .._qtensor import QTensor, element_type, layout_of, scale_type, take_apart
 from .problems import Operand, Product
 
 _16_BIT = (torch.bfloat16, torch.float16)
-_FLOATS = (torch.float32, *_16_BIT, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, UINT4)
 
 
@@ -34,11 +34,11 @@ class Split(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether a kernel for floats can read it."""
-        return self.dtype in _FLOATS and self.zero_point is None and self.scale is None
+        return self.dtype in FLOATS and self.zero_point is None and self.scale is None
 
     def is_exact_in(self, dtype: torch.dtype) -> bool:
         """Whether a 16-bit type holds every value that the elements can stand for."""
-        if self.dtype in _FLOATS:
+        if self.dtype in FLOATS:
             return self.is_plain and self.dtype == dtype
         if self.zero_point is not None:
             # The difference must be within 256, for bfloat16.
@@ -79,7 +79,7 @@ def arithmetic(p: Product) -> torch.dtype:
     a, b = split_operands(p)
     if all(x.dtype in _INTEGERS and x.scale is None for x in (a, b)):
         return torch.int32
-    if a.is_plain and a.dtype in _16_BIT and b.dtype not in _FLOATS:
+    if a.is_plain and a.dtype in _16_BIT and b.dtype not in FLOATS:
         return a.dtype
     return next((t for t in _16_BIT if a.is_exact_in(t) and b.is_exact_in(t)), torch.float32)
 
@@ -88,7 +88,7 @@ def is_low_precision(p: Product) -> bool:
     """Whether it has anything that the kernels for floats leave out."""
     tensors = p.a, p.b, p.out, p.bias, p.residual
     return (p.out_scale is not None or p.out_zero_point is not None) or any(
-        t is not None and (isinstance(t, QTensor) or t.dtype not in _FLOATS) for t in tensors
+        t is not None and (isinstance(t, QTensor) or t.dtype not in FLOATS) for t in tensors
     )
 
 

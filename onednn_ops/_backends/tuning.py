@@ -72,8 +72,14 @@ def store(
     """Each shape serves groups of up to its key's mean rows. Above all, the engine chooses.
 
     `dense` names the faster dense product likewise, and its last entry serves all above it.
+    The types that it leaves out keep what they had.
     """
-    winners = {str(dtype): table for dtype, table in (dense or {}).items()}
+    names = {ours: name for name, ours in _IS_OURS.items()}
+    winners: dict[str, Mapping[int, str]] = {
+        dtype: {rows: names[ours] for rows, ours in table}
+        for dtype, table in _load(device, engine).dense.items()
+    }
+    winners |= {str(dtype): table for dtype, table in (dense or {}).items()}
     stored = {"format": _FORMAT, "shapes": shapes, "dense": winners}
     path = _path(device, engine)
     path.parent.mkdir(parents=True, exist_ok=True)

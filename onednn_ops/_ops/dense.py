@@ -12,7 +12,15 @@ from .._eltwise import FLOAT32_MAX, Eltwise, as_arguments, resolve_optional
 from .._qtensor import QTensor
 from . import dense_native, dense_quantized, operands
 from .dense_forms import FORMS
-from .registry import autocast, backward_owns, composite, first_order, input_to_save, needs_autograd
+from .registry import (
+    autocast,
+    backward_owns,
+    composite,
+    first_order,
+    in_their_places,
+    input_to_save,
+    needs_autograd,
+)
 
 _Epilogue = tuple[float, str, float, float]  # residual_scale, and the activation
 
@@ -51,8 +59,8 @@ class _Dense(torch.autograd.Function):
         in_place = kept is not None and backward_owns(kept)
         run = dense_native.backward_in_place if in_place else dense_native.backward
         tensors = grad, a, b, bias, residual, kept
-        gradients = iter(run(f"{name}_backward", *tensors, *epilogue, wanted[:4], not grad.is_cpu))
-        return tuple([next(gradients) if needed else None for needed in wanted])
+        gradients = run(f"{name}_backward", *tensors, *epilogue, wanted[:4], not grad.is_cpu)
+        return in_their_places(gradients, wanted)
 
 
 def _register(name: str) -> Callable[..., Tensor]:
@@ -75,7 +83,7 @@ def _register(name: str) -> Callable[..., Tensor]:
         beta: float | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        if not operands.all_floats(a, b, out_dtype):
+        if not operands.all_floats((a.dtype, b.dtype, out_dtype)):
             inputs = a, b, bias, residual, None, None
             options = residual_scale, activation, alpha, beta, out_dtype, None
             return dense_quantized.OPERATORS[name](*inputs, *options)[0]

@@ -46,7 +46,7 @@ def _line_up_gemm(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def _linear_shape(x: Shaped, weight: Shaped) -> Sequence[int]:
     if not len(x.shape):
         raise ValueError("x must have shape [..., K]; got []")
-    check_shape("weight", weight, N=None, K=x.shape[-1])
+    check_shape("weight", weight, x, N=None, K=x.shape[-1])
     return *x.shape[:-1], weight.shape[0]
 
 
@@ -61,7 +61,7 @@ def check_features(name: str, first: str, tensor: Shaped) -> None:
 def _inner_product_shape(x: Shaped, weight: Shaped) -> Sequence[int]:
     check_features("x", "M", x)
     names = "C", *"DHW"[5 - len(x.shape) :]
-    check_shape("weight", weight, N=None, **dict(zip(names, x.shape[1:], strict=True)))
+    check_shape("weight", weight, x, N=None, **dict(zip(names, x.shape[1:], strict=True)))
     return x.shape[0], weight.shape[0]
 
 

@@ -14,7 +14,14 @@ from .._qtensor import take_apart
 from . import dense_native, features, native, operands, quantized_native
 from .dense_forms import FORMS
 from .operands import data_of
-from .registry import autocast, composite, first_order, input_to_save, needs_autograd
+from .registry import (
+    autocast,
+    composite,
+    first_order,
+    in_their_places,
+    input_to_save,
+    needs_autograd,
+)
 
 
 def _gradient_of(name: str, own: Tensor, grad: Tensor, other: Operand) -> Tensor:
@@ -44,11 +51,10 @@ def _gradients_of_terms(
     residual: Tensor | None,
     scale: float,
     wanted: Sequence[bool],
-) -> list[Tensor | None]:
+) -> Sequence[Tensor | None]:
     tensors = grad, grad, grad, bias, residual, None  # grad stands in for the unread operands
     options = scale, *NO_ACTIVATION, (False, False, *wanted), False
-    sums = iter(dense_native.backward(f"{name}_backward", *tensors, *options))
-    return [next(sums) if needed else None for needed in wanted]
+    return in_their_places(dense_native.backward(f"{name}_backward", *tensors, *options), wanted)
 
 
 class _Dense(torch.autograd.Function):

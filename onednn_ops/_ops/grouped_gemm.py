@@ -28,7 +28,7 @@ def _grouped_gemm(
     beta: float | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    if not operands.all_floats(x, weight, out_dtype):
+    if not operands.all_floats((x.dtype, weight.dtype, out_dtype)):
         inputs = x, weight, offsets, bias
         return grouped_gemm_quantized.operator(*inputs, activation, alpha, beta, out_dtype, None)[0]
     eltwise = resolve_optional(activation, alpha, beta)

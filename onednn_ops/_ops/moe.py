@@ -12,7 +12,7 @@ from .._eltwise import Activation, Eltwise
 from .._gate import Gate, Gating
 from .._qtensor import QTensor
 from . import moe_native, moe_quantized, operands
-from .registry import autocast, composite, first_order, needs_autograd
+from .registry import autocast, composite, first_order, in_their_places, needs_autograd
 
 _PLAIN_GATE = Gate()
 
@@ -31,8 +31,8 @@ class _Moe(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *saved: Tensor | None) -> tuple[Tensor | None, ...]:
         _, _, needs_x, _, *needs_parameters = ctx.needs_input_grad
         wanted = needs_x, *needs_parameters
-        gradients = iter(moe_native.backward(grad, *saved, *ctx.options, wanted))
-        return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)
+        gradients = moe_native.backward(grad, *saved, *ctx.options, wanted)
+        return in_their_places(gradients, ctx.needs_input_grad)
 
 
 @composite(
@@ -56,7 +56,7 @@ def _moe(
     limit: float | None = None,
     linear_offset: float = 0.0,
 ) -> Tensor:
-    if not operands.all_floats(x, up, down.dtype):
+    if not operands.all_floats((x.dtype, up.dtype, down.dtype)):
         inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
         options = activation, alpha, beta, gate, limit, linear_offset
         return moe_quantized.operator(*inputs, *options)
@@ -102,9 +102,14 @@ def moe(
     quantized = isinstance(up, QTensor) or isinstance(down, QTensor) or isinstance(x, QTensor)
     tensors: Any = x, up, down
     rows, first, second = map(operands.data_of, tensors) if quantized else tensors
-    required = {"x": rows, "expert_ids": expert_ids, "expert_weights": expert_weights}
     checks.check_python_types(
-        {**required, "up": first, "down": second},
+        {
+            "x": rows,
+            "expert_ids": expert_ids,
+            "expert_weights": expert_weights,
+            "up": first,
+            "down": second,
+        },
         {"up_bias": up_bias, "down_bias": down_bias},
         None,
     )

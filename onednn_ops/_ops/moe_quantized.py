@@ -10,7 +10,7 @@ from .. import _eltwise, _gate
 from .._backends.problems import Operand
 from .._qtensor import take_apart
 from . import moe_native, operands
-from .registry import autocast, composite, first_order, needs_autograd
+from .registry import autocast, composite, first_order, in_their_places, needs_autograd
 
 
 class _Moe(torch.autograd.Function):
@@ -31,10 +31,10 @@ class _Moe(torch.autograd.Function):
         places = -5, -3, 1, 1 + operands.WIDTH, -2, -1
         wanted = tuple(ctx.needs_input_grad[at] for at in places)
         arguments = *take_apart(up), *take_apart(down), grad, *tensors, *ctx.options, wanted
-        results = iter(moe_native.quantized_backward(*arguments))
+        results = in_their_places(moe_native.quantized_backward(*arguments), wanted)
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        for at, needed in zip(places, wanted, strict=True):
-            gradients[at] = next(results) if needed else None
+        for at, result in zip(places, results, strict=True):
+            gradients[at] = result
         return tuple(gradients)
 
 

@@ -12,18 +12,14 @@ from .._backends.problems import Operand
 from .._checks import FLOATS, INTEGERS
 from .._formats import E4M3, E5M2, FORMATS
 from .._qtensor import PARTS, QTensor, from_parts, schema, take_apart
-from .quantize import as_qtensor, new_blocks
+from .blocks import as_qtensor, new_blocks
 from .registry import composite
 
 BYTES = (torch.int8, torch.uint8, E4M3, E5M2)
 _OUT_FORMATS = tuple(name for name, known in FORMATS.items() if known.microscaled)
 WIDTH = len(PARTS) + 1  # an operand's tensors, and its layout
-_FLOAT_SET = frozenset((*FLOATS, None))
-
-
-def all_floats(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> bool:
-    """Whether a call belongs to the operators for floats."""
-    return a.dtype in _FLOAT_SET and b.dtype in _FLOAT_SET and out_dtype in _FLOAT_SET
+# Whether a call with these types belongs to the operators for floats.
+all_floats = frozenset((*FLOATS, None)).issuperset
 
 
 def data_of(operand: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _checks as checks
 from . import operands, prelu_native
-from .registry import autocast, composite, needs_autograd
+from .registry import autocast, composite, in_their_places, needs_autograd
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -15,8 +15,7 @@ _Gradients = tuple[Tensor | None, ...]
 def _gradients(grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, ...]) -> _Gradients:
     if needs_autograd(grad, x, weight):
         return _PreluBackward.apply(grad, x, weight, wanted)
-    results = iter(prelu_native.backward(grad, x, weight, wanted))
-    return tuple(next(results) if needed else None for needed in wanted)
+    return in_their_places(prelu_native.backward(grad, x, weight, wanted), wanted)
 
 
 class _Prelu(torch.autograd.Function):
@@ -38,8 +37,7 @@ class _PreluBackward(torch.autograd.Function):
     ) -> _Gradients:
         ctx.save_for_backward(grad, x, weight)
         ctx.set_materialize_grads(False)
-        results = iter(prelu_native.backward(grad, x, weight, wanted))
-        return tuple(next(results) if needed else None for needed in wanted)
+        return in_their_places(prelu_native.backward(grad, x, weight, wanted), wanted)
 
     @staticmethod
     def backward(ctx: Any, of_dx: Tensor | None, of_dw: Tensor | None) -> _Gradients:

@@ -12,15 +12,12 @@ from .._formats import (
     ALL,
     E8M0,
     FORMATS,
-    NAMES,
     UINT4,
-    Block,
     check_block,
-    count_blocks,
     find_format,
-    stored_type,
 )
-from .._qtensor import QTensor, put_together
+from .._qtensor import QTensor
+from .blocks import as_qtensor, new_blocks, one_for_each
 from .registry import composite, native, needs_autograd
 
 # Blocks that are too few to fill a device are cut into parts of at least this many elements.
@@ -47,34 +44,6 @@ def _with_workspace(p: Quantize) -> Quantize:
     return p._replace(ranges=p.out.new_empty(blocks, parts, 2, dtype=torch.int32))
 
 
-def _one_for_each(like: Tensor, shape: Sequence[int], block: Block, dtype: torch.dtype) -> Tensor:
-    counts = [count_blocks(shape[dim], block[dim]) for dim in (-2, -1)[-len(shape) :]]
-    return like.new_empty(*shape[:-2], *counts, dtype=stored_type(dtype))
-
-
-def new_blocks(
-    like: Tensor, shape: Sequence[int], format: str, block: Block
-) -> tuple[Tensor, Tensor]:
-    """A QTensor's data and scale, unset."""
-    known = FORMATS[format]
-    data = _one_for_each(like, shape, (1, 2 if known.packed else 1), known.element)
-    return data, _one_for_each(like, shape, block, known.scale)
-
-
-def as_qtensor(results: Sequence[Tensor], format: str, sizes: Block, cols: int) -> QTensor:
-    """Of an operator's results, for a tensor whose last dimension has `cols` elements."""
-    known, (data, scale, *rest) = FORMATS[format], results
-    affine = known.element == UINT4
-    zero_point, second_level = (rest[0], None) if affine else (None, rest[0] if rest else None)
-    padding = 1 if known.packed and cols % 2 else 0
-    layout = (
-        *(NAMES.index(format), -1 if known.packed else 0, padding, int(known.scale == E8M0)),
-        *sizes,
-        *(sizes if affine else (ALL, ALL)),
-    )
-    return put_together(data, scale, zero_point, second_level, layout)
-
-
 @native(
     "_quantize(Tensor x, str format, int block_rows, int block_cols, bool ceil, bool two_levels)"
     " -> Tensor[]",
@@ -90,8 +59,8 @@ def _plan(
     block = block_rows, block_cols
     data, scale = new_blocks(x, x.shape, format, block)
     affine = FORMATS[format].element == UINT4
-    zero_point = _one_for_each(x, x.shape, block, torch.uint8) if affine else None
-    tensor_scale = _one_for_each(x, x.shape, (ALL, ALL), torch.float32) if two_levels else None
+    zero_point = one_for_each(x, x.shape, block, torch.uint8) if affine else None
+    tensor_scale = one_for_each(x, x.shape, (ALL, ALL), torch.float32) if two_levels else None
     yield [result for result in (data, scale, zero_point, tensor_scale) if result is not None]
 
     stack = yield from _as_stack(x)

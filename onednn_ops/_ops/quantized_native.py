@@ -19,7 +19,6 @@ from .registry import native
 
 _ACTIVATION = "str algorithm, float alpha, float beta"
 _RESULT = "ScalarType? out_dtype, str? out_format, bool keep) -> Tensor[]"
-_ZERO_POINTS = (torch.int32, torch.int64, torch.int8, torch.uint8)
 
 
 def matrices(name: str, a: Operand, b: Operand) -> tuple[Operand, Operand]:
@@ -70,7 +69,7 @@ def _plan_dense(
         allowed = checks.FLOATS if dtype == torch.float64 else checks.floats_beside(dtype)
         checks.check_dtype("out_scale", out_scale.dtype, allowed)
     if out_zero_point is not None:
-        checks.check_dtype("out_zero_point", out_zero_point.dtype, _ZERO_POINTS)
+        checks.check_dtype("out_zero_point", out_zero_point.dtype, checks.ZERO_POINTS)
     out, out_scales, kept = operands.new_results(a, b, shape, dtype, out_format, keep)
     yield [result for result in (out, out_scales, kept) if result is not None]
 

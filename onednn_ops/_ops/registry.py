@@ -6,7 +6,7 @@ fake tensors alike. A native operator is private, and knows nothing of autograd.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import or_
 from typing import Any, TypeVar, cast
 
@@ -178,6 +178,12 @@ class _NoSecondDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError("onednn_ops has no second derivative of its matrix products")
+
+
+def in_their_places(gradients: Iterable[Tensor], wanted: Iterable[bool]) -> _Gradients:
+    """A backward operator returns only the wanted gradients. Autograd takes None for the rest."""
+    given = iter(gradients)
+    return tuple([next(given) if needed else None for needed in wanted])
 
 
 def first_order(backward: Callable[..., _Gradients]) -> Callable[..., _Gradients]:

@@ -17,6 +17,7 @@ inline constexpr int kMaxDynamicSharedBytes = 8;
 inline constexpr int kTensorMapUint8 = 0, kTensorMapUint16 = 1, kL2Promotion256Bytes = 3;
 inline constexpr int kSwizzle32Bytes = 1;  // 64 and 128 bytes follow
 
+inline constexpr int kClusterDimension = 4;
 inline constexpr int kOverlapEarlierKernel = 6;  // "programmatic stream serialization"
 
 struct LaunchAttribute {

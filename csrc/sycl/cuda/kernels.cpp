@@ -3,11 +3,11 @@
 #include <sycl/sycl.hpp>
 
 #include "common/exports.hpp"
+#include "sycl/dispatch/kernels.hpp"
+#include "sycl/dispatch/plan.hpp"
 #include "sycl/hopper/packed.hpp"
 #include "sycl/hopper/product.hpp"
 #include "sycl/hopper/streaming.hpp"
-#include "sycl/kernels.hpp"
-#include "sycl/plan.hpp"
 
 namespace onednn_ops::gpu {
 

@@ -5,7 +5,7 @@
 
 #include "common/exports.hpp"
 #include "sycl/cuda/driver.hpp"
-#include "sycl/plan.hpp"
+#include "sycl/dispatch/plan.hpp"
 
 // Pairs of a kernel's entry name and its PTX, ended by null. The build writes this table.
 extern const char* const onednn_ops_ptx[];
@@ -92,13 +92,14 @@ class DriverLauncher {
   void launch(const Params& params, Grid grid) {
     lone_result = nullptr;
     void* arguments[] = {const_cast<Params*>(&params)};
-    const LaunchAttribute overlap{kOverlapEarlierKernel, {1}};
+    const LaunchAttribute attributes[] = {{kOverlapEarlierKernel, {1}},
+                                          {kClusterDimension, {grid.cluster, 1, 1}}};
     const LaunchConfig config{{unsigned(grid.work_groups), 1, 1},
                               {unsigned(grid.work_items), 1, 1},
                               unsigned(grid.scratch_bytes),
                               stream_,
-                              &overlap,
-                              device_.overlaps_launches()};
+                              attributes,
+                              grid.cluster > 1 ? 2u : device_.overlaps_launches()};
     driver().launch(&config, device_.kernel(typeid(Kernel*), grid.scratch_bytes), arguments,
                     nullptr);
   }

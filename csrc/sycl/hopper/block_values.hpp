@@ -5,6 +5,7 @@
 // slice of 16 of k it has 2t, 2t + 1, 2t + 8 and 2t + 9. It reads those as four pairs, whose two
 // elements are neighbours in memory and share their values.
 #pragma once
+#include "sycl/hopper/block_bits.hpp"
 #include "sycl/hopper/expand.hpp"
 #include "sycl/hopper/shapes.hpp"
 

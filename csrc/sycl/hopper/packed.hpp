@@ -141,7 +141,7 @@ struct PackedKernel {
       // them.
       wgmma::wait<0>();
       wgmma::pin(sums);
-      if (lane == 0) ptx::arrive(ring.empty());
+      ring.release(ring.empty(), lane);
     }
   }
 

@@ -31,17 +31,17 @@ inline bool suits_expansion(const Product& p, const Blocks& blocks) {
       offset_of(values, p.groups.count - 1, (p.k - 1) / blocks.rows, (p.n - 1) / blocks.cols);
   const int neighbours = p.b.type == kFloat4E2M1 ? 16 : 32;
   return (b_is_dense_k(p) ? blocks.rows : blocks.cols) >= neighbours &&
-         __builtin_popcountll(blocks.rows) == 1 && __builtin_popcountll(blocks.cols) == 1 &&
-         values.type != kInt64 && last < INT32_MAX;
+         is_power_of_two(blocks.rows) && is_power_of_two(blocks.cols) && values.type != kInt64 &&
+         last < INT32_MAX;
 }
 
 inline bool supports_packed(const Product& p) {
   const Scaling& scaling = p.b_scaling;
-  const bool integers = p.b.type == kUInt4 || p.b.type == kUInt8 || p.b.type == kInt8;
   return p.low_precision && bits_of(p.arithmetic) == 16 && p.a.type == p.arithmetic && !p.a_rows &&
          p.ragged != kRaggedDepth && fits_32_bits(p, Streaming::kTiling) && a_is_dense_k(p) &&
          movable(a_lines(p)) && movable(packed_lines(p)) && suits_expansion(p, scaling.scale) &&
-         suits_expansion(p, scaling.zero_point) && (integers || !scaling.zero_point.values.data);
+         suits_expansion(p, scaling.zero_point) &&
+         (is_small_integer(p.b.type) || !scaling.zero_point.values.data);
 }
 
 inline bool fuses_packed(const Product& p) {

@@ -1,7 +1,7 @@
 // The packed product's two ways of storing its sums, which local memory transposes on the way.
 #pragma once
+#include "sycl/hopper/activations.hpp"
 #include "sycl/hopper/block_values.hpp"
-#include "sycl/hopper/plan.hpp"
 #include "sycl/hopper/ring.hpp"
 #include "sycl/staged_sums.hpp"
 

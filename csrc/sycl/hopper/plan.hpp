@@ -1,6 +1,6 @@
 // Launches the Hopper engine: which problems it takes, in which shape, and its tensor maps.
 #pragma once
-#include "common/epilogue.hpp"
+#include "sycl/hopper/activations.hpp"
 #include "sycl/hopper/shapes.hpp"
 #include "sycl/launch.hpp"
 #include "sycl/operands.hpp"
@@ -35,18 +35,6 @@ inline bool supports(const Product& p) {
          (gathers || !p.a_rows);
 }
 
-// The activations of real models. Each of these is unrolled over a piece's sums.
-template <int32_t... Algorithms>
-struct Activations {
-  static bool has(int32_t algorithm) { return ((algorithm == Algorithms) || ...); }
-
-  template <int N>
-  ONEDNN_OPS_INLINE static void apply(const Eltwise& activation, float (&values)[N]) {
-    ((activation.algorithm == Algorithms ? activate<Algorithms>(activation, values) : void()), ...);
-  }
-};
-using FusedActivations = Activations<kIdentity, kRelu, kSwish, kGeluErf, kGeluTanh>;
-
 template <class S>
 bool fuses(const Product& p) {
   const bool gated = p.gate.layout != kGateNone;
@@ -59,6 +47,18 @@ bool fuses(const Product& p) {
          FusedActivations::has(p.activation.algorithm);
 }
 
+template <class S>
+bool is_paired(const Product& p) {
+  return fuses<S>(p) && p.gate.layout == kGateHalves;
+}
+
+// Sharing a's loads gains up to a tenth on long sums of tall groups. Elsewhere, or where one member
+// has fewer columns, the two lose as much by waiting for each other.
+inline bool suits_wide(const Product& p) {
+  return p.ragged == kRaggedRows && !p.a_rows && p.k >= 2048 && typical_rows(p) >= 256 &&
+         tiled_cols(p) % (Wide::kCluster * Wide::kCols >> is_paired<Wide>(p)) == 0;
+}
+
 // Fills in the rest of `params`, which already says how b is loaded and the result stored.
 template <class S, class Kernel, class Launcher>
 void launch_tiles(Launcher& launcher, Params& params) {
@@ -68,7 +68,8 @@ void launch_tiles(Launcher& launcher, Params& params) {
   if (!p.a_rows) launcher.encode(params.a_map, map_of(a_lines(p), p.groups.count, S::kBoxRows));
 
   const int64_t tiles = Tiling<int32_t>{S::kRows, S::kCols >> params.paired}.most(p);
-  const int work_groups = resident_groups(launcher, tiles, S::kPerComputeUnit);
+  const int work_groups =
+      resident_groups(launcher, tiles, S::kPerComputeUnit) / S::kCluster * S::kCluster;
   // Claiming tiles costs a launch, which only a long product earns back.
   if (p.tile_counter && S::kRows >= 128 && tiles > 4 * work_groups) {
     launcher.zero(p.tile_counter);
@@ -76,7 +77,8 @@ void launch_tiles(Launcher& launcher, Params& params) {
   }
   // A product lets the next kernel start only once all that came before it has ended.
   params.starts_early = launcher.lone_result == p.a.data && !p.a_rows;
-  launcher.template launch<Kernel>(params, {work_groups, S::kWorkItems, S::kScratchBytes});
+  launcher.template launch<Kernel>(params,
+                                   {work_groups, S::kWorkItems, S::kScratchBytes, S::kCluster});
   if (!p.pre_activation.data && !p.out_scales.data) launcher.lone_result = p.out.data;
 }
 
@@ -86,7 +88,7 @@ void launch(Launcher& launcher, const Product& p) {
   params.p = p;
   params.plain_store = is_only_rounded(p) && movable(out_lines(p));
   params.fused_store = fuses<S>(p);
-  params.paired = params.fused_store && p.gate.layout == kGateHalves;
+  params.paired = is_paired<S>(p);
   launcher.encode(params.b_map, map_of(b_lines(p), p.groups.count, kLine));
   if (params.plain_store)
     launcher.encode(params.out_map, map_of(out_lines(p), p.groups.count, kWarpRows));
@@ -116,6 +118,7 @@ const char* plan_for(Launcher& launcher, const Product& p, int32_t asked) {
     if (by_cost && lesser(small, narrow) < lesser(medium, large))
       return small <= narrow ? run(Small{}, "hopper:small") : run(Narrow{}, "hopper:narrow");
     if (shape == kShapeMedium || (by_cost && medium < large)) return run(Medium{}, "hopper:medium");
+    if (asked == kShapeAuto && suits_wide(p)) return run(Wide{}, "hopper:wide");
   }
   return run(Large{}, "hopper:large");
 }

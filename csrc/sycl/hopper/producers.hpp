@@ -2,8 +2,8 @@
 #pragma once
 #include <sycl/sycl.hpp>
 
+#include "sycl/hopper/claims.hpp"
 #include "sycl/hopper/ring.hpp"
-#include "sycl/schedule.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
@@ -21,21 +21,27 @@ ONEDNN_OPS_INLINE Ring<S> open_ring(const Params& params, sycl::nd_item<1> item,
   if (id < S::kStages) {
     const Ring<S> own{ring.base, uint32_t(id)};
     ptx::barrier_init(own.full(), arrivals);
-    ptx::barrier_init(own.empty(), 4 * S::kConsumers);
+    ptx::barrier_init(own.empty(), 4 * S::kConsumers * S::kCluster);
     ptx::fence_async();
   } else if (id == 32) {
     if (!params.p.a_rows) ptx::prefetch_map(ptx::parameters() + offsetof(Params, a_map));
     ptx::prefetch_map(ptx::parameters() + offsetof(Params, b_map));
   }
-  sycl::group_barrier(item.get_group());
+  if constexpr (S::kCluster > 1) {
+    if (id < ring.kNotes) ptx::local<uint64_t>(ring.note(id)) = 0;
+    ptx::sync_cluster();
+  } else {
+    sycl::group_barrier(item.get_group());
+  }
   return ring;
 }
 
 // `side` is a row of a, or a column of b.
+template <int Cluster = 1>
 ONEDNN_OPS_INLINE void load_box(uint32_t to, size_t map, bool dense_k, int k, int side, int plane,
                                 uint32_t barrier) {
-  ptx::tma_load(to, ptx::parameters() + map, {dense_k ? k : side, dense_k ? side : k, plane},
-                barrier);
+  ptx::tma_load<Cluster>(to, ptx::parameters() + map,
+                         {dense_k ? k : side, dense_k ? side : k, plane}, barrier);
 }
 
 // Boxes wholly outside the tile are left out: TMA is slow to fill what is out of bounds. The others
@@ -51,6 +57,7 @@ template <class S, bool ADenseK, class LoadB>
 ONEDNN_OPS_INLINE void feed_ring(const Params& params, sycl::nd_item<1> item, Ring<S> ring,
                                  LoadB load_b) {
   constexpr int kBoxBytes = S::kBoxRows * kLineBytes;
+  static_assert(S::kCluster == 1 || S::kCluster * S::kBoxRows == S::kRows);
   bool early = S::kStartsEarly && params.starts_early;
   if (!early) ptx::wait_for_earlier_kernel();
 
@@ -87,16 +94,16 @@ ONEDNN_OPS_INLINE void feed_ring(const Params& params, sycl::nd_item<1> item, Ri
         for (int layer = 0; layer < S::kLayers; ++layer)
 #pragma unroll
           for (int box = 0; box < S::kRows / S::kBoxRows; ++box)
-            if (box < boxes)
-              load_box(ring.a(layer) + box * kBoxBytes, offsetof(Params, a_map), ADenseK,
-                       tile.k + done + layer * kLine, tile.row + box * S::kBoxRows,
-                       plane_of(params.p.a, tile), ring.full());
+            if (box < boxes && (S::kCluster == 1 || box == ptx::rank()))
+              load_box<S::kCluster>(ring.a(layer) + box * kBoxBytes, offsetof(Params, a_map),
+                                    ADenseK, tile.k + done + layer * kLine,
+                                    tile.row + box * S::kBoxRows, plane_of(params.p.a, tile),
+                                    ring.full());
       }
     }
     ptx::sync_warp();
   };
-  const Tiling<int32_t> tiling{S::kRows, S::kCols >> params.paired, params.band};
-  for_each_claimed_tile(params.p, tiling, item, params.tile_counter,
+  for_each_claimed_tile(params, item, ring,
                         [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
                           for_each_pass(params.p, tile, feed, params.paired);
                         });

@@ -18,7 +18,7 @@ struct ProductKernel {
   [[intel::max_work_group_size(1, 1, S::kWorkItems),
     intel::min_work_groups_per_cu(S::kPerComputeUnit)]] void
   operator()(sycl::nd_item<1> item) const {
-    const bool gathers = ADenseK && params.p.a_rows;
+    const bool gathers = ADenseK && S::kCluster == 1 && params.p.a_rows;
     const Ring<S> ring = open_ring<S>(params, item, gathers ? 1 + kGatherers : 1);
     const int warp = ptx::uniform(item.get_local_id(0) / 32);
     if (warp > 0) ptx::follow_earlier_kernel();
@@ -82,6 +82,8 @@ struct ProductKernel {
         store.finished(sums);
     }
     if (lane == 0) ptx::tma_store_wait<0>();
+    // The other member may still release stages here.
+    if constexpr (S::kCluster > 1) ptx::sync_cluster();
   }
 
   // Where the groups divide k, a stage's last lines are the next group's, and may even be NaN.
@@ -119,12 +121,12 @@ struct ProductKernel {
       }
       wgmma::commit();
       wgmma::wait<1>();  // the step before is done, so its stage is free
-      if (done > 0 && lane == 0) ptx::arrive(previous_empty);
+      if (done > 0) ring.release(previous_empty, lane);
       previous_empty = ring.empty();
     }
     wgmma::wait<0>();
     wgmma::pin(sums);
-    if (lane == 0) ptx::arrive(previous_empty);
+    ring.release(previous_empty, lane);
   }
 };
 

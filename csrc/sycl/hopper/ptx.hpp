@@ -1,4 +1,4 @@
-// Hopper's barrier, TMA and local-memory instructions. Local addresses are 32-bit offsets.
+// The Hopper instructions that the engine uses, but for wgmma. Local addresses are 32-bit offsets.
 #pragma once
 #include "common/base.hpp"
 
@@ -80,6 +80,44 @@ ONEDNN_OPS_INLINE void wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
+// This work-group's place in its cluster.
+ONEDNN_OPS_INLINE int rank() {
+  int index;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(index));
+  return index;
+}
+
+// Work-items that have ended count as arrived.
+ONEDNN_OPS_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in another member's local memory, for the two functions below.
+ONEDNN_OPS_INLINE uint32_t address_in(int rank, uint32_t address) {
+  uint32_t theirs;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(address), "r"(rank));
+  return theirs;
+}
+
+ONEDNN_OPS_INLINE void arrive_at(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+ONEDNN_OPS_INLINE void store_64_bits_at(uint32_t address, uint64_t bits) {
+  asm volatile("st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(address), "l"(bits)
+               : "memory");
+}
+
+// Reads what another member may be writing.
+ONEDNN_OPS_INLINE uint64_t poll_64_bits(uint32_t address) {
+  uint64_t bits;
+  asm volatile("ld.relaxed.cluster.shared::cta.u64 %0, [%1];"
+               : "=l"(bits)
+               : "r"(address)
+               : "memory");
+  return bits;
+}
+
 // Makes ordinary writes to local memory visible to TMA.
 ONEDNN_OPS_INLINE void fence_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -93,12 +131,20 @@ struct Coordinates {
   int32_t element, line, group;
 };
 
+// Loads to the same place, and tells the same barrier, in each of a cluster's work-groups.
+template <int Cluster>
 ONEDNN_OPS_INLINE void tma_load(uint32_t to, uint64_t map, Coordinates at, uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-      "l"(map), "r"(at.element), "r"(at.line), "r"(at.group), "r"(barrier)
-      : "memory");
+#define LOAD(kind, members)                                                                       \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" kind \
+               " [%0], [%1, {%2, %3, %4}], [%5]" members ";" ::"r"(to),                           \
+               "l"(map), "r"(at.element), "r"(at.line), "r"(at.group), "r"(barrier),              \
+               "h"(uint16_t{(1 << Cluster) - 1})                                                  \
+               : "memory")
+  if constexpr (Cluster > 1)
+    LOAD(".multicast::cluster", ", %6");
+  else
+    LOAD("", "");
+#undef LOAD
 }
 
 ONEDNN_OPS_INLINE void tma_store(uint64_t map, Coordinates at, uint32_t from) {

@@ -23,7 +23,10 @@ struct Ring {
     Tile<int32_t> tile;
     uint64_t full, empty;
   };
-  static_assert(sizeof(Control) * S::kStages <= 1024);
+  // The ring keeps a cluster's first member fewer claims ahead of the second than there are notes.
+  static constexpr int kNotesAt = 512, kNotes = 8;
+  static_assert(sizeof(Control) * S::kStages <= kNotesAt);
+  static_assert(S::kCluster == 1 || S::kStages + 1 < kNotes);
 
   uint32_t base, stage = 0, lap = 0;
 
@@ -37,6 +40,9 @@ struct Ring {
   ONEDNN_OPS_INLINE uint32_t full() const { return control() + offsetof(Control, full); }
   ONEDNN_OPS_INLINE uint32_t empty() const { return control() + offsetof(Control, empty); }
   ONEDNN_OPS_INLINE Tile<int32_t>& tile() const { return ptx::local<Control>(control()).tile; }
+  ONEDNN_OPS_INLINE uint32_t note(uint32_t turn) const {
+    return base + S::kControlAt + kNotesAt + turn % kNotes * sizeof(uint64_t);
+  }
 
   ONEDNN_OPS_INLINE void wait_full() const { ptx::wait(full(), lap); }
   // Passes at once on the first lap.
@@ -45,13 +51,19 @@ struct Ring {
     if (++stage == S::kStages) stage = 0, lap ^= 1;
   }
 
+  // A consumer warp is done with a stage. All of the cluster's members load into it, and must know.
+  ONEDNN_OPS_INLINE static void release(uint32_t empty, int lane) {
+    if (lane >= S::kCluster) return;
+    S::kCluster > 1 ? ptx::arrive_at(ptx::address_in(lane, empty)) : ptx::arrive(empty);
+  }
+
   // For a consumer warp that has no part in a tile.
   ONEDNN_OPS_INLINE void skip(int depth) {
 #pragma nounroll
     do {
       wait_full();
       ptx::sync_warp();
-      if (ptx::lane() == 0) ptx::arrive(empty());
+      release(empty(), ptx::lane());
       advance();
     } while ((depth -= S::kStep) > 0);
   }

@@ -23,17 +23,19 @@ inline constexpr int kWarpBufferBytes = kWarpRows * kLine * sizeof(float);
 // A tile of fewer rows is still multiplied as 64: the rest are whatever follows in local memory.
 // A stage holds `Layers` of kLine of k each. Handing one over takes some 400 cycles, which small
 // tiles must spread over more work.
-template <int Rows, int Cols, int Layers, int Stages, int PerComputeUnit>
+// The two work-groups of a `Cluster` have the same rows, and each loads half of them for both.
+template <int Rows, int Cols, int Layers, int Stages, int PerComputeUnit, int Cluster = 1>
 struct Shape : LocalMemory<Stages * Layers*(Rows + Cols) * kLineBytes,
                            Rows / kWarpRows * kWarpBufferBytes, PerComputeUnit> {
   static constexpr int kRows = Rows, kCols = Cols, kStages = Stages, kPieces = Cols / kLine;
-  static constexpr int kLayers = Layers, kStep = Layers * kLine;
+  static constexpr int kLayers = Layers, kStep = Layers * kLine, kCluster = Cluster;
   static constexpr int kConsumers = ceil_div(Rows, kWarpGroupRows), kBoxRows = Rows / kConsumers;
   static constexpr int kWorkItems = (kConsumers + 1) * kWarpGroup;
   static constexpr Tiling<int32_t> kTiling{kRows, kCols};
   static constexpr int kABytes = kRows * kLineBytes, kLayerBytes = kABytes + kCols * kLineBytes;
   static constexpr bool kStartsEarly = PerComputeUnit > 1;  // it fits beside an earlier kernel
 };
+using Wide = Shape<128, 256, 1, 4, 1, 2>;
 using Large = Shape<128, 256, 1, 4, 1>;
 using Medium = Shape<128, 128, 1, 6, 1>;
 using Narrow = Shape<128, 64, 2, 4, 1>;
@@ -45,7 +47,7 @@ inline constexpr int kTableBytes = 2048;  // a warp's scales and zero points
 // For low-precision products. Each of two consumers takes kLine of the columns, which stay as they
 // are stored. The buffers hold the consumer warps' tables, and later the sums.
 struct Packed : LocalMemory<4 * (256 + 128) * kLineBytes, 8 * kTableBytes + 1024, 1> {
-  static constexpr int kRows = 256, kCols = 128, kStages = 4, kPieces = kCols / kLine;
+  static constexpr int kRows = 256, kCols = 128, kStages = 4, kPieces = kCols / kLine, kCluster = 1;
   static constexpr int kLayers = 1, kStep = kLine, kConsumers = kPieces, kBoxRows = kLine;
   static constexpr int kWorkItems = (kConsumers + 1) * kWarpGroup;
   static constexpr Tiling<int32_t> kTiling{kRows, kCols};

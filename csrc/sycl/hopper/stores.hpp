@@ -1,6 +1,7 @@
 // A consumer warp's three ways of storing its 16 rows of sums, each through its buffer.
 #pragma once
-#include "sycl/hopper/plan.hpp"
+#include "common/epilogue.hpp"
+#include "sycl/hopper/activations.hpp"
 #include "sycl/hopper/ring.hpp"
 
 namespace onednn_ops::gpu::hopper {

@@ -6,6 +6,7 @@
 #pragma once
 #include <sycl/sycl.hpp>
 
+#include "sycl/hopper/block_bits.hpp"
 #include "sycl/hopper/expand.hpp"
 #include "sycl/hopper/shapes.hpp"
 #include "sycl/local_memory.hpp"

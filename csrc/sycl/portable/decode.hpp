@@ -3,7 +3,8 @@
 // straight from global memory, and is added up in a fixed order.
 #pragma once
 #include "sycl/local_memory.hpp"
-#include "sycl/portable/plan.hpp"
+#include "sycl/portable/arithmetic.hpp"
+#include "sycl/portable/shapes.hpp"
 #include "sycl/schedule.hpp"
 #include "sycl/staged_sums.hpp"
 

@@ -1,8 +1,8 @@
 // Launches the portable engine, which takes every type, stride and alignment on any device.
 #pragma once
-#include "common/tiles.hpp"
 #include "sycl/launch.hpp"
 #include "sycl/portable/arithmetic.hpp"
+#include "sycl/portable/shapes.hpp"
 
 namespace onednn_ops::gpu::portable {
 
@@ -10,11 +10,6 @@ template <class Arithmetic>
 struct TiledKernel;
 template <class Arithmetic>
 struct DecodeKernel;
-
-inline constexpr int kWorkItems = 256;
-inline constexpr Tiling<int64_t> kTiled{64, 64}, kDecode{4, 32};
-
-inline constexpr int kDecodeRun = 8;
 
 // The decode kernel expands only b, in runs along k that must each lie in one block.
 inline bool decodes(const Product& p) {

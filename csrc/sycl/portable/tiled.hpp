@@ -2,7 +2,8 @@
 // Operands are widened as they are staged, so one kernel serves every type, stride and alignment.
 #pragma once
 #include "sycl/local_memory.hpp"
-#include "sycl/portable/plan.hpp"
+#include "sycl/portable/arithmetic.hpp"
+#include "sycl/portable/shapes.hpp"
 #include "sycl/schedule.hpp"
 #include "sycl/staged_sums.hpp"
 

@@ -2,8 +2,8 @@
 #include <sycl/sycl.hpp>
 
 #include "common/exports.hpp"
-#include "sycl/kernels.hpp"
-#include "sycl/plan.hpp"
+#include "sycl/dispatch/kernels.hpp"
+#include "sycl/dispatch/plan.hpp"
 #include "sycl/queue/launcher.hpp"
 
 namespace onednn_ops::gpu {

@@ -221,7 +221,7 @@ class Emulation {
 
   explicit Emulation(Rule* broken) : broken_(broken) {}
 
-  static constexpr bool is_block_height(int rows) { return rows <= 32 && (rows & (rows - 1)) == 0; }
+  static constexpr bool is_block_height(int rows) { return rows <= 32 && is_power_of_two(rows); }
   static sycl::sub_group lanes() { return sycl::ext::oneapi::this_work_item::get_sub_group(); }
   static int lane() { return lanes().get_local_linear_id(); }
   static bool has_lanes(unsigned count) {

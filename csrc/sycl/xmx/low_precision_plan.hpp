@@ -15,7 +15,7 @@ inline bool is_one_for_a_run(const Blocks& blocks, int64_t sides, int64_t depth,
   const bool all_k = blocks.cols >= depth;
   const bool covers = along_k ? all_k || blocks.cols >= kRunLength
                               : blocks.rows >= sides || blocks.rows % kRunLength == 0;
-  return covers && (all_k || (blocks.cols & (blocks.cols - 1)) == 0) &&
+  return covers && (all_k || is_power_of_two(blocks.cols)) &&
          (depth - 1) / blocks.cols * blocks.values.col_stride <= INT32_MAX;
 }
 
@@ -34,8 +34,7 @@ inline Reading reading_of(const Product& p, const Operand& x, int64_t sides, boo
     return bits == 8 && (!zero_point.values.data || zero_point.cols >= p.k) ? only_wide
                                                                             : Reading::kNone;
   if (bits > 8) return m.type == p.arithmetic && !is_scaled(x.scaling) ? only_wide : Reading::kNone;
-  const bool is_integer = m.type == kInt8 || m.type == kUInt8 || m.type == kUInt4;
-  if ((zero_point.values.data && !is_integer) ||
+  if ((zero_point.values.data && !is_small_integer(m.type)) ||
       !is_one_for_a_run(zero_point, sides, p.k, along_k) ||
       !is_one_for_a_run(scale, sides, p.k, along_k))
     return Reading::kNone;

@@ -13,12 +13,12 @@ import torch
 
 from ..._formats import FORMATS
 from ..._progress import progress
-from ..hardware import default_device, device_name
+from ..hardware import default_device, device_name, make_current
 from ..info import versions
 from ..options import output_file, parse_device, positive
 from . import calls, dense, grouped_gemm, model, moe, moe_quantized, prelu, quantize, report, tune
 from .layers import LAYERS, ROUTINGS, default_sets
-from .measure import measure_case, measure_limits
+from .measure import WrongResultError, measure_case, measure_limits
 
 # Each lists its rows for a device, the layers, the tokens and the routings.
 _OPERATORS: dict[str, Callable[..., Sequence[Any]]] = {
@@ -57,6 +57,10 @@ def _rows(operator: str, arguments: argparse.Namespace, device: torch.device) ->
     return list(dict.fromkeys(rows))  # some operators have the same rows for every layer
 
 
+def _title(row: Any) -> str:
+    return " ".join(row.labels().values())
+
+
 def _plot_file(text: str) -> Path:
     if not importlib.util.find_spec("matplotlib"):
         raise argparse.ArgumentTypeError("plotting needs `pip install matplotlib`")
@@ -82,10 +86,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_arguments(parser)
 
 
+def _check_combination(arguments: argparse.Namespace) -> None:
+    if arguments.op == "model":
+        if arguments.plot or arguments.tune:
+            sys.exit("error: --plot and --tune are for operators, not for bench model")
+    elif arguments.train or arguments.accuracy:
+        sys.exit("error: --train and --accuracy are for bench model")
+    if arguments.tune and (arguments.op or arguments.json or arguments.plot):
+        sys.exit("error: --tune stores its own file, and takes no operator, --json or --plot")
+
+
 def main(arguments: argparse.Namespace) -> int:
     device, dtype = arguments.device or default_device(), getattr(torch, arguments.dtype)
-    if device.type != "cpu" and device.index is not None:
-        torch.get_device_module(device).set_device(device)
+    _check_combination(arguments)
+    make_current(device)
 
     if arguments.op == "model":
         return model.main(arguments, device)
@@ -101,17 +115,20 @@ def main(arguments: argparse.Namespace) -> int:
         flush=True,
     )
 
-    everything = []
+    everything, wrong = [], False
     for name in [arguments.op] if arguments.op else _OPERATORS:
         rows = _rows(name, arguments, device)
         results = []
-        for row in progress(rows, lambda row: " ".join(row.labels().values())):
+        for row in progress(rows, _title):
             try:
                 case = row.prepare(device, dtype, compiled=not arguments.no_compile)
                 results.append(measure_case(case, device, limits))
                 del case
             except torch.OutOfMemoryError:
-                print(f"{' '.join(row.labels().values())}: out of memory", file=sys.stderr)
+                print(f"{_title(row)}: out of memory", file=sys.stderr)
+            except WrongResultError as error:
+                print(f"error: {name}, {_title(row)}: {error}", file=sys.stderr)
+                wrong = True
         if results:
             print(f"\n{name}\n\n{report.table(results)}")
         everything += results
@@ -122,4 +139,4 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.json.write_text(json.dumps(figures | rows_json, indent=1) + "\n")
     if arguments.plot:
         report.plot(everything, title, arguments.plot)
-    return int(not everything)
+    return int(wrong or not everything)

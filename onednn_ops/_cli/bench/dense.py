@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import gemm, linear
 from .layers import DECODE_TOKENS, rotated_copies
-from .measure import OURS, Case, Contender, can_capture, compiled_once, verify_close
+from .measure import OURS, Case, Contender, can_capture, compiled_once, labels_of, verify_close
 
 _FEATURES = 4096
 
@@ -107,7 +107,7 @@ class LinearRow:
     work: str
 
     def labels(self) -> dict[str, str]:
-        return {name: str(value) for name, value in vars(self).items()}
+        return labels_of(self)
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         training, decoding = self.work != "forward", self.rows <= DECODE_TOKENS

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import grouped_gemm, grouped_mm
 from .layers import DECODE_TOKENS, LAYERS, mean_experts, rotated_copies
-from .measure import OURS, Case, Contender, capturable, compiled_once
+from .measure import OURS, Case, Contender, capturable, compiled_once, labels_of
 
 _PARTS = {
     "forward": ("y",),
@@ -88,7 +88,7 @@ class Row:
     work: str
 
     def labels(self) -> dict[str, str]:
-        return {name: str(value) for name, value in vars(self).items()}
+        return labels_of(self)
 
     def prepare(
         self, device: torch.device, dtype: torch.dtype, compiled: bool, graphs: bool = False

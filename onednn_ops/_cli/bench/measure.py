@@ -37,6 +37,10 @@ def verify_close(
                 raise WrongResultError(f"{name} differs from the float32 result")
 
 
+def labels_of(row: object, *hidden: str) -> dict[str, str]:
+    return {name: str(value) for name, value in vars(row).items() if name not in hidden}
+
+
 @dataclass
 class Case:
     """One row. Each contender takes one of `inputs`, and must agree with the oracle."""

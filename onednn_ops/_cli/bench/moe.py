@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import Eltwise, moe
 from . import moe_peers
 from .layers import DECODE_TOKENS, LAYERS, Layer, mean_experts, rotated_copies
-from .measure import OURS, Case, Contender, WrongResultError, capturable, compiled_once
+from .measure import OURS, Case, Contender, WrongResultError, capturable, compiled_once, labels_of
 from .moe_peers import Forward, Inputs
 
 # The most roundings between the inputs and a result, the oracle's own included. Those of g count
@@ -101,7 +101,7 @@ class Row:
     liger: bool = False
 
     def labels(self) -> dict[str, str]:
-        return {name: str(value) for name, value in vars(self).items() if name != "liger"}
+        return labels_of(self, "liger")
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         layer, training = LAYERS[self.layer], self.work != "forward"

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ... import QTensor, quantize
 from . import moe_peers
 from .layers import DECODE_TOKENS, LAYERS, Layer, mean_experts, rotated_copies
-from .measure import OURS, Case, can_capture
+from .measure import OURS, Case, can_capture, labels_of
 from .moe import our_layer, random_parameters, verify
 from .moe_peers import Inputs
 
@@ -72,7 +72,7 @@ class Row:
     routing: str
 
     def labels(self) -> dict[str, str]:
-        return {name: str(value) for name, value in vars(self).items()}
+        return labels_of(self)
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         layer = LAYERS[self.layer]

@@ -1,6 +1,7 @@
 """Times each tile shape at each size of group, and our dense product beside torch's."""
 
 import dataclasses
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ def _dense_speedup(rows: int, device: torch.device, dtype: torch.dtype) -> float
     for work in ("forward",) if rows <= DECODE_TOKENS else ("forward", "forward+backward"):
         case = LinearRow("bias", rows, work).prepare(device, dtype, compiled=False)
         seconds, _ = time_contenders(case, device)
-        speedups.append(seconds.get("torch", 0) / seconds[OURS])
+        speedups.append(seconds.get("torch", math.inf) / seconds[OURS])
     return min(speedups)
 
 

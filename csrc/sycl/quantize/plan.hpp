@@ -1,30 +1,13 @@
 // Picks the kernels that quantize a problem.
 #pragma once
-#include "common/quantize.hpp"
 #include "sycl/launch.hpp"
+#include "sycl/quantize/shapes.hpp"
 
 namespace onednn_ops::gpu {
 
 struct QuantizeDenseKernel;
 struct QuantizeBlocksKernel;
 struct QuantizeBytesKernel;
-
-// A work-item takes runs of kRun elements. A team of 2^team_bits work-items shares a block.
-struct QuantizeShape {
-  static constexpr int kWorkItems = 256, kRun = 16;
-  // The dense kernel loads this many runs before it uses any, to cover the memory's latency.
-  static constexpr int kHeldRuns = 2;
-  static constexpr int kDenseGroups = 4, kBlocksGroups = 4;  // resident on a compute unit
-};
-
-struct QuantizeLaunch {
-  // A block of several parts takes a launch for each step. Any other takes all three in one.
-  enum Steps { kMeasure = 1, kScale = 2, kEncode = 4 };
-
-  Quantize p;
-  int32_t team_bits = 0, steps = 0;
-  int32_t rows_first = 0;  // neighbouring teams take neighbouring rows, for a transposed input
-};
 
 // Whether the input is nothing but aligned runs, and a block a whole team's worth of them.
 inline bool suits_dense_kernel(const Quantize& p) {
@@ -33,7 +16,7 @@ inline bool suits_dense_kernel(const Quantize& p) {
       p.rows == 1 && p.in.col_stride == 1 && (p.groups == 1 || p.in.group_stride == p.cols);
   const bool aligned = (std::uintptr_t(p.in.data) | std::uintptr_t(p.data)) % 16 == 0;
   const bool fills_team = p.block_cols >= S::kRun && p.block_cols <= S::kRun * S::kWorkItems &&
-                          (p.block_cols & (p.block_cols - 1)) == 0;
+                          is_power_of_two(p.block_cols);
   return p.format != kFormatNone && dense && aligned && fills_team && p.cols % p.block_cols == 0;
 }
 

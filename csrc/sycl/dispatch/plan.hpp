@@ -5,7 +5,7 @@
 #include "sycl/moe_plan.hpp"
 #include "sycl/portable/plan.hpp"
 #include "sycl/prelu_plan.hpp"
-#include "sycl/quantize_plan.hpp"
+#include "sycl/quantize/plan.hpp"
 
 namespace onednn_ops::gpu {
 

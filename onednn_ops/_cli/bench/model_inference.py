@@ -1,0 +1,144 @@
+"""A pretrained model's speed of generation, and its accuracy, in each format."""
+
+import argparse
+import copy
+import math
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import optimize
+from ..._formats import FORMATS
+from ..._progress import progress
+from ...nn._packed import PackedWeight
+from ..hardware import synchronize
+from .measure import OURS, WrongResultError
+
+_ROUNDS, _DECODED = 3, 16
+_WINDOW = 512  # tokens of context for the perplexity
+Row = dict[str, Any]
+
+
+def twin(model: Any) -> Any:
+    """A copy that has the very same parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def _variants(stock: Any, formats: list[str]) -> Iterator[tuple[str, Any]]:
+    yield f"{OURS} {str(stock.dtype).removeprefix('torch.')}", optimize(twin(stock))
+    for name in formats:
+        yield f"{OURS} {name}", optimize(twin(stock), weights=name)
+
+
+def _size(model: Any) -> Row:
+    packed = [module for module in model.modules() if isinstance(module, PackedWeight)]
+    stored = sum(weight.nbytes for weight in packed)
+    as_floats = sum(weight.shape.numel() * weight.dtype.itemsize for weight in packed)
+    return {
+        "weights MiB": (stored + sum(p.nbytes for p in model.parameters())) / 2**20,
+        "packed / float": stored / as_floats if packed else None,
+    }
+
+
+def _time_generation(model: Any, tokens: Tensor) -> tuple[float, float, Tensor]:
+    """Seconds for the prompt and for each later token, and the logits of every step."""
+    prompt, logits = tokens[:, :-_DECODED], list[Tensor]()
+
+    def follow_the_text(so_far: Tensor, scores: Tensor) -> Tensor:
+        """Every model then routes the same tokens, and their logits can be compared."""
+        synchronize(tokens.device)
+        times.append(time.perf_counter())
+        logits.append(scores)
+        return torch.zeros_like(scores).scatter_(1, tokens[:, so_far.shape[1], None], 1)
+
+    times = [time.perf_counter()]
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=_DECODED,
+        do_sample=False,
+        eos_token_id=None,
+        logits_processor=[follow_the_text],
+    )
+    first, *steps = [end - start for start, end in pairwise(times)]
+    return first, statistics.median(steps), torch.cat(logits)
+
+
+def _speed(stock: Any, tokens: Tensor, formats: list[str]) -> list[Row]:
+    models = {"transformers": stock, **dict(_variants(stock, formats))}
+    samples: dict[str, list[tuple[float, float, Tensor]]] = {name: [] for name in models}
+    for name in progress([*models] * _ROUNDS, str):
+        samples[name].append(_time_generation(models[name], tokens))
+
+    rows: list[Row] = []
+    want = samples["transformers"][0][2]
+    for name, model in models.items():
+        prompts, steps, logits = zip(*samples[name], strict=True)
+        # Rounding moves a few tokens to other experts. Unrelated logits differ by more than 1.
+        error = (logits[0] - want).norm() / (want - want.mean()).norm()
+        size = _size(model)
+        if not error < (0.7 if size["packed / float"] else 0.2):
+            raise WrongResultError(f"{name}'s logits differ from stock's by {error:.0%}")
+        prompt, rate = statistics.median(prompts), 1 / statistics.median(steps)
+        base = rows[0] if rows else {"prompt s": prompt, "decode tokens/s": rate}
+        decode = {"decode tokens/s": rate, "decode speed-up": rate / base["decode tokens/s"]}
+        prefill = {"prompt s": prompt, "prompt speed-up": base["prompt s"] / prompt}
+        rows.append({"model": name, **decode, **prefill, **size})
+    return rows
+
+
+def _predict(model: Any, tokens: Tensor) -> tuple[float, Tensor]:
+    """The perplexity, and the likeliest token at each place."""
+    losses, choices = [], []
+    for given, following in zip(
+        tokens[:, :-1].split(_WINDOW, 1), tokens[0, 1:].split(_WINDOW), strict=True
+    ):
+        logits = model(given, use_cache=False).logits[0].float()
+        losses.append(torch.nn.functional.cross_entropy(logits, following, reduction="none"))
+        choices.append(logits.argmax(-1))
+    return math.exp(torch.cat(losses).mean()), torch.cat(choices)
+
+
+def _accuracy(exact: Any, tokens: Tensor, formats: list[str], dtype: torch.dtype) -> list[Row]:
+    perplexity, wanted = _predict(exact, tokens)
+
+    def row(name: str, model: Any, perplexity: float, choices: Tensor) -> Row:
+        agreement = 100 * (choices == wanted).float().mean().item()
+        return {"model": name, "perplexity": perplexity, "top-1 %": agreement, **_size(model)}
+
+    rows = [row("transformers float32", exact, perplexity, wanted)]
+    for parameter in exact.parameters():  # `to` would round the rotary frequencies too
+        parameter.data = parameter.data.to(dtype)
+    rows += [
+        row(name, model, *_predict(model, tokens)) for name, model in _variants(exact, formats)
+    ]
+    return rows
+
+
+def measure(arguments: argparse.Namespace, device: torch.device, count: int) -> list[Row]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    text = arguments.text
+    if text is None:
+        text = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "types"))
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    needed = count + (1 if arguments.accuracy else _DECODED)
+    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=needed).input_ids
+    if tokens.shape[1] < needed:
+        sys.exit(f"error: the text has {tokens.shape[1]} tokens, and --tokens needs {needed}")
+
+    dtype, formats = getattr(torch, arguments.dtype), arguments.formats
+    stock = AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=torch.float32 if arguments.accuracy else dtype, use_safetensors=True
+    ).to(device)
+    with torch.no_grad():
+        if arguments.accuracy:
+            return _accuracy(stock, tokens.to(device), formats or [*FORMATS], dtype)
+        return _speed(stock, tokens.to(device), formats or ["int4"])
