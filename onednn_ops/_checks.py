@@ -21,13 +21,20 @@ class Shaped(Protocol):
     def shape(self) -> torch.Size: ...
 
 
+def _not_a_tensor(name: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+
+
 def check_python_types(
     required: dict[str, object], optional: dict[str, object], out_dtype: object
 ) -> None:
     """The dispatcher would refuse these too, but with a RuntimeError about the schema."""
-    for name, value in (*required.items(), *optional.items()):
-        if not isinstance(value, Tensor) and (value is not None or name in required):
-            raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    for name, value in required.items():
+        if not isinstance(value, Tensor):
+            raise _not_a_tensor(name, value)
+    for name, value in optional.items():
+        if value is not None and not isinstance(value, Tensor):
+            raise _not_a_tensor(name, value)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype or None; got {out_dtype!r}")
 

@@ -132,6 +132,15 @@ def test_moe_with_many_tiles(gpu_target, scheme, gate, sizes):
     assert_its_engine_ran(gpu_target)
 
 
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_moe_decodes_with_many_small_experts(gpu_target, format):
+    layer = random_layer(torch.randint(40, (128, 1)), 40, 1280, 1280, BF16, gpu_target.device)
+    up, down = quantize(layer.up, format), quantize(layer.down, format)
+    gpu_target.ran.clear()
+    assert_moe(gpu_target, layer, up, down)
+    assert_its_engine_ran(gpu_target)
+
+
 @pytest.mark.parametrize("tokens", [2, 300])
 def test_a_captured_graph_follows_new_routing_and_scales(gpu_target, tokens):
     device = gpu_target.device

@@ -70,6 +70,6 @@ def runner(problems: Sequence[Problem], locate: Locate, engine: str) -> Runner:
     def run(buffers: Sequence[Tensor]) -> str:
         context = abi.Context()
         context.threads = torch.get_num_threads()
-        return kernels.run(steps, [buffer.data_ptr() for buffer in buffers], context)
+        return kernels.run(steps, [*map(Tensor.data_ptr, buffers)], context)
 
     return run

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._qtensor import QTensor, layout_of, put_together
-from . import scaling
+from . import abi, scaling, tuning
 from .problems import (
     Copy,
     Gather,
@@ -25,6 +25,7 @@ from .problems import (
 _CLAIM_TILES_FROM = 1 << 22
 # Gathering slows Hopper's loads by a tenth, which from this many rows and columns exceeds a copy.
 _COPY_ROWS_FROM = 4096
+_STREAM_ROWS = 32  # the most mean rows for which Hopper streams packed weights
 # PReLU's chunks are sized to keep its partial sums few. Smaller ones end a launch more evenly.
 _FINER_WITHOUT_SUMS = 8
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.
@@ -48,17 +49,22 @@ def _expanded(a: Operand, dtype: torch.dtype) -> Generator[Problem, None, Operan
     return put_together(rows, scale, None, tensor_scale, layout)
 
 
-def _hopper_gathers(p: Product) -> bool:
-    """Its kernel for floats can, in copies of 16 bytes."""
-    if scaling.is_low_precision(p) or min(len(p.out), p.b.shape[-1]) >= _COPY_ROWS_FROM:
-        return False
-    a, _ = p.tensors
-    return a.stride(1) == 1 and a.shape[1] % 8 == 0
-
-
 def _is_aligned(matrix: Tensor) -> bool:
     pitches = (step for step in matrix.stride() if step != 1)
     return not any(step % _PITCH for step in (*pitches, matrix.storage_offset()))
+
+
+def _hopper_gathers(p: Product, device: torch.device) -> bool:
+    """Its kernels for floats can, in loads of 16 bytes, and so can the one that streams weights."""
+    a, rows = cast(Tensor, p.a), len(p.out)
+    if a.stride(1) != 1 or a.shape[1] % _PITCH:
+        return False
+    if not scaling.is_low_precision(p):
+        return min(rows, p.b.shape[-1]) < _COPY_ROWS_FROM
+    b = scaling.split(p.b, -2).data
+    shape = tuning.shape_for(p, device, "hopper")
+    decodes = shape in (abi.SHAPES["auto"], abi.SHAPES["decode"]) and rows <= _STREAM_ROWS * len(b)
+    return decodes and b.itemsize == b.stride(-2) == 1 and a.shape[1] % 32 == 0 and _is_aligned(a)
 
 
 def _new_aligned(like: Tensor, *shape: int) -> Tensor:
@@ -101,13 +107,13 @@ def _gains_by_aligning(p: Product, engine: str) -> bool:
     return multiplications >= _ALIGN_FROM and not any(n % _LINE_MULTIPLE[engine] for n in lengths)
 
 
-def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
+def _fit_product(p: Product, device: torch.device, engine: str) -> Iterator[Problem]:
     a, arithmetic, parts = p.a, scaling.arithmetic(p), scaling.split(p.a, -1)
     if engine == "portable" or parts.dtype == torch.float32:
         yield p
         return
     aligns = _gains_by_aligning(p, engine)
-    if p.a_rows is not None and not (engine == "hopper" and _hopper_gathers(p)):
+    if p.a_rows is not None and not (engine == "hopper" and _hopper_gathers(p, device)):
         shape = len(p.a_rows), a.shape[1]
         a = (
             _new_aligned(parts.data, *shape)
@@ -128,9 +134,9 @@ def _fit_product(p: Product, engine: str) -> Iterator[Problem]:
     yield p._replace(a=a, b=b, tile_counter=counter)
 
 
-def fit(problem: Problem, engine: str) -> list[Problem]:
+def fit(problem: Problem, device: torch.device, engine: str) -> list[Problem]:
     if isinstance(problem, Product):
-        return [p for p in _fit_product(problem, engine) if p.out.numel()]
+        return [p for p in _fit_product(problem, device, engine) if p.out.numel()]
     if isinstance(problem, Prelu) and problem.sums is None:
         return [problem._replace(chunks=problem.chunks * _FINER_WITHOUT_SUMS)]
     if isinstance(problem, Route):

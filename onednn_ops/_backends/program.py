@@ -67,7 +67,7 @@ class Program:
                 continue
             fitted = [problem]
             if self.backend == "sycl":
-                fitted = fitting.fit(problem, sycl.choose_engine(device, engine))
+                fitted = fitting.fit(problem, device, sycl.choose_engine(device, engine))
             steps += [("copy" if isinstance(p, Copy) else self.backend, p) for p in fitted]
         buffers.add_workspaces(problem for _, problem in steps)
 

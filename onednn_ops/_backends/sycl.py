@@ -117,7 +117,7 @@ def runner(
         context = abi.Context.from_buffer_copy(blank)
         context.stream = current_stream()
         try:
-            return submit(steps, [buffer.data_ptr() for buffer in buffers], context)
+            return submit(steps, [*map(Tensor.data_ptr, buffers)], context)
         finally:  # after an error or Ctrl-C too, as the buffers are about to be freed
             if waits:
                 kernels.call("onednn_ops_wait", ctypes.c_void_p(context.stream))

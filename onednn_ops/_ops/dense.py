@@ -75,7 +75,6 @@ def _register(name: str) -> Callable[..., Tensor]:
         a: Tensor,
         b: Tensor,
         bias: Tensor | None = None,
-        *,
         residual: Tensor | None = None,
         residual_scale: float = 1.0,
         activation: str | None = None,
@@ -156,15 +155,7 @@ def _call(
             return results[0]
         return operands.as_quantized(results, out_format, FORMS[name].result_shape(a, b)[-1])
     return _OPERATORS[name](
-        a,
-        b,
-        bias,
-        residual=residual,
-        residual_scale=residual_scale,
-        activation=activation,
-        alpha=alpha,
-        beta=beta,
-        out_dtype=out_dtype,
+        a, b, bias, residual, residual_scale, activation, alpha, beta, out_dtype
     )
 
 

@@ -22,7 +22,6 @@ def _grouped_gemm(
     weight: Tensor,
     offsets: Tensor,
     bias: Tensor | None = None,
-    *,
     activation: str | None = None,
     alpha: float | None = None,
     beta: float | None = None,
@@ -74,6 +73,4 @@ def grouped_gemm(
         if out_format is None:
             return results[0]
         return operands.as_quantized(results, out_format, weight.shape[2])
-    return _grouped_gemm(
-        rows, stack, offsets, bias, activation=name, alpha=alpha, beta=beta, out_dtype=out_dtype
-    )
+    return _grouped_gemm(rows, stack, offsets, bias, name, alpha, beta, out_dtype)

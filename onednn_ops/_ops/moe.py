@@ -46,7 +46,6 @@ def _moe(
     expert_weights: Tensor,
     up: Tensor,
     down: Tensor,
-    *,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: str = "silu",
@@ -114,24 +113,8 @@ def moe(
         None,
     )
     name, alpha, beta = _eltwise.as_arguments(activation)
-    layout, limit, linear_offset = _gate.as_arguments(gate)
-    name = "linear" if name is None else name
+    options = "linear" if name is None else name, alpha, beta, *_gate.as_arguments(gate)
     if quantized:
         inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
-        options = name, alpha, beta, layout, limit, linear_offset
         return moe_quantized.operator(*inputs, *options)
-    return _moe(
-        rows,
-        expert_ids,
-        expert_weights,
-        first,
-        second,
-        up_bias=up_bias,
-        down_bias=down_bias,
-        activation=name,
-        alpha=alpha,
-        beta=beta,
-        gate=layout,
-        limit=limit,
-        linear_offset=linear_offset,
-    )
+    return _moe(rows, expert_ids, expert_weights, first, second, up_bias, down_bias, *options)

@@ -37,15 +37,20 @@ _PLAIN_KEYS = functools.reduce(
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:
+    """The result also takes the schema's keywords by position, which is quicker."""
+
     def register(function: _Function) -> _Function:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
         operator = getattr(torch.ops.onednn_ops, name).default
+        keywords = tuple(each.name for each in operator._schema.arguments if each.kwarg_only)
+        first_keyword = len(operator._schema.arguments) - len(keywords)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             # The dispatcher would only call `function`, at a cost that decoding notices.
             if torch.compiler.is_compiling() or has_torch_function(args):
-                return operator(*args, **kwargs)
+                named = dict(zip(keywords, args[first_keyword:], strict=False))
+                return operator(*args[:first_keyword], **named, **kwargs)
             return function(*args, **kwargs)
 
         return cast(_Function, call)

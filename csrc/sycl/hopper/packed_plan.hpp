@@ -35,11 +35,19 @@ inline bool suits_expansion(const Product& p, const Blocks& blocks) {
          last < INT32_MAX;
 }
 
+// The streaming kernel's lanes read whole runs of 16 bytes. It alone can gather a's rows.
+inline bool streams(const Product& p) {
+  const int bits = bits_of(p.b.type);
+  return b_is_dense_k(p) && bits <= 8 && p.k % (128 / bits) == 0 &&
+         Streaming::kCols * p.b.col_stride + p.k < INT32_MAX;
+}
+
 inline bool supports_packed(const Product& p) {
   const Scaling& scaling = p.b_scaling;
-  return p.low_precision && bits_of(p.arithmetic) == 16 && p.a.type == p.arithmetic && !p.a_rows &&
-         p.ragged != kRaggedDepth && fits_32_bits(p, Streaming::kTiling) && a_is_dense_k(p) &&
-         movable(a_lines(p)) && movable(packed_lines(p)) && suits_expansion(p, scaling.scale) &&
+  return p.low_precision && bits_of(p.arithmetic) == 16 && p.a.type == p.arithmetic &&
+         (!p.a_rows || streams(p)) && p.ragged != kRaggedDepth &&
+         fits_32_bits(p, Streaming::kTiling) && a_is_dense_k(p) && movable(a_lines(p)) &&
+         movable(packed_lines(p)) && suits_expansion(p, scaling.scale) &&
          suits_expansion(p, scaling.zero_point) &&
          (is_small_integer(p.b.type) || !scaling.zero_point.values.data);
 }
@@ -61,18 +69,14 @@ void launch_packed(Launcher& launcher, const Product& p) {
   launch_tiles<Packed, PackedKernel<Type, BDenseK>>(launcher, params);
 }
 
-// Its lanes read whole runs of 16 bytes.
-inline bool streams(const Product& p) {
-  const int bits = bits_of(p.b.type);
-  return b_is_dense_k(p) && bits <= 8 && p.k % (128 / bits) == 0 &&
-         Streaming::kCols * p.b.col_stride + p.k < INT32_MAX;
-}
-
 template <int32_t Type, class Launcher>
 void launch_streaming(Launcher& launcher, const Product& p) {
   // Fewer warps spend less of a tile on its start and end, if there are tiles enough to go round.
   const int64_t tiles = Streaming::kTiling.most(p);
-  const int warps = Streaming::kMostWarps / (tiles >= 4 * launcher.compute_units() ? 2 : 1);
+  const int64_t for_each_unit = tiles / launcher.compute_units();
+  const int warps = Streaming::kMostWarps / (for_each_unit >= 16 && p.k <= 2048 ? 4
+                                             : for_each_unit >= 2               ? 2
+                                                                                : 1);
   launcher.template launch<StreamingKernel<Type>>(
       p, {resident_groups(launcher, tiles, 16 / warps), 32 * warps});
 }
@@ -80,7 +84,7 @@ void launch_streaming(Launcher& launcher, const Product& p) {
 template <class Launcher>
 const char* plan_packed(Launcher& launcher, const Product& p, int32_t asked) {
   const bool streaming =
-      wanted_shape(p, asked, 4 * Streaming::kRows, 0) == kShapeDecode && streams(p);
+      p.a_rows || (wanted_shape(p, asked, 4 * Streaming::kRows, 0) == kShapeDecode && streams(p));
   return with_operands(p, [&](auto type, auto, auto b_dense_k) {
     if (streaming)
       launch_streaming<type>(launcher, p);

@@ -66,7 +66,7 @@ struct StreamingKernel {
                           offset_of(p.b, tile.group, 0, tile.col) / (8 / Expansion::kBits);
     const uint16_t* const a =
         static_cast<const uint16_t*>(p.a.data) +
-        offset_of(p.a, tile.group, tile.row + lesser(lane / 4, tile.rows - 1), 0);
+        offset_of(p.a, tile.group, row_of_a(p, tile.row + lesser(lane / 4, tile.rows - 1)), 0);
     uint32_t starts[kEach], scale_starts[kEach], zero_point_starts[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
