@@ -44,7 +44,7 @@ def test_an_empty_sum_reads_no_scale_past_the_last_column(cpu_target):
 @each_scheme
 @each_type
 def test_every_height_and_the_ends_of_steps_batches_and_streams(cpu_target, scheme, dtype):
-    sizes = [1, 2, 3, 4, 5, 6, 7, 24, 25]
+    sizes = [1, 2, 3, 4, 5, 6, 7, 8, 9, 24, 25]
     for k, n in (32, 1), (224, 139), (4096 + 160, 23):
         x, weight = uneven(sum(sizes), k).to(dtype), quantized(uneven(len(sizes), n, k), scheme).mT
         got, wide = (

@@ -11,9 +11,15 @@ using streaming::PackedA;
 // float32 holds a sum of 256 products of 8-bit integers exactly, and no lane gets more.
 constexpr int kDepth = lesser(streaming::kDepth, 256 * kLanes);
 // Columns far apart make long streams, which the hardware prefetches best.
-constexpr int kStreams = 4, kRowsAtOnce = kLanes == 8 ? 6 : 4;
+constexpr int kStreams = 4;
 // They are also fetched into L2 this far ahead, which lasts while a batch's scales are widened.
 constexpr int kBytesAhead = 3072;
+
+// The rows for which a weight is decoded once. Their sums fill the registers.
+constexpr int kRowsAtOnce = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
+
+// Many rows of a outgrow L1, so where there are registers for it, two columns share each load.
+constexpr int columns_to_a_load(int rows) { return kLanes == 16 && rows > 2 ? 2 : 1; }
 
 // The zero points or the scales of a batch, as floats.
 struct BatchValues {
@@ -92,14 +98,15 @@ struct Batch {
 template <class Decoder>
 struct FloatSteps {
   static constexpr int kBits = Decoder::kBits, kStep = cpu::kStep, kFloatsOfA = kStep;
+  static constexpr int kHeight = kRowsAtOnce;
   static constexpr float kUnit = Decoder::kUnit;
-  static constexpr int together(int) { return 1; }
+  static constexpr int together(int rows) { return columns_to_a_load(rows); }
   static constexpr bool has_step_sums(int rows) { return rows == 1 && Decoder::kMultiplies; }
   static constexpr bool met_nan() { return false; }
 
   template <int Cols, int Rows>
-  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t, int stream, int64_t k,
-                             const ColumnValues& points, const ColumnValues& scales,
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t apart, int stream,
+                             int64_t k, const ColumnValues& points, const ColumnValues& scales,
                              Vec (*columns)[Rows]) const {
     Vec(&sums)[Rows] = columns[0];
     if constexpr (has_step_sums(Rows)) {
@@ -112,12 +119,23 @@ struct FloatSteps {
           });
       return void(sums[0] += unscaled * *scales.at(stream, k));
     }
-    decode_step<Decoder>(bytes, k, points.of_each_element(stream), scales.of_each_element(stream),
-                         [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+    const auto decode = [&](int j, auto body) ONEDNN_OPS_INLINE_LAMBDA {
+      decode_step<Decoder>(bytes + j * apart, k, points.of_each_element(stream + j),
+                           scales.of_each_element(stream + j), body);
+    };
+    Vec second[kStep / kLanes];
+    if constexpr (Cols == 2)
+      decode(1,
+             [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA { second[at / kLanes] = weights; });
+    decode(0, [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
 #pragma GCC unroll 8
-                           for (int i = 0; i < Rows; ++i)
-                             sums[i] += load(x + i * PackedA::kPitch + at) * weights;
-                         });
+      for (int i = 0; i < Rows; ++i) {
+        const float* const from = x + i * PackedA::kPitch + at;
+        const Vec values = Cols == 2 ? Vec(load_once(from)) : load(from);
+        sums[i] += values * weights;
+        if constexpr (Cols == 2) columns[1][i] += values * second[at / kLanes];
+      }
+    });
   }
 };
 
@@ -125,14 +143,19 @@ template <class Decoder>
 struct LaneSteps {
   static constexpr int kBits = Decoder::kBits, kStep = Decoder::kStep;
   static constexpr int kFloatsOfA = Decoder::kVecs * kLanes;
+  // Pairs need a second set of sums, for the scale.
+  static constexpr int kHeight = Decoder::kPairs ? kRowsAtOnce / 2 : kRowsAtOnce;
   static constexpr float kUnit = Decoder::kUnit;
   Decoder decoder;
 
-  // The processor does not look far enough ahead to overlap one column's additions with the next's.
-  static constexpr int together(int rows) { return kLanes == 8 && rows <= 2 ? 4 / rows : 1; }
-  // The scale goes on the sums or on the weights, whichever are fewer.
+  static constexpr int together(int rows) {
+    // The processor does not look far enough ahead to overlap two columns' additions by itself.
+    if (kLanes == 8 && rows <= 2) return 4 / rows;
+    return Decoder::kPairs ? 1 : columns_to_a_load(rows);
+  }
+  // The scale goes on the sums or on float weights, whichever are fewer.
   static constexpr bool has_step_sums(int rows) {
-    return Decoder::kScaled && (kLanes == 16 || rows < Decoder::kVecs);
+    return Decoder::kScaled && (Decoder::kPairs || rows < Decoder::kVecs);
   }
   ONEDNN_OPS_INLINE bool met_nan() const { return decoder.met_nan(); }
 
@@ -254,15 +277,16 @@ bool add_batch(const float* a, const Batch& batch, Sums sums, int apart) {
 // The packed rows of a, and what multiplies each number of them.
 struct Kernels {
   decltype(&add_batch<FloatSteps<UInt4Decoder>, 1>) of_height[kRowsAtOnce];
+  int tallest;
   PackedA a;
 
   template <class Steps>
   static Kernels of(PackedA a) {
-    return of<Steps>(a, std::make_integer_sequence<int, kRowsAtOnce>{});
+    return of<Steps>(a, std::make_integer_sequence<int, Steps::kHeight>{});
   }
   template <class Steps, int... I>
   static Kernels of(PackedA a, std::integer_sequence<int, I...>) {
-    return {{add_batch<Steps, I + 1>...}, a};
+    return {{add_batch<Steps, I + 1>...}, Steps::kHeight, a};
   }
 };
 
@@ -293,7 +317,7 @@ bool add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
         fill(batch.points, scaling.zero_point, 0);
       }
     const Kernels& kernels = lanes ? *lanes : floats;
-    for (int row = 0, left = ceil_div(rows, kRowsAtOnce); left > 0; --left) {
+    for (int row = 0, left = ceil_div(rows, kernels.tallest); left > 0; --left) {
       const int height = (rows - row) / left;
       right &= kernels.of_height[height - 1](kernels.a.at(row, 0), batch,
                                              {sums.at(row, col), sums.pitch}, sums_apart);

@@ -41,6 +41,7 @@ struct LaneDecoder {
 };
 
 struct FloatLaneDecoder : LaneDecoder {
+  static constexpr bool kPairs = false;
   ONEDNN_OPS_INLINE static Vec multiply(Vec x, Vec weights) { return x * weights; }
   ONEDNN_OPS_INLINE static Vec multiply_add(Vec sums, Vec x, Vec weights) {
     return sums + x * weights;
@@ -134,7 +135,7 @@ class NibbleFloats : public FloatLaneDecoder {
 
 template <int Bits, bool Scaled>
 struct PairDecoder : LaneDecoder {
-  static constexpr bool kScaled = Scaled;
+  static constexpr bool kPairs = true, kScaled = Scaled;
   static constexpr int kBits = Bits, kVecs = 16 / Bits, kStep = 2 * kLanes * kVecs;
 
   static bool pack_a(const float* __restrict from, float* __restrict to) {
