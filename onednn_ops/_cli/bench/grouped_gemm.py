@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import grouped_gemm, grouped_mm
 from .layers import DECODE_TOKENS, LAYERS, mean_experts, rotated_copies
-from .measure import OURS, Case, Contender, capturable, compiled_once, labels_of
+from .measure import OURS, Case, Contender, capturable, compiled_once, labels_of, verify_sums
 
 _PARTS = {
     "forward": ("y",),
@@ -133,6 +133,7 @@ class Row:
             flops=2 * rows * k * n * len(parts),
             bytes=matrices * matrix_bytes + len(parts) * (x.nbytes + grad.nbytes),
             captured=capturable(device, dtype, contenders if graphs else ()),
+            verify=verify_sums,
         )
 
 

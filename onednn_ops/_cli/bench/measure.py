@@ -17,6 +17,7 @@ from ..._backends.vendor import has_matrix_hardware
 from ..hardware import synchronize
 
 OURS = "onednn_ops"
+_PEERS_ROUNDINGS = 16
 Contender = Callable[[Any], Sequence[Tensor]]
 
 
@@ -35,6 +36,11 @@ def verify_close(
             size = wanted.abs()
             if not ((part - wanted).abs() <= step * size + step * size.max() / 8).all():
                 raise WrongResultError(f"{name} differs from the float32 result")
+
+
+def verify_sums(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
+    """A peer may round terms or partial sums to 16 bits, and is timed all the same."""
+    verify_close(name, got, want, roundings=1 if name.startswith(OURS) else _PEERS_ROUNDINGS)
 
 
 def labels_of(row: object, *hidden: str) -> dict[str, str]:

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import prelu, prelu_backward
-from .measure import OURS, Case, Contender, can_capture, verify_close
+from .measure import OURS, Case, Contender, can_capture, verify_close, verify_sums
 
 _ORDERS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
-_PEERS_ROUNDINGS = 16
 
 
 class Inputs(NamedTuple):
@@ -43,7 +42,7 @@ def _torch_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Sequence[Tensor]
 def _verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> None:
     """torch rounds each term of the slopes' gradient before it adds them up."""
     verify_close(name, got[:1], want[:1])
-    verify_close(name, got[1:], want[1:], roundings=1 if name == OURS else _PEERS_ROUNDINGS)
+    verify_sums(name, got[1:], want[1:])
 
 
 @dataclass(frozen=True)
