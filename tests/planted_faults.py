@@ -20,7 +20,8 @@ def cpu_overrun(x, weight, offsets):
         return run(kernels, encoded, *arguments)
 
     library.Library.run = with_a_column_too_many
-    grouped_gemm(x, weight, offsets)
+    # Whole vectors on every processor: ASan has another name for a load that straddles the end.
+    grouped_gemm(x, weight.repeat(1, 1, 16), offsets)
 
 
 def cpu_misaligned(x, weight, offsets):

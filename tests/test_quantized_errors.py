@@ -66,7 +66,7 @@ WRONG_TYPES = {
     "out_scale must be a number or a tensor": lambda x: gemm(x, x, out_scale="2"),
     "out_scale must be torch.float32 or": lambda x: gemm(x, x, out_scale=x[0, 0].int()),
     "out_zero_point must be an integer or": lambda x: gemm(x, x, out_zero_point=0.5),
-    "out_zero_point must be torch.int32 or": lambda x: gemm(x, x, out_zero_point=x[0, 0]),
+    "out_zero_point must be torch.uint8 or": lambda x: gemm(x, x, out_zero_point=x[0, 0]),
     "out_format must be one of": lambda x: grouped(x, x[None], out_format=torch.int8),
 }
 
