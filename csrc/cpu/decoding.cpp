@@ -102,6 +102,7 @@ struct FloatSteps {
   static constexpr float kUnit = Decoder::kUnit;
   static constexpr int together(int rows) { return columns_to_a_load(rows); }
   static constexpr bool has_step_sums(int rows) { return rows == 1 && Decoder::kMultiplies; }
+  static constexpr bool splits_first(int) { return false; }
   static constexpr bool met_nan() { return false; }
 
   template <int Cols, int Rows>
@@ -157,25 +158,39 @@ struct LaneSteps {
   static constexpr bool has_step_sums(int rows) {
     return Decoder::kScaled && (Decoder::kPairs || rows < Decoder::kVecs);
   }
+  // Whether whole columns are split before any product, so that many rows do not wait for a split.
+  static constexpr bool splits_first(int rows) {
+    return Decoder::kReloads && kLanes == 8 && rows > 2;
+  }
   ONEDNN_OPS_INLINE bool met_nan() const { return decoder.met_nan(); }
+
+  template <int Cols>
+  ONEDNN_OPS_INLINE void split(const uint8_t* bytes, int64_t apart, int stream, int64_t k,
+                               const ColumnValues& points, Words (&parts)[Cols][2]) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Cols; ++j)
+      decoder.split(load_once(bytes + j * apart), Bytes(points.of_each_lane(stream + j, k)),
+                    parts[j]);
+  }
 
   template <int Cols, int Rows>
   ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t apart, int stream,
                              int64_t k, const ColumnValues& points, const ColumnValues& scales,
                              Vec (*sums)[Rows]) {
+    Words parts[Cols][2];
+    split(bytes, apart, stream, k, points, parts);
+    if constexpr (Decoder::kReloads) asm("" : "+m"(parts));
+    add_parts<Cols>(x, parts, stream, k, scales, sums);
+  }
+
+  template <int Cols, int Rows>
+  ONEDNN_OPS_INLINE void add_parts(const float* x, const Words (*parts)[2], int stream, int64_t k,
+                                   const ColumnValues& scales, Vec (*sums)[Rows]) const {
     constexpr bool kStepSums = has_step_sums(Rows);
     const auto scale = [&](int j) ONEDNN_OPS_INLINE_LAMBDA {
       if (kStep > cpu::kStep) return scales.of_each_lane(stream + j, k);
       return *scales.at(stream + j, k) - Vec{};  // in every lane
     };
-    Words parts[Cols][2];
-#pragma GCC unroll 4
-    for (int j = 0; j < Cols; ++j)
-      decoder.split(load_once(bytes + j * apart), Bytes(points.of_each_lane(stream + j, k)),
-                    parts[j]);
-    // With more rows on 8 lanes, reading a takes all the loads there are.
-    if constexpr (Decoder::kReloads && (Rows <= 2 || kLanes == 16)) asm("" : "+m"(parts));
-
     Vec step_sums[Cols][Rows];
 #pragma GCC unroll 8
     for (int v = 0; v < Decoder::kVecs; ++v) {
@@ -218,6 +233,11 @@ ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& b
 #pragma GCC unroll 16
   for (int i = 0; i < Rows * Cols; ++i) acc[i / Rows][i % Rows] = Vec{};
 
+  [[maybe_unused]] Words parts[kDepth / Steps::kStep][Cols][2];
+  if constexpr (Steps::splits_first(Rows))
+    for (int64_t step = 0; step < depth / Steps::kStep; ++step)
+      steps.split(bytes + step * kStepBytes, apart, 0, step * Steps::kStep, points, parts[step]);
+
 #pragma GCC unroll 1
   for (int64_t k = 0; k < depth; k += Steps::kStep, bytes += kStepBytes, a += Steps::kFloatsOfA) {
     // Where a cache line lasts several steps, the streams take turns, unless the counting costs
@@ -231,7 +251,11 @@ ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& b
     for (int j = 0; j < Cols; j += kTogether) {
       // Reading a again is better than the copies that the compiler would keep and spill.
       if (Rows * Steps::kFloatsOfA / kLanes > kRegisters / 4) asm volatile("" : "+r"(a));
-      steps.template add<kTogether>(a, bytes + j * apart, apart, j, k, points, scales, acc + j);
+      if constexpr (Steps::splits_first(Rows))
+        steps.template add_parts<kTogether>(a, parts[uint64_t(k) / Steps::kStep] + j, j, k, scales,
+                                            acc + j);
+      else
+        steps.template add<kTogether>(a, bytes + j * apart, apart, j, k, points, scales, acc + j);
     }
   }
 #pragma GCC unroll 16
