@@ -53,7 +53,8 @@ def unpacked_shape(data: Tensor, packed_dim: int, padding: int) -> torch.Size:
     if not packed_dim:
         return data.shape
     sizes = list(data.shape)
-    sizes[packed_dim] = 2 * sizes[packed_dim] - padding
+    dim = -1 if packed_dim == -1 else -2  # torch 2.8 cannot assign at a symbolic index
+    sizes[dim] = 2 * sizes[dim] - padding
     return torch.Size(sizes)
 
 
@@ -137,7 +138,7 @@ def checked_tensor_scale(tensor_scale: Tensor | None, shape: torch.Size) -> Tens
         return None
     check_dtype("tensor_scale", tensor_scale.dtype, (torch.float32,))
     expected = [*shape[:-2], 1, 1][-len(shape) :]
-    pairs = zip(reversed(tensor_scale.shape), reversed(expected), strict=False)
+    pairs = zip(reversed(tensor_scale.shape), reversed(expected))  # noqa: B905, for torch 2.8
     if tensor_scale.dim() <= len(shape) and all(size == 1 or size == full for size, full in pairs):
         return tensor_scale
     if tensor_scale.shape == shape[:-2]:

@@ -59,6 +59,8 @@ def test_bad_options_are_refused(option, run_demo, capsys):
 @pytest.mark.parametrize("way", ["with_onednn_ops", "with_loop", "with_grouped_mm", "with_bmm"])
 @torch.no_grad()
 def test_each_way_decodes_what_one_pass_predicts(way):
+    if way == "with_grouped_mm" and torch.__version__ < "2.9":
+        pytest.skip("this torch has no grouped_mm for the CPU")
     model, text = LanguageModel(), torch.randint(256, (1, 7))
     run = Run(getattr(ways, way), cache={})
     decoded = torch.cat([model(piece, run) for piece in text.split([4, 1, 1, 1], dim=1)], dim=1)

@@ -326,6 +326,8 @@ def test_a_linear_module_equals_ipexs(real, name, dtype):
 @pytest.mark.parametrize("use_prepack", [False, True])
 @torch.no_grad()
 def test_moe_equals_ipexs(real, routing, apart, dtype, use_prepack):
+    if use_prepack and dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("IPEX cannot prepack bf16 on this processor")
     x, logits, *weights = moe_case(dtype=dtype)
     ours, theirs = (
         call(

@@ -253,7 +253,8 @@ def test_compiled_code_makes_and_passes_qtensors(backend):
 
     def model(x, offsets, scale):
         hidden = linear(quantize(x, "mxfp8"), first, activation="relu", out_format="mxfp4")
-        bytes_ = gemm(QTensor(x.to(S8), scale), x.T, out_dtype=S8, out_scale=0.5, out_zero_point=3)
+        codes = QTensor(x.to(S8), scale, tensor_scale=scale.sum())
+        bytes_ = gemm(codes, x.T, out_dtype=S8, out_scale=0.5, out_zero_point=3)
         return grouped_gemm(hidden, second.mT, offsets, out_format="nvfp4"), bytes_
 
     torch._dynamo.reset()

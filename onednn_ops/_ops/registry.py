@@ -49,7 +49,8 @@ def composite(schema: str) -> Callable[[_Function], _Function]:
         def call(*args: Any, **kwargs: Any) -> Any:
             # The dispatcher would only call `function`, at a cost that decoding notices.
             if torch.compiler.is_compiling() or has_torch_function(args):
-                named = dict(zip(keywords, args[first_keyword:], strict=False))
+                # torch 2.8 traces zip(strict=False) as if it were strict.
+                named = {keywords[i]: value for i, value in enumerate(args[first_keyword:])}
                 return operator(*args[:first_keyword], **named, **kwargs)
             return function(*args, **kwargs)
 
