@@ -44,8 +44,9 @@ def _results(target: Target, call: Call) -> list[Tensor]:
         results = [out] if isinstance(out, Tensor) else list(out)
         if trained:
             (out,) = results
-            grad = (torch.arange(out.numel(), device=out.device) % 7 - 3).view(out.shape)
-            results += torch.autograd.grad(out, trained, grad.to(out.dtype), materialize_grads=True)
+            # A regular pattern would cancel in a bias's gradient, and leave only its roundings.
+            grad = torch.randint(-3, 4, out.shape, generator=torch.Generator().manual_seed(1))
+            results += torch.autograd.grad(out, trained, grad.to(out), materialize_grads=True)
     return [result.detach().cpu().double() for result in results]
 
 
