@@ -48,7 +48,7 @@ def _run(step: Step, records: Path) -> None:
     if fresh and record.read_text() == _fingerprint(step, dependencies):
         return
 
-    print(f"building {step.output.name}", file=sys.stderr, flush=True)
+    sys.stderr.write(f"building {step.output.name}\n")  # print would mix two threads' lines
     step.output.parent.mkdir(parents=True, exist_ok=True)
     # A process that has the old library loaded must keep seeing the old file.
     partial = step.output.with_stem(step.output.stem + ".partial")
