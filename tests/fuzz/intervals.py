@@ -92,10 +92,14 @@ class Interval(NamedTuple):
         assert (got.format, got.shape) == (format, self.low.shape)
         low, high = (torch.atleast_2d(end) for end in self)
         sizes = low.maximum(-high).clamp(min=0), low.abs().maximum(high.abs())
-        least, most = (recipes.quantize(size.float(), format).scale for size in sizes)
+        # A block of zeros may have a larger scale than one just above them.
+        sizes += (sizes[1].clamp(max=2.0**-126).maximum(sizes[0]),)
+        least, most, above_zero = (
+            recipes.quantize(size.float(), format).scale.view(torch.uint8) for size in sizes
+        )
         scale = torch.atleast_2d(got.scale)
-        settled = least.view(torch.uint8) == most.view(torch.uint8)
-        same = scale.view(torch.uint8) == least.view(torch.uint8)
+        settled = (least == most) & (least == above_zero)
+        same = scale.view(torch.uint8) == least
         assert same[settled].all(), f"{(~same[settled]).sum()} scales are wrong"
         scale = spread(scale.double(), got.block, low.shape)
         ends = (_rounded(end / scale, FORMATS[format].element) * scale for end in (low, high))
