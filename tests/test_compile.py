@@ -10,6 +10,7 @@ import pytest
 import torch
 from doc_examples import run_examples
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.export import Dim
 
 import onednn_ops
@@ -199,6 +200,25 @@ def test_an_exported_program_runs_in_another_process(tmp_path):
     cases = [(inputs, model(*inputs)) for inputs in map(our_inputs, (2, 33))]
     torch.save(cases, tmp_path / "cases.pt")
     subprocess.run([sys.executable, "-c", LOAD_AND_RUN, tmp_path], check=True, timeout=300)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["inductor", "onednn_ops"])
+@torch.no_grad()
+def test_the_cache_on_disk_serves_one_release(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    linear = onednn_ops.linear if backend == "inductor" else nn.functional.linear
+
+    def hits(release):
+        monkeypatch.setattr("onednn_ops._compile_cache._digest_of_sources", lambda: release)
+        torch._dynamo.reset()
+        counters.clear()
+        with torch.compiler.config.patch(cache_key_tag="the user's"):
+            torch.compile(lambda x: linear(x, x), backend=backend)(torch.ones(4, 4))
+            assert torch.compiler.config.cache_key_tag.startswith("the user's")
+        return counters["aot_autograd"]["autograd_cache_hit"]
+
+    assert [hits(release) for release in ("old", "old", "new")] == [0, 1, 0]
 
 
 @pytest.mark.slow

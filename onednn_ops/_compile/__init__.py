@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from .._compile_cache import tag_compile_cache
 from .rewrites import rewrite
 
 
@@ -22,4 +23,5 @@ def backend(
 ) -> Callable[..., Any]:
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     rewrite(module)
+    tag_compile_cache()
     return inductor(module, example_inputs)

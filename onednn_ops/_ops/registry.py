@@ -20,6 +20,7 @@ from .. import _backends
 from .._backends.problems import Operand, Plan
 from .._backends.program import Program
 from .._checks import FLOATS, check_placement
+from .._compile_cache import tag_compile_cache
 from . import limits
 
 _LIBRARY = torch.library.Library("onednn_ops", "DEF")
@@ -124,6 +125,7 @@ def native(
             return run(args, *found)
 
         def fake(*args: Any) -> Any:
+            tag_compile_cache()
             check_tensors(args)
             results = next(plan(*args))
             return results if returns else None
