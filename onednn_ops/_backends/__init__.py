@@ -13,13 +13,14 @@ from .program import Program
 
 _Key = tuple[Any, ...]
 _Planner = Callable[..., Plan]
+Runnable = Callable[[list[Tensor]], list[Tensor]]
 
 # Planning takes far longer than a small kernel. A program holds no tensor and no address.
 _programs: dict[_Key, Program] = {}
 _MOST_PROGRAMS = 4096
 # The last program for tensors of these sizes, behind Dynamo's guard on their shapes, strides, types
 # and dispatch keys. It takes a tenth of the time that Python needs to read those.
-_recent: dict[_Key, tuple[TensorGuards, Program]] = {}
+_recent: dict[_Key, tuple[TensorGuards, Runnable]] = {}
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
@@ -45,17 +46,22 @@ def _layout(tensor: Tensor) -> _Key:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _signature(
-    plan: _Planner, arguments: Sequence[Any], places: Sequence[int], describe: Callable[..., Any]
-) -> tuple[_Key, list[Tensor]]:
-    """The arguments at `places` are tensors or None."""
-    parts = [*arguments, plan, choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()]
-    tensors: list[Any] = []
+def split(
+    plan: _Planner, arguments: Sequence[Any], places: Sequence[int]
+) -> tuple[list[Any], list[Tensor]]:
+    """All that a call has but its tensors, and those. The arguments at `places` may be tensors."""
+    others: list[Any] = [*arguments, plan]
+    tensors = []
     for place in places:
-        if (tensor := parts[place]) is not None:
+        if (tensor := others[place]) is not None:
             tensors.append(tensor)
-            parts[place] = describe(tensor)
-    return tuple(parts), tensors
+            others[place] = ...
+    return others, tensors
+
+
+def _signature(others: list[Any], tensors: list[Tensor], describe: Callable[..., Any]) -> _Key:
+    settings = choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()
+    return *others, *settings, *map(describe, tensors)
 
 
 def find(
@@ -69,7 +75,8 @@ def find(
 
     `check_new` sees the real arguments whenever their shapes, types or devices are new.
     """
-    key, tensors = _signature(plan, arguments, places, _layout)
+    others, tensors = split(plan, arguments, places)
+    key = _signature(others, tensors, _layout)
     program = _programs.get(key)
     if program is None:
         check_new(arguments)
@@ -79,22 +86,16 @@ def find(
     return program, tensors
 
 
-def remember(
-    plan: _Planner, arguments: Sequence[Any], places: Sequence[int], program: Program
-) -> None:
+def remember(others: list[Any], tensors: list[Tensor], program: Runnable) -> None:
     """`recall` will give the program to calls that the dispatcher would treat as it does this."""
-    key, tensors = _signature(plan, arguments, places, Tensor.numel)
     if all(type(tensor) in _PLAIN_TYPES for tensor in tensors):
         guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        _keep(_recent, key, (guard, program))
+        _keep(_recent, _signature(others, tensors, Tensor.numel), (guard, program))
 
 
-def recall(
-    plan: _Planner, arguments: Sequence[Any], places: Sequence[int]
-) -> tuple[Program, list[Tensor]] | None:
-    key, tensors = _signature(plan, arguments, places, Tensor.numel)
+def recall(others: list[Any], tensors: list[Tensor]) -> Runnable | None:
     try:
-        guard, program = _recent[key]
-    except (KeyError, TypeError):  # a tracer's numbers and lists have no hash
+        guard, program = _recent[_signature(others, tensors, Tensor.numel)]
+    except (KeyError, TypeError):  # a wrong argument, or a tracer's, may have no size or no hash
         return None
-    return (program, tensors) if guard.check(*tensors) else None
+    return program if guard.check(*tensors) else None

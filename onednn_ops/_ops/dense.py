@@ -21,6 +21,7 @@ from .registry import (
     input_to_save,
     needs_autograd,
 )
+from .shortcut import shortcut
 
 _Epilogue = tuple[float, str, float, float]  # residual_scale, and the activation
 
@@ -120,12 +121,13 @@ def _as_out_zero_point(value: object, device: torch.device) -> Tensor | None:
     return torch.full((), value, dtype=torch.int32, device=device)
 
 
+@shortcut(operands=4)
 def _call(
-    name: str,
     a: Operand,
     b: Operand,
     bias: Tensor | None,
     residual: Tensor | None,
+    name: str,
     residual_scale: float,
     activation: Eltwise | str | None,
     out_dtype: torch.dtype | None,
@@ -194,11 +196,11 @@ def gemm(
         `[...,M,N]`, contiguous, without the M or N of a 1-D operand.
     """
     return _call(
-        "gemm",
         a,
         b,
         bias,
         residual,
+        "gemm",
         residual_scale,
         activation,
         out_dtype,
@@ -223,11 +225,11 @@ def linear(
 ) -> Any:
     """`gemm(x, weight.T, ...)`: x `[...,K]` and weight `[N,K]` give `[...,N]`."""
     return _call(
-        "linear",
         x,
         weight,
         bias,
         residual,
+        "linear",
         residual_scale,
         activation,
         out_dtype,
@@ -256,11 +258,11 @@ def inner_product(
     channels-last, neither is copied. Otherwise the smaller one is.
     """
     return _call(
-        "inner_product",
         x,
         weight,
         bias,
         residual,
+        "inner_product",
         residual_scale,
         activation,
         out_dtype,

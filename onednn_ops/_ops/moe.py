@@ -13,6 +13,7 @@ from .._gate import Gate, Gating
 from .._qtensor import QTensor
 from . import moe_native, moe_quantized, operands
 from .registry import autocast, composite, first_order, in_their_places, needs_autograd
+from .shortcut import shortcut
 
 _PLAIN_GATE = Gate()
 
@@ -68,6 +69,40 @@ def _moe(
     return moe_native.forward(*inputs, *eltwise, *gating, False)[0]
 
 
+@shortcut(operands=7)
+def _call(
+    x: Operand,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up: Operand,
+    down: Operand,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Eltwise | str | None,
+    gate: Gate | None,
+) -> Tensor:
+    quantized = isinstance(up, QTensor) or isinstance(down, QTensor) or isinstance(x, QTensor)
+    tensors: Any = x, up, down
+    rows, first, second = map(operands.data_of, tensors) if quantized else tensors
+    checks.check_python_types(
+        {
+            "x": rows,
+            "expert_ids": expert_ids,
+            "expert_weights": expert_weights,
+            "up": first,
+            "down": second,
+        },
+        {"up_bias": up_bias, "down_bias": down_bias},
+        None,
+    )
+    name, alpha, beta = _eltwise.as_arguments(activation)
+    options = "linear" if name is None else name, alpha, beta, *_gate.as_arguments(gate)
+    if quantized:
+        inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
+        return moe_quantized.operator(*inputs, *options)
+    return _moe(rows, expert_ids, expert_weights, first, second, up_bias, down_bias, *options)
+
+
 def moe(
     x: Operand,
     expert_ids: Tensor,
@@ -98,23 +133,4 @@ def moe(
     Returns:
         `[T,H]` in x's type.
     """
-    quantized = isinstance(up, QTensor) or isinstance(down, QTensor) or isinstance(x, QTensor)
-    tensors: Any = x, up, down
-    rows, first, second = map(operands.data_of, tensors) if quantized else tensors
-    checks.check_python_types(
-        {
-            "x": rows,
-            "expert_ids": expert_ids,
-            "expert_weights": expert_weights,
-            "up": first,
-            "down": second,
-        },
-        {"up_bias": up_bias, "down_bias": down_bias},
-        None,
-    )
-    name, alpha, beta = _eltwise.as_arguments(activation)
-    options = "linear" if name is None else name, alpha, beta, *_gate.as_arguments(gate)
-    if quantized:
-        inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
-        return moe_quantized.operator(*inputs, *options)
-    return _moe(rows, expert_ids, expert_weights, first, second, up_bias, down_bias, *options)
+    return _call(x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation, gate)

@@ -7,6 +7,7 @@ fake tensors alike. A native operator is private, and knows nothing of autograd.
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from operator import or_
 from typing import Any, TypeVar, cast
 
@@ -17,6 +18,7 @@ from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
 from .. import _backends
+from .._backends import Runnable
 from .._backends.problems import Operand, Plan
 from .._backends.program import Program
 from .._checks import FLOATS, check_placement
@@ -35,6 +37,9 @@ _PLAIN_KEYS = functools.reduce(
     ),
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).raw_repr(),
 )
+# A program that an eager call ran, with its tensors and its results.
+NativeCall = tuple[Runnable, list[Tensor], list[Tensor]]
+recorded_calls: ContextVar[list[NativeCall] | None] = ContextVar("recorded_calls", default=None)
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:
@@ -72,6 +77,11 @@ def _dispatch_is_plain(arguments: Sequence[Any], places: Sequence[int]) -> bool:
     return not keys & ~_PLAIN_KEYS
 
 
+def is_observed() -> bool:
+    """Whether a call must pass through the dispatcher, for a reason that no tensor guard sees."""
+    return bool(profiler._is_profiler_enabled or _len_torch_dispatch_stack())
+
+
 def native(
     schema: str, reported_as: str | None = None, check_values: Callable[..., None] | None = None
 ) -> Callable[[Callable[..., Plan]], Callable[..., list[Tensor]]]:
@@ -102,7 +112,7 @@ def native(
         def find(args: Sequence[Any]) -> tuple[Program, list[Tensor]]:
             return _backends.find(reported_as or args[0], plan, args, places, check_new)
 
-        def run(args: Sequence[Any], program: Program, tensors: list[Tensor]) -> list[Tensor]:
+        def run(args: Sequence[Any], program: Runnable, tensors: list[Tensor]) -> list[Tensor]:
             if check_values:
                 check_values(*args)
             return program(tensors)
@@ -114,15 +124,19 @@ def native(
             return results if returns else None
 
         def call(*args: Any) -> list[Tensor]:
-            if profiler._is_profiler_enabled or _len_torch_dispatch_stack():  # no guard sees these
+            if is_observed():
                 return operator(*args)
-            found = _backends.recall(plan, args, places)
-            if found is None:
+            others, tensors = _backends.split(plan, args, places)
+            program = _backends.recall(others, tensors)
+            if program is None:
                 if not _dispatch_is_plain(args, places):
                     return operator(*args)
-                found = find(args)
-                _backends.remember(plan, args, places, found[0])
-            return run(args, *found)
+                program, _ = find(args)
+                _backends.remember(others, tensors, program)
+            results = run(args, program, tensors)
+            if (calls := recorded_calls.get()) is not None:
+                calls.append((program, tensors, results))
+            return results
 
         def fake(*args: Any) -> Any:
             tag_compile_cache()

@@ -11,7 +11,7 @@ from ... import grouped_gemm, linear, moe, prelu, quantize
 from .measure import OURS, Case, Contender, verify_close
 
 _SIZE, _EXPERTS = 32, 2
-_OPERATORS = ("linear", "linear int4", "prelu", "grouped_gemm", "moe")
+_OPERATORS = ("linear", "linear int4", "prelu", "grouped_gemm", "moe", "moe int4")
 
 
 def _call(operator: str, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -21,6 +21,7 @@ def _call(operator: str, device: torch.device, dtype: torch.dtype) -> Callable[[
     # Sixteenths are exact in every float type.
     up, stack, bias, weights = (torch.randint(8, s).div(16).to(device, dtype) for s in shapes)
     weight, packed = stack[0], quantize(stack[0].float(), "int4")
+    experts = quantize(up.float(), "int4"), quantize(stack.float(), "int4")
     ids = torch.arange(_EXPERTS, device=device)[None]
     offsets = torch.ones(_EXPERTS, dtype=torch.int32, device=device)
     calls: dict[str, Callable[[Tensor], Tensor]] = {
@@ -29,6 +30,7 @@ def _call(operator: str, device: torch.device, dtype: torch.dtype) -> Callable[[
         "prelu": lambda x: prelu(x, bias),
         "grouped_gemm": lambda x: grouped_gemm(x, stack, offsets),
         "moe": lambda x: moe(x, ids, weights, up, stack),
+        "moe int4": lambda x: moe(x, ids, weights, *experts),
     }
     return calls[operator]
 
