@@ -141,6 +141,33 @@ def test_moe_decodes_with_many_small_experts(gpu_target, format):
     assert_its_engine_ran(gpu_target)
 
 
+@each_half
+@pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
+@pytest.mark.parametrize("activation", ["silu", "tanh"], ids=["fused", "unfused"])
+@pytest.mark.parametrize("intermediate", [8, 24, 96])
+def test_moe_decodes_around_a_tiles_edges(gpu_target, intermediate, activation, gate, dtype):
+    options = {"gate": gate, "activation": activation}
+    ids = torch.tensor([[0, 2], [2, -1], *[[2, 2]] * 5])
+    layer = random_layer(ids, 3, 96, intermediate, dtype, gpu_target.device, **options)
+    up = quantize(layer.up, "int8")
+    for scale in up.scale, up.scale.bfloat16():
+        assert_moe(gpu_target, layer, QTensor(up.data, scale), quantize(layer.down, "fp8"))
+
+
+@pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
+@pytest.mark.parametrize("transposed", [False, True], ids=["out_in", "in_out"])
+def test_moe_around_the_heights_of_packed_tiles(hopper_target, transposed, gate):
+    sizes = [64, 65, 0, 128, 129, 257, 1]
+    layer = random_layer(ids_for(sizes, 2), len(sizes), 160, 96, BF16, "cuda", gate=gate)
+    up, down = (
+        quantize(w.mT.contiguous(), "mxfp8").mT if transposed else quantize(w, "fp8")
+        for w in (layer.up, layer.down)
+    )
+    hopper_target.ran.clear()
+    assert_moe(hopper_target, layer, up, down)
+    assert set(hopper_target.ran) == {"hopper:packed"}
+
+
 @pytest.mark.parametrize("tokens", [2, 300])
 def test_a_captured_graph_follows_new_routing_and_scales(gpu_target, tokens):
     device = gpu_target.device

@@ -148,6 +148,19 @@ def every_code(kind):
 
 
 @each_size
+@pytest.mark.parametrize("dtype", [U8, S8], ids=str)
+def test_every_nibble_less_every_zero_point(target, dtype, rows):
+    nibbles, zero_point = torch.arange(128).to(U8) % 16, CODES.view(dtype)[:, None].repeat(1, 4)
+    data = (nibbles[::2] | nibbles[1::2] << 4).repeat(256, 1)
+    weight = QTensor(data, torch.ones(256, 4, dtype=BF16), zero_point, format="int4")
+    want = nibbles.double()[:, None] - zero_point[:, 0].double()
+    for first in range(0, 16, rows):
+        x = torch.eye(128, dtype=BF16, device=target.device)[first : first + rows]
+        got = linear(x, weight.to(target.device), out_dtype=F32)
+        assert_equal(got, want[first : first + rows])
+
+
+@each_size
 @pytest.mark.parametrize("kind", [*BYTES, "e2m1", "int4", "e4m3_scale", "e8m0_scale"], ids=str)
 def test_every_code_through_a_product(target, kind, rows):
     weight, sums = every_code(kind)

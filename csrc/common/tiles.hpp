@@ -82,21 +82,25 @@ struct Tiling {
   ONEDNN_OPS_INLINE Tile<Index> tile(const Product& p, Index group, Span<Index> span,
                                      Index index) const {
     const Span<Index> all = row_span(p, span);
-    // Equal bands, because a thin last one would read all of b again for little work.
-    const Index tile_rows = ceil_div(all.end - all.begin, rows);
-    const Index bands = greater<Index>((tile_rows + band / 2) / band, 1);
-    const Index full = divide<Index>(tile_rows + bands - 1, bands).quotient;
     const Index width = tiled_cols(p);
-    const Division<Index> in_band = divide<Index>(index, full * ceil_div(width, cols));
-    const Index first = in_band.quotient * full;
-    const Division<Index> in_column = divide(in_band.remainder, lesser(full, tile_rows - first));
+    Index tile_row = 0, tile_col = index;
+    if (all.end - all.begin > rows) {  // a GPU that decodes would feel these divisions
+      // Equal bands, because a thin last one would read all of b again for little work.
+      const Index tile_rows = ceil_div(all.end - all.begin, rows);
+      const Index bands = greater<Index>((tile_rows + band / 2) / band, 1);
+      const Index full = divide<Index>(tile_rows + bands - 1, bands).quotient;
+      const Division<Index> in_band = divide<Index>(index, full * ceil_div(width, cols));
+      const Index first = in_band.quotient * full;
+      const Division<Index> in_column = divide(in_band.remainder, lesser(full, tile_rows - first));
+      tile_row = first + in_column.remainder, tile_col = in_column.quotient;
+    }
     const Span<Index> sum = p.ragged == kRaggedDepth ? span : Span<Index>{0, Index(p.k)};
 
     Tile<Index> tile;
     tile.padding = group == p.groups.count;
     tile.group = tile.padding ? 0 : group;
-    tile.row = all.begin + (first + in_column.remainder) * rows;
-    tile.col = in_column.quotient * cols;
+    tile.row = all.begin + tile_row * rows;
+    tile.col = tile_col * cols;
     tile.rows = lesser<Index>(rows, all.end - tile.row);
     tile.cols = lesser<Index>(cols, width - tile.col);
     tile.k = sum.begin;

@@ -17,6 +17,12 @@ class TileCursor {
     if (p.ragged != kRaggedNone) next_end_ = stored_end(p.groups, lane(), ragged_size(p));
   }
 
+  // Before the first `find`: passes over the groups whose length is not in [least, beyond).
+  ONEDNN_OPS_INLINE void keep_to(Span<Index> lengths) { lengths_ = lengths, chooses_ = true; }
+
+  // Once `find` has failed, the number of tiles that the groups of a ragged product have.
+  ONEDNN_OPS_INLINE Index tiles() const { return window_tiles_end_; }
+
   // False past the last tile.
   ONEDNN_OPS_INLINE bool find(Index place, Tile<Index>& tile) {
     if (p_.ragged == kRaggedNone) {
@@ -53,7 +59,9 @@ class TileCursor {
     const Index previous = sycl::shift_group_right(lanes_, span_.end);
     span_.begin = lane() == 0 ? before : previous;
 
-    const Index count = group < groups_with_padding(p_) ? tiling_.count(p_, span_) : 0;
+    const Index length = span_.end - span_.begin;
+    const bool wanted = !chooses_ || (length >= lengths_.begin && length < lengths_.end);
+    const Index count = wanted && group < groups_with_padding(p_) ? tiling_.count(p_, span_) : 0;
     tiles_.end =
         window_tiles_end_ + sycl::inclusive_scan_over_group(lanes_, count, sycl::plus<Index>());
     tiles_.begin = tiles_.end - count;
@@ -66,6 +74,8 @@ class TileCursor {
   Index first_group_, window_tiles_end_ = 0;
   Span<Index> span_{}, tiles_{};  // of this lane's group
   Index next_end_ = 0;
+  Span<Index> lengths_{};
+  bool chooses_ = false;
 };
 
 // Calls `body(tile)` for each pass of this work-group's tiles: every n-th, for n work-groups.

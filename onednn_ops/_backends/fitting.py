@@ -25,7 +25,7 @@ from .problems import (
 _CLAIM_TILES_FROM = 1 << 22
 # Gathering slows Hopper's loads by a tenth, which from this many rows and columns exceeds a copy.
 _COPY_ROWS_FROM = 4096
-_STREAM_ROWS = 32  # the most mean rows for which Hopper streams packed weights
+_STREAM_ROWS = 10  # up to these mean rows, Hopper always streams packed weights
 # PReLU's chunks are sized to keep its partial sums few. Smaller ones end a launch more evenly.
 _FINER_WITHOUT_SUMS = 8
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.

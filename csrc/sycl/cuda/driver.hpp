@@ -70,7 +70,6 @@ struct Driver {
   Function<Handle*, const void*> load_module{"cuModuleLoadData"};
   Function<Handle*, Handle, const char*> module_function{"cuModuleGetFunction"};
   Function<Handle, int, int> set_function_attribute{"cuFuncSetAttribute"};
-  Function<void*, unsigned, size_t, Handle> fill_words{"cuMemsetD32Async"};
   Function<const LaunchConfig*, Handle, void**, void**> launch{"cuLaunchKernelEx"};
   Function<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
            const uint32_t*, int, int, int, int>

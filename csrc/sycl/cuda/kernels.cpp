@@ -18,7 +18,6 @@ struct NamingLauncher {
 
   int compute_units() const;
   bool is_hopper() const;
-  void zero(int32_t*);
   void encode(hopper::TensorMap&, const hopper::TensorMapSpec&);
 
   template <class Kernel, class Params>

@@ -74,11 +74,6 @@ class DriverLauncher {
   int compute_units() const { return device_.multiprocessors; }
   bool is_hopper() const { return device_.major == 9 && device_.minor == 0; }
 
-  void zero(int32_t* counter) {
-    driver().fill_words(counter, 0, 1, stream_);
-    lone_result = nullptr;
-  }
-
   void encode(hopper::TensorMap& map, const hopper::TensorMapSpec& spec) {
     const uint32_t box[] = {spec.line_bytes / spec.element_bytes, spec.box_lines, 1},
                    steps[] = {1, 1, 1};

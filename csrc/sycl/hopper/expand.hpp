@@ -24,7 +24,7 @@ struct Expansion {
     return How == Scaled::kInPairs ? bit_cast<float>(narrow_pair(scale, scale, BFloat16{})) : scale;
   }
   ONEDNN_OPS_INLINE float zero_point_entry(float zero_point) const {
-    if (How == Scaled::kInPairs) return scale_entry(zero_point);
+    if (How == Scaled::kInPairs) return scale_entry(143 - zero_point);
     return kBias + (flips() ? 128 : 0) + zero_point;
   }
 
@@ -55,11 +55,12 @@ struct Expansion {
 
   ONEDNN_OPS_INLINE static uint32_t in_pairs(uint32_t word, int at, uint32_t scale,
                                              uint32_t zero_point) {
-    constexpr uint32_t k128 = 0x43004300, k2To126 = 0x7e807e80;
+    constexpr uint32_t k143 = 0x430f430f, k2To126 = 0x7e807e80;
     if (!kInteger)
       return ptx::multiply_pairs(ptx::multiply_pairs(spread_e2m1<7>(word, at), k2To126), scale);
-    const uint32_t values = ptx::subtract_pairs(ptx::mask_into(word >> at, 0xf000f, k128), k128);
-    return ptx::multiply_pairs(ptx::subtract_pairs(values, zero_point), scale);
+    // Both the element and its zero point are taken from 143, which is exact for any uint8.
+    const uint32_t from_143 = ptx::mask_into(word >> at, 0xf000f, k143);
+    return ptx::multiply_pairs(ptx::subtract_pairs(zero_point, from_143), scale);
   }
 
   ONEDNN_OPS_INLINE uint32_t in_floats(uint32_t word, int at, float scale, float zero_point) const {
@@ -88,7 +89,7 @@ ONEDNN_OPS_INLINE void with_expansion(const Product& p, Body body) {
   const Matrix &scale = p.b_scaling.scale.values, &zero_point = p.b_scaling.zero_point.values;
   const bool plain = DenseK && !is_scaled(p.b_scaling), is_signed = p.b.type == kInt8;
   const bool exact = (!scale.data || (scale.type != kFloat32 && scale.type != kFloat16)) &&
-                     (!zero_point.data || zero_point.type != kInt32);
+                     (!zero_point.data || zero_point.type == kUInt8);
   constexpr bool kPairs = Type == kBFloat16;
   if (p.b.type == kUInt4 && kPairs && exact)
     body(Expansion<Type, kUInt4, Scaled::kInPairs>{});

@@ -59,27 +59,26 @@ struct PackedKernel {
       const int rows = ptx::uniform(tile.rows), depth = ptx::uniform(tile.depth);
       if (rows == 0) break;
 
+      typename Stores::Terms terms;
+      if (params.fused_store) Stores{ptx::parameters_anew<Params>(), tile, 0, consumer}.load(terms);
       Sums sums = {};
       if (depth == 0 || consumer >= count_pieces(params, ptx::uniform(tile.cols)))
         ring.skip(depth);
       else
         with_expansion<Type, BDenseK, true>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
           const int warp = ptx::warp() % 4;
-          if (BDenseK && rows <= S::kRows / 2)
+          if (BDenseK && rows <= S::kRows / 4)
+            multiply<S::kRows / 4>(ring, tile, depth, consumer, warp, expansion, sums);
+          else if (BDenseK && rows <= S::kRows / 2)
             multiply<S::kRows / 2>(ring, tile, depth, consumer, warp, expansion, sums);
           else
             multiply<S::kRows>(ring, tile, depth, consumer, warp, expansion, sums);
         });
 
-      Stores::sync_consumers();  // the sums are staged where the tables were
-      const Stores store{params,
-                         tile,
-                         &ptx::local<typename Stores::Staged>(ring.base + S::kBuffersAt),
-                         consumer,
-                         ptx::warp() % 4,
-                         ptx::lane()};
+      const Params anew = ptx::parameters_anew<Params>();
+      const Stores store{anew, tile, ring.base + S::kBuffersAt, consumer};
       if (params.fused_store)
-        store.fused(sums);
+        store.fused(sums, terms);
       else
         store.finished(sums);
     }

@@ -46,14 +46,16 @@ inline bool supports_packed(const Product& p) {
   const Scaling& scaling = p.b_scaling;
   return p.low_precision && bits_of(p.arithmetic) == 16 && p.a.type == p.arithmetic &&
          (!p.a_rows || streams(p)) && p.ragged != kRaggedDepth &&
-         fits_32_bits(p, Streaming::kTiling) && a_is_dense_k(p) && movable(a_lines(p)) &&
+         fits_32_bits(p, Streaming::kPairedTiling) && a_is_dense_k(p) && movable(a_lines(p)) &&
          movable(packed_lines(p)) && suits_expansion(p, scaling.scale) &&
          suits_expansion(p, scaling.zero_point) &&
          (is_small_integer(p.b.type) || !scaling.zero_point.values.data);
 }
 
 inline bool fuses_packed(const Product& p) {
-  return fuses<Packed>(p) && !p.sum_scales[kRowScale].data && !p.sum_scales[kTensorScaleOfA].data &&
+  const auto in_floats = [](const Matrix& matrix) { return !matrix.data || is_float(matrix.type); };
+  return fuses<Packed>(p) && in_floats(p.sum_scales[kColumnScale]) && in_floats(p.bias) &&
+         !p.sum_scales[kRowScale].data && !p.sum_scales[kTensorScaleOfA].data &&
          !p.out_scale.data && !p.out_zero_point.data;
 }
 
@@ -69,22 +71,34 @@ void launch_packed(Launcher& launcher, const Product& p) {
   launch_tiles<Packed, PackedKernel<Type, BDenseK>>(launcher, params);
 }
 
+// Fewer warps spend less of a tile on its start and end, if there are tiles enough to go round.
+inline int streaming_warps(const Product& p, int64_t tiles, int units) {
+  if (tiles <= 2 * units) return 8;
+  return tiles <= (p.k > 1024 ? 16 : 4) * units ? 4 : 2;
+}
+
 template <int32_t Type, class Launcher>
 void launch_streaming(Launcher& launcher, const Product& p) {
-  // Fewer warps spend less of a tile on its start and end, if there are tiles enough to go round.
-  const int64_t tiles = Streaming::kTiling.most(p);
-  const int64_t for_each_unit = tiles / launcher.compute_units();
-  const int warps = Streaming::kMostWarps / (for_each_unit >= 16 && p.k <= 2048 ? 4
-                                             : for_each_unit >= 2               ? 2
-                                                                                : 1);
+  StreamingParams params{};
+  params.p = p;
+  params.starts_early = may_start_early(launcher, p);
+  // A lane reaches a gate's twins by a 32-bit offset.
+  params.fused_store =
+      fuses_packed(p) && (p.gate.layout != kGateHalves || p.n * p.b.col_stride < INT32_MAX);
+  params.paired = params.fused_store && p.gate.layout == kGateHalves;
+  params.most_tiles = (params.paired ? Streaming::kPairedTiling : Streaming::kTiling).most(p);
+  const int warps = streaming_warps(p, params.most_tiles, launcher.compute_units());
   launcher.template launch<StreamingKernel<Type>>(
-      p, {resident_groups(launcher, tiles, 16 / warps), 32 * warps});
+      params, {resident_groups(launcher, params.most_tiles, 16 / warps), 32 * warps});
+  note_launched(launcher, p);
 }
 
 template <class Launcher>
 const char* plan_packed(Launcher& launcher, const Product& p, int32_t asked) {
+  // Streaming expands the weights again for each 8 rows, but has tiles for more compute units.
+  const int most_rows = 2 * Packed::kTiling.most(p) <= launcher.compute_units() ? 32 : 10;
   const bool streaming =
-      p.a_rows || (wanted_shape(p, asked, 4 * Streaming::kRows, 0) == kShapeDecode && streams(p));
+      p.a_rows || (wanted_shape(p, asked, most_rows, 0) == kShapeDecode && streams(p));
   return with_operands(p, [&](auto type, auto, auto b_dense_k) {
     if (streaming)
       launch_streaming<type>(launcher, p);

@@ -2,132 +2,169 @@
 #pragma once
 #include "sycl/hopper/activations.hpp"
 #include "sycl/hopper/block_values.hpp"
+#include "sycl/hopper/column_terms.hpp"
 #include "sycl/hopper/ring.hpp"
 #include "sycl/staged_sums.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
+// A lane has two columns. Of each 8 rows, it has four sums: two rows of one, and then of the other.
 template <int32_t Type, bool BDenseK>
 struct PackedStores {
   using S = Packed;
   using Sums = float[S::kRows / 2];
-  static constexpr int kRows = 32, kEach = kRows / 2, kRun = 8;
-  using Staged = StagedSums<kRows, kLine, 4>;
-  static_assert(S::kBuffersAt + 2 * sizeof(Staged) <= S::kControlAt);
+  using Terms = ColumnTerms[2];
 
   const Params& params;
   const Tile<int32_t>& tile;
-  Staged* const both;  // one for each consumer
-  const int consumer, warp, lane;
+  const uint32_t buffer;
+  const int consumer, warp = ptx::warp() % 4, lane = ptx::lane();
+
+  ONEDNN_OPS_INLINE void load(Terms& terms) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int col = Piece(params, tile, consumer).col + column(which);
+      terms[which].load(params.p, tile, lesser<int>(col, params.p.n - 1));
+    }
+  }
 
   // Any epilogue.
   ONEDNN_OPS_INLINE void finished(const Sums& sums) const {
+    constexpr int kRows = 32;
+    using Staged = StagedSums<kRows, kLine, 4>;
+    static_assert(S::kBuffersAt + S::kConsumers * sizeof(Staged) <= S::kControlAt);
+    Staged& staged = ptx::local<Staged>(buffer + consumer * sizeof(Staged));
+    sync_consumers();  // the sums are staged where the tables were
 #pragma nounroll
     for (int first_row = 0; first_row < tile.rows; first_row += kRows) {
-      stage(sums, first_row, [](float sum, int) ONEDNN_OPS_INLINE_LAMBDA { return sum; });
-      both[consumer].finish(params.p, tile, first_row, consumer * kLine, 32 * warp + lane,
-                            kWarpGroup, []() ONEDNN_OPS_INLINE_LAMBDA { sync_consumers(); });
-    }
-  }
-
-  // The epilogues that `fuses_packed` accepts, in a tenth of the time.
-  ONEDNN_OPS_INLINE void fused(const Sums& sums) const {
-    const Product& p = params.p;
-    float scales[2], biases[2];
-    load_column_terms(scales, biases);
-    // Each work-item takes two runs: neighbours, or else the same one of either piece.
-    const bool interleaved = p.gate.layout == kGateInterleaved;
-    const int row = id() / 8, first = interleaved ? id() % 4 * 2 * kRun : id() % 8 * kRun;
-    const int pieces[2] = {interleaved ? id() / 4 % 2 : 0, interleaved ? id() / 4 % 2 : 1};
-    const int places[2] = {first, interleaved ? first + kRun : first};
-    const auto write = [&](const Matrix& matrix, int at_row, int col,
-                           const float* values) ONEDNN_OPS_INLINE_LAMBDA {
-      const auto& run = *reinterpret_cast<const float (*)[kRun]>(values);
-      WholeRuns<Element<Type>>::store(matrix, tile.row + at_row,
-                                      tile.group * matrix.group_stride + col, kRun, run);
-    };
-#pragma nounroll
-    for (int first_row = 0; first_row < tile.rows; first_row += kRows) {
-      stage(sums, first_row, [&](float sum, int which) ONEDNN_OPS_INLINE_LAMBDA {
-        return sum * scales[which] + biases[which];
+      for_each_sum<kRows>(sums, first_row, [&](int i, float sum) ONEDNN_OPS_INLINE_LAMBDA {
+        staged.at[row_of(i)][column(i / 2 % 2)] = sum;
       });
-      sync_consumers();
-      Run<float, kRun> runs[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) runs[i].read(&both[pieces[i]].at[row][places[i]]);
-      sync_consumers();
-      if (first_row + row >= tile.rows) continue;
-
-#pragma nounroll
-      for (int i = 0; i < 2; ++i) {
-        const Piece piece(params, tile, i ? pieces[1] : pieces[0]);
-        const int place = i ? places[1] : places[0];
-        if (place >= piece.cols) break;
-        Run<float, kRun> run = i ? runs[1] : runs[0], linear = run;
-        if (p.pre_activation.data)
-          write(p.pre_activation, first_row + row, piece.col + place, run.elements);
-        int col = piece.col + place;
-        if (p.gate.layout != kGateNone) {
-          if (i == 0) continue;
-          col = interleaved ? (col - kRun) / 2 : col - int(tiled_cols(p));
-#pragma unroll
-          for (int j = 0; j < kRun; ++j) {
-            const float* pair = runs[j / 4].elements + j % 4 * 2;
-            run.elements[j] = gate_input(p.gate, interleaved ? pair[0] : runs[0].elements[j]);
-            linear.elements[j] = linear_factor(p.gate, interleaved ? pair[1] : runs[1].elements[j]);
-          }
-        }
-        if (!tile.padding) FusedActivations::apply(p.activation, run.elements);
-        if (p.gate.layout != kGateNone) {
-#pragma unroll
-          for (int j = 0; j < kRun; ++j) run.elements[j] *= linear.elements[j];
-        }
-        write(p.out, first_row + row, col, run.elements);
-      }
+      staged.finish(params.p, tile, first_row, consumer * kLine, 32 * warp + lane, kWarpGroup,
+                    []() ONEDNN_OPS_INLINE_LAMBDA { sync_consumers(); });
     }
   }
 
-  ONEDNN_OPS_INLINE static void sync_consumers() {
-    ptx::sync_named(kConsumerBarriers, 2 * kWarpGroup);
+  // The epilogues that `fuses_packed` accepts. They hold up the matrix units, so the values pass
+  // through local memory already rounded. A gate is applied after that, and an activation before.
+  ONEDNN_OPS_INLINE void fused(const Sums& sums, const Terms& terms) const {
+    const Product& p = params.p;
+    const bool gated = p.gate.layout != kGateNone, twice = p.pre_activation.data && !gated;
+#pragma nounroll
+    for (int turn = 0; turn < ceil_div(tile.rows, kFusedRows) << twice; ++turn) {
+      const int first_row = (turn >> twice) * kFusedRows;
+      const bool activates = !gated && (!twice || turn % 2);
+      float values[kFusedRows / 2];
+      for_each_sum<kFusedRows>(sums, first_row, [&](int i, float sum) ONEDNN_OPS_INLINE_LAMBDA {
+        values[i] = terms[i / 2 % 2].apply(sum);
+      });
+      if (activates && !tile.padding) FusedActivations::apply(p.activation, values);
+      sync_consumers();  // the tables, or the last turn's rows, have been read
+      stage(values);
+      sync_consumers();
+      write(first_row, activates);
+    }
+    sync_consumers();
   }
 
  private:
-  ONEDNN_OPS_INLINE int id() const { return consumer * kWarpGroup + 32 * warp + lane; }
+  static constexpr int kFusedRows = 64, kRun = 8, kRowBytes = S::kPieces * kLineBytes;
+  static_assert(S::kBuffersAt + kFusedRows * kRowBytes <= S::kControlAt);
+  using Rounded = Run<Element<Type>, kRun>;
+
+  ONEDNN_OPS_INLINE static void sync_consumers() {
+    ptx::sync_named(kConsumerBarriers, S::kConsumers * kWarpGroup);
+  }
+
   ONEDNN_OPS_INLINE int column(int which) const {
     return 16 * warp + column_of<BDenseK>(lane, which);
   }
-  ONEDNN_OPS_INLINE float& place(Staged& staged, int i) const {
-    return staged.at[i / 4 * 8 + lane % 4 * 2 + i % 2][column(i / 2 % 2)];
-  }
+  ONEDNN_OPS_INLINE int row_of(int i) const { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
 
-  // Registers cannot be indexed, so each kRows of the sums have a branch of their own.
-  template <class Change>
-  ONEDNN_OPS_INLINE void stage(const Sums& sums, int first_row, Change change) const {
+  // Registers cannot be indexed, so each `Rows` of the sums have a branch of their own.
+  template <int Rows, class Use>
+  ONEDNN_OPS_INLINE static void for_each_sum(const Sums& sums, int first_row, Use use) {
 #pragma unroll
-    for (int part = 0; part < S::kRows / kRows; ++part) {
-      if (part * kRows != first_row) continue;
+    for (int part = 0; part < S::kRows / Rows; ++part) {
+      if (part * Rows != first_row) continue;
 #pragma unroll
-      for (int i = 0; i < kEach; ++i)
-        place(both[consumer], i) = change(ptx::copy(sums[part * kEach + i]), i / 2 % 2);
+      for (int i = 0; i < Rows / 2; ++i) use(i, ptx::copy(sums[part * Rows / 2 + i]));
     }
   }
 
-  ONEDNN_OPS_INLINE void load_column_terms(float (&scales)[2], float (&biases)[2]) const {
+  // The swizzle spreads a column over the banks.
+  ONEDNN_OPS_INLINE uint32_t run_at(int row, int index) const {
+    return buffer + row / 8 * 8 * kRowBytes + (row % 8 * kRowBytes + (index ^ row % 8) * 16);
+  }
+
+  ONEDNN_OPS_INLINE void stage(const float (&values)[kFusedRows / 2]) const {
+    const int first_run = (consumer * kLine + 16 * warp) / kRun;
+    uint32_t pairs[kFusedRows / 4];
+#pragma unroll
+    for (int i = 0; i < kFusedRows / 4; ++i) {
+      const float* const low = values + (BDenseK ? 2 * i : i / 2 * 4 + i % 2);
+      pairs[i] = narrow_pair(low[0], low[BDenseK ? 1 : 2], Element<Type>{});
+      if (!BDenseK)
+        ptx::local<uint32_t>(run_at(lane % 4 * 2 + i % 2, first_run + lane / 16) +
+                             i / 2 * 8 * kRowBytes + lane / 4 % 4 * 4) = pairs[i];
+    }
+    if (!BDenseK) return;
+    const uint32_t start = run_at(lane / 16 * 8 + lane % 8, first_run + lane / 8 % 2);
+#pragma unroll
+    for (int i = 0; i < kFusedRows / 16; ++i)
+      ptx::store_4_transposed(start + 16 * i * kRowBytes, pairs + 4 * i);
+  }
+
+  // A work-item takes two runs of a row: neighbours, or else the same one of either piece.
+  ONEDNN_OPS_INLINE void write(int first_row, bool activated) const {
     const Product& p = params.p;
-    const int col = Piece(params, tile, consumer).col + column(0);
-    const auto load = [&](const Matrix& matrix, float absent,
-                          float (&values)[2]) ONEDNN_OPS_INLINE_LAMBDA {
-      values[0] = values[1] = absent;
-      const int apart = column(1) - column(0);
-      if (matrix.data && !tile.padding)
-        load_numbers(matrix, offset_of(matrix, tile.group, 0, col), apart * matrix.col_stride,
-                     col + apart < p.n ? 2 : col < p.n, values);
-    };
-    float whole[2];
-    load(p.sum_scales[kColumnScale], 1, scales);
-    load(p.sum_scales[kTensorScaleOfB], 1, whole);
-    load(p.bias, 0, biases);
-    scales[0] *= whole[0], scales[1] *= whole[1];
+    const bool interleaved = p.gate.layout == kGateInterleaved;
+    const int id = consumer * kWarpGroup + 32 * warp + lane, first = id % 8 << interleaved;
+    const int indices[] = {first, first + (interleaved ? 1 : kLine / kRun)};
+    const Matrix whole = activated ? Matrix(p.out) : Matrix(p.pre_activation);
+    int cols[2];
+    bool inside[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Piece piece(params, tile, indices[i] * kRun / kLine);
+      const int place = indices[i] * kRun % kLine;
+      cols[i] = piece.col + place, inside[i] = place < piece.cols;
+    }
+#pragma unroll
+    for (int step = 0; step < kFusedRows; step += 32) {
+      const int row = step + id / 8;
+      if (first_row + row >= tile.rows) break;
+      const auto store = [&](const Matrix& matrix, int col, Rounded run) ONEDNN_OPS_INLINE_LAMBDA {
+        run.write(static_cast<uint16_t*>(matrix.data) +
+                  offset_of(matrix, tile.group, tile.row + first_row + row, 0) + col);
+      };
+      Rounded runs[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) runs[i].read(&ptx::local<char>(run_at(row, indices[i])));
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if (whole.data && inside[i]) store(whole, cols[i], runs[i]);
+      if (p.gate.layout != kGateNone && inside[0])
+        store(p.out, cols[0] >> interleaved, through_gate(runs, interleaved));
+    }
+  }
+
+  ONEDNN_OPS_INLINE Rounded through_gate(const Rounded (&runs)[2], bool interleaved) const {
+    const Product& p = params.p;
+    float both[2][kRun], values[kRun], factors[kRun];
+    runs[0].widen_to(both[0]), runs[1].widen_to(both[1]);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float* const pair = both[i / 4] + i % 4 * 2;
+      values[i] = gate_input(p.gate, interleaved ? pair[0] : both[0][i]);
+      factors[i] = linear_factor(p.gate, interleaved ? pair[1] : both[1][i]);
+    }
+    if (!tile.padding) FusedActivations::apply(p.activation, values);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] *= factors[i];
+    Rounded result;
+    result.narrow_from(values);
+    return result;
   }
 };
 

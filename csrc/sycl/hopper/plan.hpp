@@ -9,6 +9,7 @@ namespace onednn_ops::gpu::hopper {
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel;
+struct ZeroKernel;
 
 // A box must start at a multiple of 16 bytes.
 inline bool movable(const Lines& lines) {
@@ -59,6 +60,17 @@ inline bool suits_wide(const Product& p) {
          tiled_cols(p) % (Wide::kCluster * Wide::kCols >> is_paired<Wide>(p)) == 0;
 }
 
+// A product lets the next kernel start only once all that came before it has ended.
+template <class Launcher>
+bool may_start_early(const Launcher& launcher, const Product& p) {
+  return launcher.lone_result == p.a.data && !p.a_rows;
+}
+
+template <class Launcher>
+void note_launched(Launcher& launcher, const Product& p) {
+  if (!p.pre_activation.data && !p.out_scales.data) launcher.lone_result = p.out.data;
+}
+
 // Fills in the rest of `params`, which already says how b is loaded and the result stored.
 template <class S, class Kernel, class Launcher>
 void launch_tiles(Launcher& launcher, Params& params) {
@@ -70,16 +82,21 @@ void launch_tiles(Launcher& launcher, Params& params) {
   const int64_t tiles = Tiling<int32_t>{S::kRows, S::kCols >> params.paired}.most(p);
   const int work_groups =
       resident_groups(launcher, tiles, S::kPerComputeUnit) / S::kCluster * S::kCluster;
-  // Claiming tiles costs a launch, which only a long product earns back.
-  if (p.tile_counter && S::kRows >= 128 && tiles > 4 * work_groups) {
-    launcher.zero(p.tile_counter);
+  // Claiming tiles costs a launch, which only a long product earns back, or one of unequal tiles.
+  const bool unequal = p.ragged == kRaggedDepth && p.groups.count > 1;
+  if (p.tile_counter && S::kRows >= 128 && tiles > (unequal ? 2 : 4) * work_groups) {
+    launcher.template launch<ZeroKernel>(p.tile_counter, {1, 1});
     params.tile_counter = p.tile_counter;
   }
-  // A product lets the next kernel start only once all that came before it has ended.
-  params.starts_early = launcher.lone_result == p.a.data && !p.a_rows;
+  if (unequal) {
+    params.long_from = greater<int64_t>(p.k / p.groups.count * 5 / 4, 4 * kLine);
+    const int64_t depth_for_each_unit = p.k * (tiles / p.groups.count) / launcher.compute_units();
+    params.halved_from = lesser<int64_t>(2 * depth_for_each_unit, INT32_MAX);
+  }
+  params.starts_early = may_start_early(launcher, p);
   launcher.template launch<Kernel>(params,
                                    {work_groups, S::kWorkItems, S::kScratchBytes, S::kCluster});
-  if (!p.pre_activation.data && !p.out_scales.data) launcher.lone_result = p.out.data;
+  note_launched(launcher, p);
 }
 
 template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Launcher>

@@ -103,10 +103,10 @@ ONEDNN_OPS_INLINE void feed_ring(const Params& params, sycl::nd_item<1> item, Ri
     }
     ptx::sync_warp();
   };
-  for_each_claimed_tile(params, item, ring,
-                        [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-                          for_each_pass(params.p, tile, feed, params.paired);
-                        });
+  for_each_claimed_tile<S, !ADenseK>(params, item, ring,
+                                     [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
+                                       for_each_pass(params.p, tile, feed, params.paired);
+                                     });
   feed({});
 }
 

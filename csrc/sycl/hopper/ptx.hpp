@@ -13,6 +13,20 @@ ONEDNN_OPS_INLINE uint64_t parameters() {
   return address;
 }
 
+// The parameters, as if they were new. Within a loop, this keeps the compiler from working out
+// ahead of it all that follows from them, and spilling it.
+template <class Params>
+ONEDNN_OPS_INLINE Params parameters_anew() {
+  using InParameterSpace = const __attribute__((address_space(101))) uint64_t*;
+  uint64_t address;
+  asm volatile("mov.u64 %0, onednn_ops_parameters;" : "=l"(address));
+  uint64_t words[sizeof(Params) / 8];
+#pragma unroll
+  for (size_t i = 0; i < sizeof(Params) / 8; ++i)
+    words[i] = reinterpret_cast<InParameterSpace>(address)[i];
+  return __builtin_bit_cast(Params, words);
+}
+
 template <int Registers>
 ONEDNN_OPS_INLINE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
@@ -241,10 +255,10 @@ ONEDNN_OPS_INLINE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   return difference;
 }
 
-// (bits & mask) | others, in one instruction.
+// (bits & mask) ^ others, in one instruction.
 ONEDNN_OPS_INLINE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
   uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
   return result;
 }
 
@@ -281,6 +295,14 @@ ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
+}
+
+// Writes a warp's four 8x8 pieces, each transposed. Lane l names row l % 8 of piece l / 8.
+ONEDNN_OPS_INLINE void store_4_transposed(uint32_t address, const uint32_t* pairs) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+      : "memory");
 }
 
 ONEDNN_OPS_INLINE void store_2(uint32_t address, const float* values) {

@@ -57,7 +57,7 @@ struct Packed : LocalMemory<4 * (256 + 128) * kLineBytes, 8 * kTableBytes + 1024
 
 struct Streaming {
   static constexpr int kRows = 8, kCols = 32, kMostWarps = 8;
-  static constexpr Tiling<int32_t> kTiling{kRows, kCols};
+  static constexpr Tiling<int32_t> kTiling{kRows, kCols}, kPairedTiling{kRows, kCols / 2};
 };
 
 struct alignas(64) TensorMap {
@@ -76,10 +76,19 @@ struct Params {
   Product p;
   int32_t* tile_counter;
   int32_t band;
+  // Where the groups divide k, those from the first length go first, unless it is 0. If one reaches
+  // the second, their tiles have half the columns, so that more compute units share them.
+  int32_t long_from, halved_from;
   bool starts_early;  // b and the groups may be read while the kernel ahead of this one runs
   bool plain_store;   // the result is only rounded to the operands' type, and TMA can store it
   bool fused_store;
   bool paired;  // a tile holds its columns of both halves of a gate, and takes one pass
+};
+
+struct StreamingParams {
+  Product p;
+  int32_t most_tiles;
+  bool starts_early, fused_store, paired;  // as in Params
 };
 
 }  // namespace onednn_ops::gpu::hopper

@@ -21,6 +21,7 @@ struct Stores {
   ONEDNN_OPS_INLINE void plain(const Sums& sums) const {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
+      if (piece == 2 && tile.cols <= 2 * kLine) break;  // the next tile may start here
       const uint32_t half = buffer + piece % 2 * kHalfBuffer;
       if (lane == 0) ptx::tma_store_wait<(kPieces > 1)>();
       round_to(half, sums + piece * kPieceSums);

@@ -8,10 +8,9 @@
 
 #include "sycl/hopper/block_bits.hpp"
 #include "sycl/hopper/expand.hpp"
-#include "sycl/hopper/shapes.hpp"
+#include "sycl/hopper/streaming_stores.hpp"
 #include "sycl/local_memory.hpp"
 #include "sycl/schedule.hpp"
-#include "sycl/staged_sums.hpp"
 
 namespace onednn_ops::gpu::hopper {
 
@@ -21,39 +20,57 @@ struct StreamingKernel {
   static constexpr int kEach = S::kCols / 8;  // a lane's columns
   using Sums = float[kEach / 2][4];
   using Words = Run<uint32_t, 4>;
-  using Staged = StagedSums<S::kRows, S::kCols>;
-  Product p;
+  using Stores = StreamingStores<Type>;
+  using Staged = typename Stores::Staged[S::kMostWarps];
+  StreamingParams params;
 
   [[intel::max_work_group_size(1, 1, 32 * S::kMostWarps), intel::min_work_groups_per_cu(2)]] void
   operator()(sycl::nd_item<1> item) const {
-    auto& staged = local_memory<Staged[S::kMostWarps]>(item);
-    const int id = item.get_local_id(0), warp = ptx::uniform(id / 32), lane = id % 32;
-    const int warps = item.get_local_range(0) / 32;
-    const auto barrier = [&]() ONEDNN_OPS_INLINE_LAMBDA { sycl::group_barrier(item.get_group()); };
+    Staged& staged = local_memory<Staged>(item);
+    if (!params.starts_early) ptx::follow_earlier_kernel();
+    const Tiling<int32_t> tiling{S::kRows, S::kCols >> params.paired};
+    TileCursor<int32_t> cursor(params.p, tiling, item.get_sub_group());
+    Tile<int32_t> tile;
+    for (int place = item.get_group(0); place < params.most_tiles && cursor.find(place, tile);
+         place += item.get_group_range(0)) {
+      const auto solve = [&](const Tile<int32_t>& pass) ONEDNN_OPS_INLINE_LAMBDA {
+        ptx::parameters_anew<StreamingKernel>().solve(item, pass, staged);
+      };
+      for_each_pass(params.p, tile, solve, params.paired);
+    }
+    ptx::follow_earlier_kernel();  // where there was no tile
+  }
 
-    for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      Sums sums = {};
-      if (tile.depth)
-        with_expansion<Type, true, false>(p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
-          multiply(tile, ptx::uniform(ptx::warp()), warps, ptx::lane(), expansion, sums);
-        });
+  ONEDNN_OPS_INLINE void solve(sycl::nd_item<1> item, const Tile<int32_t>& tile,
+                               Staged& staged) const {
+    ColumnTerms terms;
+    if (params.fused_store)
+      terms.load(params.p, tile, tile.col + StreamedColumn(params, tile, ptx::lane()).offset);
+    ptx::follow_earlier_kernel();
+    Sums sums = {};
+    if (tile.depth)
+      with_expansion<Type, true, false>(params.p, [&](auto expansion) ONEDNN_OPS_INLINE_LAMBDA {
+        ptx::parameters_anew<StreamingKernel>().multiply(tile, ptx::uniform(ptx::warp()),
+                                                         item.get_local_range(0) / 32, ptx::lane(),
+                                                         expansion, sums);
+      });
+    const StreamingParams anew = ptx::parameters_anew<StreamingParams>();
+    const Stores store{anew, tile, staged, item};
 #pragma unroll
-      for (int i = 0; i < 2 * kEach; ++i)
-        staged[warp].at[lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[i / 4][i % 4];
-      barrier();
-      for (int index = id; index < tile.rows * S::kCols; index += 32 * warps) {
-        const int row = index / S::kCols, col = index % S::kCols;
-        float total = 0;
-        for (int other = 0; other < warps; ++other) total += staged[other].at[row][col];
-        staged[0].at[row][col] = total;
-      }
-      staged[0].finish(p, tile, 0, 0, id, 32 * warps, barrier);
-    });
+    for (int i = 0; i < 2 * kEach; ++i)
+      staged[store.warp].at[store.lane % 4 * 2 + i % 2][store.lane / 4 + i / 2 * 8] =
+          sums[i / 4][i % 4];
+    sycl::group_barrier(item.get_group());
+    if (anew.fused_store)
+      store.fused(terms);
+    else
+      store.finished();
   }
 
   template <class Expansion>
   ONEDNN_OPS_INLINE void multiply(Tile<int32_t> tile, int warp, int warps, int lane,
                                   Expansion expansion, Sums& sums) const {
+    const Product& p = params.p;
     // Otherwise every expansion's addresses would be worked out ahead of the choice among them.
     ptx::pin(tile.group), ptx::pin(tile.row), ptx::pin(tile.rows), ptx::pin(tile.col),
         ptx::pin(tile.cols), ptx::pin(tile.depth);
@@ -61,7 +78,7 @@ struct StreamingKernel {
     const int step = 4 * kRun * warps;
     BlockBits<kEach * kParts> scale_bits{p.b_scaling.scale};
     BlockBits<kEach> zero_point_bits{p.b_scaling.zero_point};
-    // Past the tile's edge, its last column or row is read again.
+    // Past the tile's edge, its last row is read again.
     const char* const b = static_cast<const char*>(p.b.data) +
                           offset_of(p.b, tile.group, 0, tile.col) / (8 / Expansion::kBits);
     const uint16_t* const a =
@@ -70,7 +87,7 @@ struct StreamingKernel {
     uint32_t starts[kEach], scale_starts[kEach], zero_point_starts[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int col = lesser(lane / 4 + 8 * i, tile.cols - 1);
+      const int col = StreamedColumn(params, tile, lane / 4 + 8 * i).offset;
       starts[i] = col * uint32_t(p.b.col_stride) / (8 / Expansion::kBits);
       if (Expansion::kScaled) scale_starts[i] = scale_bits.start_of(tile.group, tile.col + col);
       if (Expansion::kHasZeroPoint)

@@ -88,7 +88,8 @@ ONEDNN_OPS_INLINE void multiply(float (&sums)[N], Operand<ADenseK> a, Operand<BD
 template <int Cols, int32_t Type, int N>
 ONEDNN_OPS_INLINE void multiply(float (&sums)[N], const uint32_t (&a)[4], Operand<true> b,
                                 int slice) {
-  static_assert((Cols == 128 || Cols == 256) && Cols <= 2 * N);
+  static_assert((Cols == 64 || Cols == 128 || Cols == 256) && Cols <= 2 * N);
+  WGMMA_IF(FROM_REGISTERS, 64);
   WGMMA_IF(FROM_REGISTERS, 128);
   WGMMA_IF(FROM_REGISTERS, 256);
 }
