@@ -74,6 +74,12 @@ def test_what_no_argument_shows_still_counts(monkeypatch):
             assert linear(x, weight).dtype == torch.bfloat16
     assert linear(x, weight).requires_grad
 
+    scaled = QTensor(weight.detach().to(torch.int8), torch.ones(1, 1, requires_grad=True))
+    with torch.no_grad():
+        linear(x, scaled)
+    with pytest.raises(RuntimeError, match="weight's scale requires grad"):
+        linear(x, scaled)
+
     moe(x, ids + 5, weights, up, down)
     monkeypatch.setenv("ONEDNN_OPS_CHECK", "1")
     with pytest.raises(ValueError, match="expert_ids must be in"):

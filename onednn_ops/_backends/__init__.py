@@ -47,10 +47,10 @@ def _layout(tensor: Tensor) -> _Key:
 
 
 def split(
-    plan: _Planner, arguments: Sequence[Any], places: Sequence[int]
+    owner: object, arguments: Sequence[Any], places: Sequence[int]
 ) -> tuple[list[Any], list[Tensor]]:
     """All that a call has but its tensors, and those. The arguments at `places` may be tensors."""
-    others: list[Any] = [*arguments, plan]
+    others: list[Any] = [*arguments, owner]
     tensors = []
     for place in places:
         if (tensor := others[place]) is not None:
@@ -70,11 +70,8 @@ def find(
     arguments: Sequence[Any],
     places: Sequence[int],
     check_new: Callable[[Sequence[Any]], None],
-) -> tuple[Program, list[Tensor]]:
-    """The program, and the tensors to call it with.
-
-    `check_new` sees the real arguments whenever their shapes, types or devices are new.
-    """
+) -> Program:
+    """`check_new` sees the real arguments whenever their shapes, types or devices are new."""
     others, tensors = split(plan, arguments, places)
     key = _signature(others, tensors, _layout)
     program = _programs.get(key)
@@ -83,7 +80,7 @@ def find(
         stand_ins = [_stand_in(argument) for argument in arguments]
         program = Program(operator, plan, stand_ins, tensors[0].device, choice.settings())
         _keep(_programs, key, program)
-    return program, tensors
+    return program
 
 
 def remember(others: list[Any], tensors: list[Tensor], program: Runnable) -> None:

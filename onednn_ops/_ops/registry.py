@@ -20,7 +20,6 @@ from torch.overrides import has_torch_function
 from .. import _backends
 from .._backends import Runnable
 from .._backends.problems import Operand, Plan
-from .._backends.program import Program
 from .._checks import FLOATS, check_placement
 from .._compile_cache import tag_compile_cache
 from . import limits
@@ -109,7 +108,7 @@ def native(
                 if args[place] is not None:
                     limits.check_size(names[place], args[place])
 
-        def find(args: Sequence[Any]) -> tuple[Program, list[Tensor]]:
+        def find(args: Sequence[Any]) -> Runnable:
             return _backends.find(reported_as or args[0], plan, args, places, check_new)
 
         def run(args: Sequence[Any], program: Runnable, tensors: list[Tensor]) -> list[Tensor]:
@@ -118,9 +117,15 @@ def native(
             return program(tensors)
 
         def real(*args: Any) -> list[Tensor] | None:
-            check_tensors(args)  # a sparse tensor has no strides to look up
             hashable = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
-            results = run(hashable, *find(hashable))
+            # Not under `plan`: what `call` finds there, it runs without the dispatcher.
+            others, tensors = _backends.split(real, hashable, places)
+            program = _backends.recall(others, tensors)
+            if program is None:
+                check_tensors(args)  # a sparse tensor has no strides to look up
+                program = find(hashable)
+                _backends.remember(others, tensors, program)
+            results = run(hashable, program, tensors)
             return results if returns else None
 
         def call(*args: Any) -> list[Tensor]:
@@ -131,7 +136,7 @@ def native(
             if program is None:
                 if not _dispatch_is_plain(args, places):
                     return operator(*args)
-                program, _ = find(args)
+                program = find(args)
                 _backends.remember(others, tensors, program)
             results = run(args, program, tensors)
             if (calls := recorded_calls.get()) is not None:

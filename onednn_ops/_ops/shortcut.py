@@ -47,6 +47,7 @@ def shortcut(operands: int) -> Callable[[_Function], _Function]:
         def call(*args: Any) -> Any:
             if (
                 torch.compiler.is_compiling()
+                or needs_autograd(*args[:operands])
                 or _is_torch_function_mode_enabled()
                 or _is_any_autocast_enabled()
                 or is_observed()
@@ -54,7 +55,8 @@ def shortcut(operands: int) -> Callable[[_Function], _Function]:
             ):
                 return function(*args)
             options = args[operands:]
-            key, tensors = [function, *options, *map(type, options)], []
+            # With gradients enabled, a QTensor's part that requires one is refused.
+            key, tensors = [function, torch.is_grad_enabled(), *options, *map(type, options)], []
             for operand in args[:operands]:
                 if type(operand) is QTensor:
                     *parts, layout = take_apart(operand)
@@ -68,8 +70,6 @@ def shortcut(operands: int) -> Callable[[_Function], _Function]:
                 else:
                     key.append(...)
                     tensors.append(operand)
-            if needs_autograd(*tensors):
-                return function(*args)
             run = _backends.recall(key, tensors)
             return run(tensors)[0] if run else _learn(function, args, key, tensors)
 
