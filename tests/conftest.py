@@ -9,7 +9,7 @@ import torch
 from sycl_memory import executing_in_sycl_memory
 
 from onednn_ops import _backends
-from onednn_ops._backends import library, tuning, xmx
+from onednn_ops._backends import buffers, library, tuning, xmx
 from onednn_ops._backends.buffers import Buffers
 from onednn_ops._backends.program import Program
 from onednn_ops._backends.targets import find_targets
@@ -65,20 +65,21 @@ def run_on(found, monkeypatch):
     running = Running(found.backend, found.device, found.engine)
     allocate, execute = Buffers.allocate, Program.execute
 
-    def poisoned(buffers):
+    def poisoned(planned):
         # As an index this is far out of range, and as two 4-bit elements it is not zeros.
         return [
             t.fill_(torch.nan if t.is_floating_point() else torch.iinfo(t.dtype).max // 3 * 2)
-            for t in allocate(buffers)
+            for t in allocate(planned)
         ]
 
-    def watched(program, buffers):
-        ran = execute(program, buffers)
+    def watched(program, tensors):
+        ran = execute(program, tensors)
         assert {backend for backend, _ in ran} <= {found.backend}
         running.ran += [name for _, names in ran for name in names.split("+")]
         return ran
 
     monkeypatch.setattr(Buffers, "allocate", poisoned)
+    monkeypatch.setattr(buffers, "_MOST_POOLED_BYTES", 0)  # each type has its own poison
     monkeypatch.setattr(Program, "execute", watched)
     with found.forced(), warnings.catch_warnings():
         warnings.simplefilter("error", xmx.SelfTestWarning)

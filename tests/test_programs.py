@@ -4,11 +4,13 @@ from itertools import permutations
 
 import pytest
 import torch
+from moe_support import assert_same_bits, random_ids, random_layer
 from support import loop, operands
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onednn_ops import _backends, gemm, grouped_gemm, prelu
+from onednn_ops._backends import buffers
 
 SIDE = 6
 # Each has the same number of elements, which is all that the quick look-up reads in Python.
@@ -86,3 +88,15 @@ def test_only_so_many_are_kept(monkeypatch):
         prelu(torch.ones(size), torch.ones(1))
         assert 0 < len(_backends._programs) <= 4
         assert 0 < len(_backends._recent) <= 4
+
+
+def test_small_workspaces_share_one_allocation(main_target, monkeypatch):
+    layer = random_layer(random_ids(37, 3, 5), 5, 72, 40, torch.bfloat16, main_target.device)
+    want = layer.run(layer.x)
+    _backends.forget_programs()
+    monkeypatch.setattr(buffers, "_MOST_POOLED_BYTES", 1 << 20)
+    assert_same_bits(layer.run(layer.x), want)
+    pools = [
+        program._buffers._new[-1][-1] == torch.uint8 for program in _backends._programs.values()
+    ]
+    assert pools == [main_target.backend != "reference"] * 2

@@ -1,21 +1,24 @@
-"""A repeated inference call skips the checks, and is taken for no call that differs from it."""
+"""A repeated call skips the checks, and is taken for no call that differs from it."""
 
+import weakref
 from fractions import Fraction
 from unittest import mock
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from onednn_ops import Gate, QTensor, _backends, _checks, inner_product, linear, moe, quantize
 
 SIDE = 32
+each_mode = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 
 
-def tensors(device="cpu"):
+def tensors(device="cpu", training=False):
     shapes = (2, SIDE), (SIDE, SIDE), (SIDE,), (2, 2 * SIDE, SIDE), (2, SIDE, SIDE), (2, 2)
-    floats = [torch.randn(shape, device=device) for shape in shapes]
+    floats = [torch.randn(shape, device=device, requires_grad=training) for shape in shapes]
     return *floats, torch.randint(2, (2, 2), device=device)
 
 
@@ -38,31 +41,60 @@ def calls(x, weight, bias, up, down, weights, ids):
     }, {
         "twice": lambda: linear(weight, weight, bias),
         "out_scale": lambda: linear(x, weight, out_scale=4),
-        "out_format": lambda: linear(x, weight, out_format="mxfp8"),
+        "out_format": lambda: linear(x.detach(), weight.detach(), out_format="mxfp8"),
         "features": lambda: inner_product(x.view(2, 4, 8), QTensor(cube.to(torch.int8))),
         "rows": lambda: moe(rows, ids, weights, up, down),
     }
 
 
-def test_later_calls_equal_first_ones(main_target):
-    every = [
-        c for _ in range(3) for kind in calls(*tensors(main_target.device)) for c in kind.items()
-    ]
-    repeated = [call() for _, call in every]
-    for (name, call), got in zip(every, repeated, strict=True):
+def with_gradients(call, leaves):
+    results = tree_leaves(call())
+    if not results[0].requires_grad:
+        return results
+    return [*results, *torch.autograd.grad(results, leaves, results, materialize_grads=True)]
+
+
+@each_mode
+def test_later_calls_equal_first_ones(main_target, training):
+    every = []
+    for _ in range(2):
+        inputs = tensors(main_target.device, training)
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        every += [(*call, leaves) for kind in calls(*inputs) for call in kind.items()]
+    repeated = [with_gradients(call, leaves) for _, call, leaves in every]
+    for (name, call, leaves), got in zip(every, repeated, strict=True):
         _backends.forget_programs()
-        for mine, want in zip(tree_leaves(got), tree_leaves(call()), strict=True):
+        for mine, want in zip(got, with_gradients(call, leaves), strict=True):
             assert torch.equal(mine.view(torch.uint8), want.view(torch.uint8)), name
 
 
-def test_a_repeated_call_is_not_checked_again():
-    for call in calls(*tensors())[0].values():
+@each_mode
+def test_a_repeated_call_is_not_checked_again(training):
+    for call in calls(*tensors(training=training))[0].values():
         call()
-    again = calls(*tensors())[0]
+    again = calls(*tensors(training=training))[0]
     with mock.patch.object(_checks, "check_python_types") as check:
         for name, call in again.items():
-            call()
+            assert call().requires_grad == training, name
             assert not check.called, name
+
+
+def test_it_keeps_no_tensor_alive():
+    x, weight, *_ = tensors(training=True)
+    references = [weakref.ref(tensor) for tensor in (x, weight, linear(x, weight))]
+    del x, weight
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_transforms_are_refused_as_in_a_first_call():
+    x, weight, *_ = tensors(training=True)
+    linear(x, weight)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.vmap(lambda factor: factor * linear(x, weight))(torch.ones(2))
+    x, weight = x.detach(), weight.detach()
+    linear(x, weight)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        linear(forward_ad.make_dual(x, x), weight)
 
 
 def test_what_no_argument_shows_still_counts(monkeypatch):

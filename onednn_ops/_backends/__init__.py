@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_mkldnn_enabled
 from torch._C._dynamo.guards import TensorGuards
 
 from . import choice, tuning
+from .choice import environment
 from .problems import Plan
 from .program import Program
 
@@ -60,8 +62,7 @@ def split(
 
 
 def _signature(others: list[Any], tensors: list[Tensor], describe: Callable[..., Any]) -> _Key:
-    settings = choice.environment(), tuning.state, torch._C._get_mkldnn_enabled()
-    return *others, *settings, *map(describe, tensors)
+    return environment(), tuning.state, _get_mkldnn_enabled(), *others, *map(describe, tensors)
 
 
 def find(

@@ -1,8 +1,8 @@
 """The memory that a plan touches: its arguments, its results and its workspaces."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
-from typing import Any
+from itertools import accumulate, repeat, starmap
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,18 +14,19 @@ from .problems import Problem
 
 # Solves some of a plan's problems in one call's buffers, and names what ran.
 Runner = Callable[[Sequence[Tensor]], str]
+# Workspaces that add up to less share one allocation, as each takes as long as a tiny kernel.
+_MOST_POOLED_BYTES, _ALIGNMENT = 1 << 20, 512
 
 
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _current_device_test(device: torch.device) -> Callable[[], bool]:
+def _current_index_reader(device: torch.device) -> Callable[[], object]:
+    """What it returns equals the device's index while torch's quick allocators would use it."""
     if device.type in ("cuda", "xpu"):
-        current, index = getattr(torch._C, f"_{device.type}_getDevice"), device.index
-        return lambda: bool(current() == index)
-    is_cpu = device.type == "cpu"
-    return lambda: is_cpu
+        return cast(Callable[[], int], getattr(torch._C, f"_{device.type}_getDevice"))
+    return repeat(device.index if device.type == "cpu" else -1).__next__
 
 
 def tensors_of(problem: Problem) -> dict[str, Tensor]:
@@ -44,24 +45,34 @@ class Buffers:
     def __init__(
         self, arguments: Sequence[Tensor], results: Sequence[Tensor], device: torch.device
     ) -> None:
+        # A storage's number lasts only as long as it does.
         self._stand_ins = [*arguments, *results]
-        self._index = {_storage(tensor): i for i, tensor in enumerate(self._stand_ins)}
+        self._places = {_storage(tensor): (i, 0) for i, tensor in enumerate(self._stand_ins)}
+        self._arguments = len(arguments)
         self._new = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
-        self._device, self._is_current = device, _current_device_test(device)
+        self._device, self._device_index = device, device.index
+        self._current_index = _current_index_reader(device)
         self._quick_empty: Any = getattr(guards, f"_empty_strided_{device.type}", None)
 
-    def add_workspaces(self, problems: Iterable[Problem]) -> None:
-        for problem in problems:
-            for tensor in tensors_of(problem).values():
-                if _storage(tensor) not in self._index:
-                    self._index[_storage(tensor)] = len(self._stand_ins)
-                    self._stand_ins.append(tensor)
-                    elements = tensor.untyped_storage().nbytes() // tensor.itemsize
-                    self._new.append(((elements,), (1,), tensor.dtype))
+    def add_workspaces(self, problems: Iterable[Problem], may_pool: bool) -> None:
+        """Only the libraries can use a pool. torch's steps need a tensor of each one's type."""
+        every = {_storage(t): t for problem in problems for t in tensors_of(problem).values()}
+        workspaces = [tensor for storage, tensor in every.items() if storage not in self._places]
+        self._stand_ins += workspaces
+        sizes = [tensor.untyped_storage().nbytes() for tensor in workspaces]
+        *starts, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+        pools = may_pool and len(workspaces) > 1 and total < _MOST_POOLED_BYTES
+        for tensor, size, start in zip(workspaces, sizes, starts, strict=True):
+            self._places[_storage(tensor)] = self._arguments + len(self._new), start * pools
+            if not pools:
+                self._new.append(((size // tensor.itemsize,), (1,), tensor.dtype))
+        if pools:
+            self._new.append(((total,), (1,), torch.uint8))
 
     def allocate(self) -> list[Tensor]:
         """The results, and then the workspaces."""
-        if self._is_current():  # Inductor's allocators take half the time, but no device
+        # Inductor's allocators take half the time, but no device.
+        if self._current_index() == self._device_index:
             return list(starmap(self._quick_empty, self._new))
         return [
             torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
@@ -69,13 +80,14 @@ class Buffers:
         ]
 
     def locate(self, tensor: Tensor) -> tuple[int, int]:
-        return self._index[_storage(tensor)], int(tensor.storage_offset()) * tensor.itemsize
+        index, start = self._places[_storage(tensor)]
+        return index, start + int(tensor.storage_offset()) * tensor.itemsize
 
     def in_torch(self, problems: Sequence[Problem], solve: Callable[..., None]) -> Runner:
         """For a backend whose `solve(problem)` takes real tensors."""
 
         def real(tensor: Tensor, buffers: Sequence[Tensor]) -> Tensor:
-            buffer = buffers[self._index[_storage(tensor)]]
+            buffer = buffers[self._places[_storage(tensor)][0]]
             offset = buffer.storage_offset() + tensor.storage_offset()
             return buffer.as_strided(tensor.shape, tensor.stride(), offset)
 

@@ -27,7 +27,12 @@ _get = os.environ._data.get  # type: ignore[attr-defined]
 
 
 def environment() -> Environment:
-    return _get(b"ONEDNN_OPS_BACKEND"), _get(b"ONEDNN_OPS_ENGINE"), _get(b"ONEDNN_OPS_VERBOSE")
+    return (
+        _get(b"ONEDNN_OPS_BACKEND"),
+        _get(b"ONEDNN_OPS_ENGINE"),
+        _get(b"ONEDNN_OPS_VERBOSE"),
+        _get(b"ONEDNN_OPS_CHECK"),
+    )
 
 
 def is_set(variable: str) -> bool:

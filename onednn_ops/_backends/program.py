@@ -69,7 +69,8 @@ class Program:
             if self.backend == "sycl":
                 fitted = fitting.fit(problem, device, sycl.choose_engine(device, engine))
             steps += [("copy" if isinstance(p, Copy) else self.backend, p) for p in fitted]
-        buffers.add_workspaces(problem for _, problem in steps)
+        native = all(backend in ("cpu", "sycl") for backend, _ in steps)
+        buffers.add_workspaces((problem for _, problem in steps), may_pool=native)
 
         parts = []
         for backend, group in groupby(steps, key=lambda step: step[0]):

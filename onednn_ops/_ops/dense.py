@@ -21,7 +21,7 @@ from .registry import (
     input_to_save,
     needs_autograd,
 )
-from .shortcut import shortcut
+from .shortcut import apply_function, shortcut
 
 _Epilogue = tuple[float, str, float, float]  # residual_scale, and the activation
 
@@ -90,7 +90,7 @@ def _register(name: str) -> Callable[..., Tensor]:
         epilogue = residual_scale, *resolve_optional(activation, alpha, beta)
         a, b, bias = autocast(a, b, bias)
         if needs_autograd(a, b, bias, residual):
-            return _Dense.apply(a, b, bias, residual, (name, epilogue, out_dtype))
+            return apply_function(_Dense, a, b, bias, residual, (name, epilogue, out_dtype))
         return forward(a, b, bias, residual, *epilogue, out_dtype, False)[0]
 
     return operator

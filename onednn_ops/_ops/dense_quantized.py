@@ -22,6 +22,7 @@ from .registry import (
     input_to_save,
     needs_autograd,
 )
+from .shortcut import apply_function
 
 
 def _gradient_of(name: str, own: Tensor, grad: Tensor, other: Operand) -> Tensor:
@@ -126,7 +127,7 @@ def _apply(
         raise RuntimeError(
             "out_scale requires grad, but gets none: divide the result by it instead"
         )
-    return [_Dense.apply(name, options, *inputs)]
+    return [apply_function(_Dense, name, options, *inputs)]
 
 
 def _register(name: str) -> Callable[..., list[Tensor]]:

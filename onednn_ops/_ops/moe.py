@@ -13,7 +13,7 @@ from .._gate import Gate, Gating
 from .._qtensor import QTensor
 from . import moe_native, moe_quantized, operands
 from .registry import autocast, composite, first_order, in_their_places, needs_autograd
-from .shortcut import shortcut
+from .shortcut import apply_function, shortcut
 
 _PLAIN_GATE = Gate()
 
@@ -65,7 +65,7 @@ def _moe(
     x, up, down = autocast(x, up, down)
     inputs = x, expert_ids, expert_weights, up, down, up_bias, down_bias
     if needs_autograd(*inputs):
-        return _Moe.apply(eltwise, gating, *inputs)
+        return apply_function(_Moe, eltwise, gating, *inputs)
     return moe_native.forward(*inputs, *eltwise, *gating, False)[0]
 
 

@@ -11,6 +11,7 @@ from .._backends.problems import Operand
 from .._qtensor import take_apart
 from . import moe_native, operands
 from .registry import autocast, composite, first_order, in_their_places, needs_autograd
+from .shortcut import apply_function
 
 
 class _Moe(torch.autograd.Function):
@@ -65,7 +66,7 @@ def _apply(
     if not needs_autograd(*inputs):
         return moe_native.quantized_forward(*inputs, *options, False)[0]
     operands.check_frozen(up=up, down=down)
-    return _Moe.apply(options, *inputs)
+    return apply_function(_Moe, options, *inputs)
 
 
 @composite(

@@ -36,9 +36,9 @@ _PLAIN_KEYS = functools.reduce(
     ),
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).raw_repr(),
 )
-# A program that an eager call ran, with its tensors and its results.
-NativeCall = tuple[Runnable, list[Tensor], list[Tensor]]
-recorded_calls: ContextVar[list[NativeCall] | None] = ContextVar("recorded_calls", default=None)
+# What an eager call ran, with its tensors and its results. shortcut.py listens for them.
+RecordedCall = tuple[Runnable, list[Tensor], list[Tensor]]
+recorded_calls: ContextVar[list[RecordedCall] | None] = ContextVar("recorded_calls", default=None)
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:

@@ -40,6 +40,7 @@ class Case(random.Random):
             self.aligned, self.dtype = True, self.choice(FLOATS[1:])  # or `portable` would run
         self.repeats = self.chance(0.1)  # whether strides may be 0
         self._align_from = 0 if seed % 2 else fitting._ALIGN_FROM  # no case is that large
+        self._most_pooled = 1 << 20 if seed % 4 == 0 else 0  # a pool has no guards inside it
 
     @property
     def may_round_weights(self):
@@ -144,6 +145,7 @@ class Case(random.Random):
             mock.patch.object(Buffers, "allocate", allocate),
             mock.patch.object(Program, "execute", watched),
             mock.patch.object(fitting, "_ALIGN_FROM", self._align_from),
+            mock.patch("onednn_ops._backends.buffers._MOST_POOLED_BYTES", self._most_pooled),
         ):
             results = call()
         for buffer in buffers:
