@@ -1,5 +1,6 @@
 """The manual's examples and links. Three pages are run beside the tests of their topics."""
 
+import logging
 import re
 
 import pytest
@@ -22,6 +23,7 @@ def _small_granite(tmp_path, monkeypatch):
     with monkeypatch.context() as logs:
         logs.setattr("logging.basicConfig", lambda: None)
         yield
+    logging.getLogger("onednn_ops").setLevel(logging.NOTSET)  # an example sets it
 
 
 def test_the_readme():
