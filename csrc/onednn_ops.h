@@ -321,7 +321,7 @@ ONEDNN_OPS_API const char* onednn_ops_run(const OnednnOpsProgram*, char* const* 
 ONEDNN_OPS_API const char* onednn_ops_product(const OnednnOpsProduct*, OnednnOpsXmxCall*);
 
 /* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512,
- * and 3 AVX-512 with products of bfloat16 pairs that are faster than float32. */
+ * 3 AVX-512 with products of bfloat16 pairs that are faster than float32, and 4 AMX. */
 ONEDNN_OPS_API int32_t onednn_ops_cpu_level(void);
 /* Likewise: advises Linux on a result that torch is about to write. */
 ONEDNN_OPS_API void onednn_ops_prefer_huge_pages(void* data, int64_t bytes);

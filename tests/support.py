@@ -12,6 +12,7 @@ import torch
 from hypothesis import strategies as st
 
 from onednn_ops import grouped_gemm
+from onednn_ops._backends import cpu, vendor
 from onednn_ops._backends.buffers import Buffers
 from onednn_ops._backends.problems import Copy
 
@@ -138,3 +139,10 @@ def assert_matches_loop(x, weight, offsets, bias=None, grad=None, out_dtype=None
     )
     assert got[0].dtype == (out_dtype or x.dtype)
     return got
+
+
+def pretend_bf16_hardware(monkeypatch):
+    """A processor on which torch multiplies bf16 and our kernels do not."""
+    monkeypatch.setattr(vendor, "has_matrix_hardware", lambda: True)
+    monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: False)
+    monkeypatch.setattr(cpu, "uses_matrix_unit", lambda: False)

@@ -9,9 +9,9 @@ import torch
 from conftest import require
 from fuzz import runner
 from fuzz.memory import Guarded
+from support import pretend_bf16_hardware
 from sycl_memory import extent
 
-from onednn_ops._backends import cpu, vendor
 from onednn_ops._backends.program import Program
 
 
@@ -30,8 +30,7 @@ def test_a_short_run(name, capsys, monkeypatch):
     if name == "auto-cpu":
         if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             pytest.skip("torch has no fused bf16 product for this processor")
-        monkeypatch.setattr(vendor, "has_matrix_hardware", lambda: True)
-        monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: False)
+        pretend_bf16_hardware(monkeypatch)
     assert_none_fails(name, 20 if target.backend == "auto" else 200)
     ran = {"auto": "vendor torch", "reference": "reference torch"}
     assert ran.get(target.backend, f"{target.backend} {target.engine}") in capsys.readouterr().out

@@ -16,7 +16,7 @@ from moe_support import (
     random_ids,
     random_layer,
 )
-from support import FLOATS, each_float
+from support import FLOATS, each_float, pretend_bf16_hardware
 
 from onednn_ops import Eltwise, Gate, moe
 
@@ -179,8 +179,7 @@ def test_any_thread_count(tokens, threads):
 
 @each_gate
 def test_groups_that_a_cpu_with_matrix_hardware_hands_to_torch(gate, monkeypatch, capsys):
-    monkeypatch.setattr("onednn_ops._backends.vendor.has_matrix_hardware", lambda: True)
-    monkeypatch.setattr("onednn_ops._backends.cpu.multiplies_bf16_pairs", lambda: False)
+    pretend_bf16_hardware(monkeypatch)
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
     layer = random_layer(ids_for([260, 0, 130], 2), 3, 256, 256, torch.bfloat16, gate=gate)
     assert_right(layer)

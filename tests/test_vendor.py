@@ -13,6 +13,7 @@ from support import (
     each_layout,
     loop,
     operands,
+    pretend_bf16_hardware,
     with_gradients,
 )
 
@@ -24,15 +25,14 @@ from onednn_ops._backends.problems import Product
 @pytest.fixture
 def backends(monkeypatch, capsys):
     """Pretends that the hardware is here. Gives the backends that have run since the last look."""
-    monkeypatch.setattr(vendor, "has_matrix_hardware", lambda: True)
-    monkeypatch.setattr(cpu, "multiplies_bf16_pairs", lambda: False)
+    pretend_bf16_hardware(monkeypatch)
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
     return lambda: [line.split(",")[2] for line in capsys.readouterr().err.splitlines()]
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_large_groups_are_handed_over_and_keep_the_contracts(backends, with_bias):
-    x, weight, offsets = operands([320, 0, 70], 256, 264, torch.bfloat16, "cpu", tail=3)
+    x, weight, offsets = operands([320, 0, 70], 256, 288, torch.bfloat16, "cpu", tail=3)
     x[-3:] = torch.nan
     assert_matches_loop(x, weight, offsets, weight[:, 0] if with_bias else None)
     assert backends().count("vendor") == 4  # two forward passes, dX and dW
@@ -61,11 +61,11 @@ def test_kernels_that_multiply_bf16_hand_over_only_the_largest_products(backends
 
 
 DENSE = {
-    "no_bias": [(40, 256), (256, 264)],
-    "bias": [(2, 20, 256), (256, 264), (264,)],
-    "bias_for_each_row": [(40, 256), (256, 264), (40, 1)],
-    "batched": [(2, 40, 256), (2, 256, 264)],
-    "batched_bias": [(2, 40, 256), (2, 256, 264), (2, 1, 264)],
+    "no_bias": [(40, 256), (256, 288)],
+    "bias": [(2, 20, 256), (256, 288), (288,)],
+    "bias_for_each_row": [(40, 256), (256, 288), (40, 1)],
+    "batched": [(2, 40, 256), (2, 256, 288)],
+    "batched_bias": [(2, 40, 256), (2, 256, 288), (2, 1, 288)],
 }
 
 
@@ -96,6 +96,16 @@ def test_other_dense_products_stay(backends, monkeypatch):
     assert backends() == ["cpu"] * 10
 
 
+@pytest.mark.parametrize("gap", [0, 1])
+def test_a_nan_after_a_row_stays_out_of_it(backends, monkeypatch, gap):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    a = torch.full((259, 289 + gap), torch.nan).bfloat16()[:, :289].fill_(1)
+    a[100] = torch.nan
+    got = gemm(a, torch.ones(289, 318).bfloat16())
+    assert torch.equal(got.isnan().any(1), torch.arange(259) == 100)
+    assert backends() == ["cpu"]
+
+
 def test_a_huge_weight_is_handed_over_from_fewer_rows(backends):
     x, weight = torch.ones(13, 1024).bfloat16(), torch.ones(1024, 1024).bfloat16()
     linear(x, weight), linear(x[:12], weight), linear(x, weight[:512]), gemm(x.T, x)
@@ -120,9 +130,9 @@ needs_fused_linear = pytest.mark.skipif(
 @each_layout
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_is_handed_over_and_rounds_once(backends, name, transposed):
-    x, weight, offsets = operands([70, 0, 50], 256, 264, torch.bfloat16, "cpu", tail=2)
+    x, weight, offsets = operands([70, 0, 50], 256, 288, torch.bfloat16, "cpu", tail=2)
     weight = (weight.mT.contiguous().mT if transposed else weight) / 16
-    bias = torch.randn(3, 264, 2).bfloat16()[..., 1]
+    bias = torch.randn(3, 288, 2).bfloat16()[..., 1]
     wide = [t.double() for t in (x, weight, bias)]
     want = loop(*wide[:2], offsets, wide[2], ACTIVATIONS[name])
     sizes = loop(wide[0].abs(), wide[1].abs(), offsets, wide[2].abs())
@@ -138,8 +148,8 @@ def test_an_activation_is_handed_over_and_rounds_once(backends, name, transposed
 @pytest.mark.parametrize("name", ["gelu", "relu"])
 def test_a_handed_over_activation_has_our_kernels_gradients(backends, monkeypatch, name):
     # Every pre-activation is exact, so only the last rounding of each gradient may differ.
-    inputs = [torch.randint(-1, 2, s).bfloat16() / 4 for s in ((40, 256), (264, 256), (264,))]
-    layer, grad = partial(linear, activation=name), torch.randn(40, 264).bfloat16()
+    inputs = [torch.randint(-1, 2, s).bfloat16() / 4 for s in ((40, 256), (288, 256), (288,))]
+    layer, grad = partial(linear, activation=name), torch.randn(40, 288).bfloat16()
     got = with_gradients(layer, inputs, grad)
     monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
     for mine, theirs in zip(got, with_gradients(layer, inputs, grad), strict=True):
@@ -149,6 +159,7 @@ def test_a_handed_over_activation_has_our_kernels_gradients(backends, monkeypatc
 
 def test_a_handed_over_call_ignores_autocast_and_autograd(backends, monkeypatch):
     monkeypatch.setattr(vendor, "_is_faster_on_cpu", lambda problem: True)
+    monkeypatch.setattr(vendor, "_mixes_rows", lambda problem: False)
     x, weight = torch.randn(4, 8, requires_grad=True), torch.randn(8, 8)
     out = linear(x, weight)
     with torch.autocast("cpu"):
@@ -161,6 +172,22 @@ def hands_over(device, dtype=torch.bfloat16, rows=64, depth=64, **more):
     shapes = (rows, 64), (rows, depth), (depth, 64)
     tensors = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     return vendor.is_faster(Product(*tensors, **more), torch.device(device))
+
+
+def test_amx_hands_over_only_the_largest_bare_products(backends, monkeypatch):
+    monkeypatch.setattr(cpu, "uses_matrix_unit", lambda: True)
+
+    def is_handed_over(rows=256, k=2048, n=2048, transposed=False, **more):
+        shapes = (rows, n), (k, rows) if transposed else (rows, k), (k, n)
+        out, a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+        return vendor.is_faster(
+            Product(out, a.T if transposed else a, b, **more), torch.device("cpu")
+        )
+
+    assert is_handed_over()
+    for change in {"rows": 255}, {"k": 2047}, {"n": 2047}, {"transposed": True}:
+        assert not is_handed_over(**change)
+    assert not is_handed_over(activation=("relu", 0.0, 0.0))
 
 
 def test_cuda_hands_over_what_only_the_portable_engine_could_run(monkeypatch):

@@ -1,52 +1,17 @@
 #include "cpu/blocked.hpp"
 
 #include <algorithm>
+#include <optional>
+
+#include "cpu/unit_blocks.hpp"
 
 namespace onednn_ops::cpu::blocked {
 namespace {
 
-// Walks the cache lines of a block, dense dimension first.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  explicit Prefetcher(const Block& block) : at_(block.data) {
-    const bool dense_rows = block.col_stride == 1;
-    if (block.picked || (!dense_rows && block.row_stride != 1)) return;
-    const int bits = bits_of(block.type);
-    left_in_run_ = run_ = ceil_div((dense_rows ? block.cols : block.rows) * bits, 8 * kCacheLine);
-    gap_ = (dense_rows ? block.row_stride : block.col_stride) * bits / 8 - run_ * kCacheLine;
-    left_ = run_ * (dense_rows ? block.rows : block.cols);
-  }
-
-  int left() const { return left_; }
-
-  ONEDNN_OPS_INLINE void advance(int lines) {
-    for (lines = lesser(lines, left_), left_ -= lines; lines > 0; --lines) {
-      __builtin_prefetch(at_, 0, 2);
-      at_ += kCacheLine;
-      if (--left_in_run_ == 0) at_ += gap_, left_in_run_ = run_;
-    }
-  }
-
- private:
-  const char* at_ = nullptr;
-  int64_t gap_ = 0;
-  int run_ = 0, left_in_run_ = 0, left_ = 0;
-};
-
-// The blocks that are touched next, and how many of their lines to fetch every kStride of k.
-struct Lookahead {
-  static constexpr int kStride = 8, kFastest = 8;
-  Prefetcher queue[3];
-  int count = 0, done = 0, lines = 0, rate = 0;
-
-  void add(const Block& block) { lines += (queue[count++] = Prefetcher(block)).left(); }
-  void spread_over(int strides) { rate = lesser(ceil_div(lines, strides), kFastest); }
-  Prefetcher& current() {
-    if (queue[done].left() == 0 && done + 1 < count) ++done;
-    return queue[done];
-  }
-};
+// The vector kernel prefetches once in this much of k.
+constexpr int kStride = 8;
+// The matrix unit pads k to 32, and vectors are faster for less than half of that.
+constexpr int kLeastUnitDepth = 16;
 
 // The packed k, in segments whose sums are each multiplied by a row of `scales`.
 struct Depth {
@@ -77,13 +42,13 @@ template <class Arithmetic, int Rows>
           acc[i][j] = Arithmetic::multiply_add(acc[i][j], a + i * PackedA::kPitch + k, weights[j]);
     };
 
-    for (int left = lesser(depth.whole, depth.segment); left > 0; left -= Lookahead::kStride) {
+    for (int left = lesser(depth.whole, depth.segment); left > 0; left -= kStride) {
       prefetcher.advance(rate);
-      const int steps = lesser(left, Lookahead::kStride);
+      const int steps = lesser(left, kStride);
       // A step of 16 registers is too short to hide the loop's own instructions.
-      if (kRegisters < 32 && !Arithmetic::kPairs && steps == Lookahead::kStride) {
+      if (kRegisters < 32 && !Arithmetic::kPairs && steps == kStride) {
 #pragma GCC unroll 8
-        for (int k = 0; k < Lookahead::kStride; ++k) step(k);
+        for (int k = 0; k < kStride; ++k) step(k);
       } else {
 #pragma GCC unroll 1
         for (int k = 0; k < steps; ++k) step(k);
@@ -121,8 +86,9 @@ class Packer {
  public:
   Packer(const Product& p, const CpuTile& tile, Scratch& scratch) : scratch_(scratch) {
     if (p.arithmetic == kInt32) kind_ = kInt32;
+    if (uses_matrix_unit(p, tile)) unit_.emplace(scratch);
     const PairsFor pairs(p, tile);
-    if (!pairs.suit) return;
+    if (!pairs.suit && !unit_) return;
     kind_ = kBFloat16, scales_wait_ = pairs.scales_wait;
     if (scales_wait_) segment_ = lesser<int64_t>(block_height(p.b_scaling.scale), 2 * kDepth);
     std::fill_n(scratch.scales[0], kCols, 1.f);
@@ -134,7 +100,8 @@ class Packer {
   // Where pairs would not be exact, each returns false and turns to floats for good.
   bool pack_a(const Part& a) {
     const PackedA to{scratch_.a};
-    depth_ = a.cols;
+    rows_ = a.rows, depth_ = a.cols;
+    if (on_unit()) return stay_if(unit_->pack_a(a));
     if (pairs_floats()) return stay_if(pack_pairs<BFloat16Pairs>(a, true, to));
     if (kind_ == kInt32) return pack_pairs<Int16Pairs>(a, true, to);
     return pack_values(a, to), true;
@@ -142,6 +109,7 @@ class Packer {
 
   bool pack_b(Part b) {
     const PackedB to{scratch_.b};
+    if (on_unit()) return stay_if(unit_->pack_b(b));
     if (kind_ == kInt32) return pack_pairs<Int16Pairs>(b, false, to);
     if (!pairs_floats()) return pack_values(b, to), true;
     if (scales_wait_) {
@@ -152,7 +120,28 @@ class Packer {
     return stay_if(pack_pairs<BFloat16Pairs>(b, false, to));
   }
 
-  // Both are for the blocks that were packed last.
+  // The rest is for the blocks that were packed last.
+
+  // The rows of the panel that starts at `row`. The vector kernel's are equal shares, because one
+  // of one or two rows waits on its own results.
+  int panel_rows(int row) const {
+    const int left = rows_ - row;
+    return on_unit() ? lesser(left, kUnitBlock) : left / ceil_div(left, kMicroRows);
+  }
+  // How often the micro-kernels prefetch for kMicroCols columns.
+  int strides() const {
+    if (on_unit()) return ceil_div(rows_, kUnitBlock) * unit_->steps();
+    return ceil_div(rows_, kMicroRows) * ceil_div(depth(0).whole, kStride);
+  }
+  void multiply(int row, int rows, int cols, Sums sums, bool first, Lookahead& ahead) const {
+    if (on_unit()) return unit_->multiply(row, rows, sums, first, ahead);
+    const MicroKernel multiply_panel = kernel(rows);
+    for (int col = 0; col < cols; col += kMicroCols)
+      multiply_panel(PackedA{scratch_.a}.at(row, 0), PackedB{scratch_.b}.at(0, col), depth(col),
+                     {sums.at(0, col), sums.pitch}, first, ahead);
+  }
+
+ private:
   Depth depth(int col) const {
     if (kind_ == kFloat32) return {depth_, kDepth, scratch_.scales[0]};
     return {paired_depth(depth_), segment_ / 2, scratch_.scales[0] + col};
@@ -162,31 +151,29 @@ class Packer {
     return kind_ == kInt32 ? micro_kernel_for<Int16Pairs>(rows) : micro_kernel_for<Floats>(rows);
   }
 
- private:
   bool stay_if(bool exact) {
     if (!exact) kind_ = kFloat32;
     return exact;
   }
   // The first term keeps the code out of the libraries that never use it.
   bool pairs_floats() const { return kLanes == 16 && kind_ == kBFloat16; }
+  bool on_unit() const { return pairs_floats() && unit_; }
 
   Scratch& scratch_;
   int32_t kind_ = kFloat32;
-  int depth_ = 0, segment_ = 2 * kDepth;
+  std::optional<UnitBlocks> unit_;
+  int rows_ = 0, depth_ = 0, segment_ = 2 * kDepth;
   bool scales_wait_ = false;
 };
 
 // Adds the products of `depth` of k to the sums of the tile's columns from `col` on.
-void add_depth(const Product& p, const CpuTile& tile, Packer& packer, Scratch& scratch,
-               float* sums_data, int64_t k, int depth, int col) {
-  const PackedA a{scratch.a};
-  const PackedB b{scratch.b};
+void add_depth(const Product& p, const CpuTile& tile, Packer& packer, float* sums_data, int64_t k,
+               int depth, int col) {
   const auto b_part = [&](int64_t k, int depth, int col) {
     return Part::of_b(p, tile, k, depth).piece(0, col, depth, kCols);
   };
-  // Equal shares, because a micro-kernel of one or two rows waits on its own results.
-  const int row_panels = ceil_div(tile.rows, kMicroRows);
-  const int pitch = Sums::pitch_for(kCols);
+  // The matrix unit writes whole registers.
+  const int pitch = Sums::pitch_for(kCols), kept_rows = ceil_div(tile.rows, kUnitSide) * kUnitSide;
   const int next_depth = lesser<int64_t>(depth, tile.depth - k - depth);
   const bool first = k == 0, last = next_depth == 0;
 
@@ -203,33 +190,35 @@ void add_depth(const Product& p, const CpuTile& tile, Packer& packer, Scratch& s
       ahead.add(Block(b_part(k + depth, next_depth, 0)));
       ahead.add(Block(Part::of_a(p, tile, k + depth, next_depth)));
     }
-    ahead.spread_over(row_panels * col_panels *
-                      ceil_div(packer.depth(0).whole, Lookahead::kStride));
+    ahead.spread_over(col_panels * packer.strides());
 
-    for (int panel = 0, row = 0; panel < row_panels; ++panel) {
-      const int rows = (tile.rows - row) / (row_panels - panel);
+    for (int row = 0, rows; row < tile.rows; row += rows) {
+      rows = packer.panel_rows(row);
       // Sums that need not outlive this panel all go to one place, which stays in L1.
-      const int kept_row = first && last ? 0 : col / kCols * tile.rows + row;
+      const int kept_row = first && last ? 0 : col / kCols * kept_rows + row;
       const Sums sums{sums_data + kept_row * pitch, pitch};
-      const MicroKernel kernel = packer.kernel(rows);
-      for (int j = 0; j < cols; j += kMicroCols)
-        kernel(a.at(row, 0), b.at(0, j), packer.depth(j), {sums.at(0, j), pitch}, first, ahead);
+      packer.multiply(row, rows, cols, sums, first, ahead);
       if (last) finish(p, tile, row, col, rows, cols, sums);
-      row += rows;
     }
   }
   // What pairs could not take is left to floats.
   for (int done = 0; col < tile.cols && done < depth; done += kDepth)
-    add_depth(p, tile, packer, scratch, sums_data, k + done, lesser(kDepth, depth - done), col);
+    add_depth(p, tile, packer, sums_data, k + done, lesser(kDepth, depth - done), col);
 }
 
 }  // namespace
+
+bool uses_matrix_unit(const Product& p, const CpuTile& tile) {
+  return has_matrix_unit() && p.arithmetic != kInt32 && tile.rows >= kFewestUnitRows &&
+         tile.depth >= kLeastUnitDepth && BFloat16Pairs::may_hold(p.a.type, p.a_scaling) &&
+         BFloat16Pairs::may_hold(p.b.type, p.b_scaling);
+}
 
 void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
   Packer packer(p, tile, scratch);
   for (int64_t k = 0, depth; k < tile.depth; k += depth) {
     depth = lesser<int64_t>(packer.most_depth(), tile.depth - k);
-    add_depth(p, tile, packer, scratch, sums_data, k, depth, 0);
+    add_depth(p, tile, packer, sums_data, k, depth, 0);
   }
 }
 

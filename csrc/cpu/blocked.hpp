@@ -1,7 +1,7 @@
 // The product for tiles of many rows. Blocks of a and b are packed in the L2 cache, and
 // a micro-kernel keeps kMicroRows x kMicroCols sums in registers. While it runs, it prefetches what
 // will be packed or stored next, so the trips to memory are hidden behind the arithmetic.
-// It takes any type, stride and alignment.
+// It takes any type, stride and alignment. unit_blocks.hpp has its other micro-kernel.
 #pragma once
 #include "cpu/pack_pairs.hpp"
 #include "cpu/sums.hpp"
@@ -23,6 +23,7 @@ struct Scratch {
   alignas(kCacheLine) float scales[2 * kDepth / kLeastSegment][kCols];
 };
 
+bool uses_matrix_unit(const Product& p, const CpuTile& tile);
 void multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data);
 
 }  // namespace onednn_ops::cpu::blocked

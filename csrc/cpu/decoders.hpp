@@ -14,6 +14,8 @@ struct InOrder {
   static constexpr float kUnit = 1;
   // Whether the scale costs it a multiplication for each of more than two vectors.
   static constexpr bool kMultiplies = false;
+  // Whether bfloat16 holds every value, and none is tiny.
+  static constexpr bool kFitsPairs = false;
   // Which of a vector's elements a lane gets.
   static constexpr int element_in(int lane) { return lane; }
 };
@@ -21,7 +23,7 @@ struct InOrder {
 template <class Byte, bool Scaled>
 struct IntegerDecoder : InOrder {
   static constexpr int kVecs = 1;
-  static constexpr bool kMultiplies = Scaled && kLanes < 16;
+  static constexpr bool kMultiplies = Scaled && kLanes < 16, kFitsPairs = !Scaled;
   float point, scale;
 
   ONEDNN_OPS_INLINE IntegerDecoder(float point, float scale) : point(point), scale(scale) {}
@@ -36,7 +38,7 @@ template <class Byte, bool Scaled>
 struct Float8Decoder : InOrder {
   static constexpr bool kE4M3 = std::is_same_v<Byte, Float8E4M3>;
   static constexpr int kVecs = 2;
-  static constexpr bool kMultiplies = Scaled && kLanes < 16;
+  static constexpr bool kMultiplies = Scaled && kLanes < 16, kFitsPairs = !Scaled;
   static constexpr float kUnit = kE4M3 ? 256 : 1;  // the exponents' biases differ by 8
   float scale;
 
@@ -71,10 +73,12 @@ struct UInt4Decoder : Nibbles {
   float point, scale;
 
   ONEDNN_OPS_INLINE UInt4Decoder(float point, float scale) : point(point), scale(scale) {}
+  ONEDNN_OPS_INLINE Vec table() const {
+    return (each_lane<Vec>([](int i) { return float(i); }) - point) * scale;
+  }
   ONEDNN_OPS_INLINE void operator()(const uint8_t* from, Vec (&to)[1]) const {
     if constexpr (kLanes == 16)
-      to[0] =
-          look_up((each_lane<Vec>([](int i) { return float(i); }) - point) * scale, codes(from));
+      to[0] = look_up(table(), codes(from));
     else
       to[0] = (to_floats(Ints(codes(from) & 15)) - point) * scale;
   }
@@ -86,15 +90,16 @@ struct E2M1Decoder : Nibbles {
   float scale;
 
   ONEDNN_OPS_INLINE E2M1Decoder(float, float scale) : scale(scale) {}
+  ONEDNN_OPS_INLINE Vec table() const {
+    return each_lane<Vec>([](int i) ONEDNN_OPS_INLINE_LAMBDA { return widen_e2m1(i); }) * scale;
+  }
   ONEDNN_OPS_INLINE void operator()(const uint8_t* from, Vec (&to)[1]) const {
-    const Vec table =
-        each_lane<Vec>([](int i) ONEDNN_OPS_INLINE_LAMBDA { return widen_e2m1(i); }) * scale;
     const Words code = codes(from);
     if constexpr (kLanes == 16) {
-      to[0] = look_up(table, code);
+      to[0] = look_up(table(), code);
     } else if constexpr (kLanes == 8) {
       // The table has the magnitudes, and cancels the three bits that the sign brings along.
-      const Words marked = Words(table) ^ each_lane<Words>([](uint32_t i) { return i << 28; });
+      const Words marked = Words(table()) ^ each_lane<Words>([](uint32_t i) { return i << 28; });
       to[0] = Vec(Words(look_up(Vec(marked), code)) ^ code << 28);
     } else {
       float values[kLanes];

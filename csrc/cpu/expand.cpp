@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/decoders.hpp"
+#include "cpu/decode_rows.hpp"
 
 namespace onednn_ops::cpu {
 namespace {
@@ -99,41 +99,14 @@ void apply_scaling(const Part& piece, float* to, int pitch) {
 }
 
 template <class Decoder>
-struct BackInOrder {
-  static constexpr int of(int element) {
-    int lane = 0;
-    while (Decoder::element_in(lane) != element) ++lane;
-    return lane;
-  }
-};
-
-// For whole steps.
-template <class Decoder>
 void decode(const Part& piece, float* to, int pitch) {
-  // A row may meet one block more than it would fill.
-  float point_buffer[kPieceSize / 8], scale_buffer[kPieceSize / 8];
-  const BlockValues points(piece.scaling.zero_point, piece, 0, point_buffer);
-  const BlockValues scales(piece.scaling.scale, piece, 1, scale_buffer);
-  const auto along = [&](const Blocks& blocks, const float* values) ONEDNN_OPS_INLINE_LAMBDA {
-    const int64_t width = block_width(blocks), inside = piece.col & (width - 1);
-    return [=, shift = __builtin_ctzll(width)](int64_t j)
-               ONEDNN_OPS_INLINE_LAMBDA { return values[(inside + j) >> shift]; };
-  };
-  const int64_t row_bytes = piece.matrix.row_stride * Decoder::kBits / 8;
-  const int cols = piece.cols, rows = piece.rows;
-  const uint8_t* row = piece.bytes(0);
-  for (int i = 0; i < rows; ++i, row += row_bytes, to += pitch) {
-    const auto point = along(piece.scaling.zero_point, points.of_row(i));
-    const auto scale = along(piece.scaling.scale, scales.of_row(i));
-    for (int byte = 0; byte < cols * Decoder::kBits / 8; byte += kCacheLine)
-      __builtin_prefetch(row + kFewestLines * row_bytes + byte);
-    for (int j = 0; j < cols; j += kStep)
-      decode_step<Decoder>(row + unsigned(j) * Decoder::kBits / 8, j, point, scale,
-                           [&](int at, Vec value) ONEDNN_OPS_INLINE_LAMBDA {
-                             store(to + j + at,
-                                   permute<BackInOrder<Decoder>>(value) * Decoder::kUnit);
-                           });
-  }
+  for_each_step<Decoder::kBits>(piece, [=](int row, int col, const uint8_t* bytes, auto points,
+                                           auto scales) ONEDNN_OPS_INLINE_LAMBDA {
+    decode_step<Decoder>(bytes, col, points, scales,
+                         [&](int at, Vec value) ONEDNN_OPS_INLINE_LAMBDA {
+                           store(to + row * pitch + col + at, in_order<Decoder>(value));
+                         });
+  });
 }
 
 }  // namespace

@@ -3,13 +3,12 @@
 namespace onednn_ops::cpu::in_place {
 namespace {
 
-using Pairing = BFloat16Pairs::Pairing;
+using namespace transposed;
 
 // Below this, most lanes would idle, and `streaming` is faster.
 constexpr int kFewestRows = 7;
 // Columns may all fall in one set of the L1 cache, which has 8 ways.
 constexpr int kMicroCols = 8, kMicroVecs = 3;
-constexpr int kStep = 2 * kLanes;
 
 // Neighbouring columns of b. Each `segment` of k has a scale for its sums.
 struct Columns {
@@ -69,25 +68,6 @@ class ColumnReader {
   const bool last_, plain_;
 };
 
-// Memory pairs each k with its neighbour, and an expanded b with k + kLanes.
-bool pack_a(const Block& a, bool neighbours, PackedA to) {
-  Pairing pairing;
-  for (int row = 0; row < a.rows; row += kLanes)
-    for (int k = 0; k < a.cols; k += kStep) {
-      Vec v[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        const BFloat16* const from = a.row<BFloat16>(lesser(row + i, a.rows - 1)) + k;
-        __builtin_prefetch(from + 4 * kStep);
-        v[i] = Vec(neighbours ? pairing.noted(Words(load_bits(from))) : pairing(from));
-      }
-      transpose(v);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(to.at(k / 2 + i, row), v[i]);
-    }
-  return pairing.exact();
-}
-
 // The first kernel to read some columns also checks them, and prefetches later ones.
 template <int Vecs>
 [[gnu::noinline]] bool micro_kernel(const float* a, const Columns& columns, Sums sums, bool adds,
@@ -141,60 +121,35 @@ bool add_columns(PackedA a, int vecs, const Columns& b, Sums sums, bool adds) {
   return exact;
 }
 
-// Stores up to kRun columns, each of which is a row of `transposed`.
-void finish_columns(const Product& p, const CpuTile& tile, int col, int cols, Sums transposed) {
-  alignas(kCacheLine) float values[kLanes * Sums::pitch_for(kRun)];
-  const Sums sums{values, Sums::pitch_for(kRun)};
-  for (int row = 0; row < tile.rows; row += kLanes) {
-    for (int j = 0; j < cols; j += kLanes) {
-      Vec v[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) v[i] = load(transposed.at(lesser(j + i, cols - 1), row));
-      transpose(v);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(sums.at(i, j), v[i]);
-    }
-    finish(p, tile, row, col, lesser(kLanes, tile.rows - row), cols, sums);
+class Kernel {
+ public:
+  static constexpr int kCols = kMicroCols;
+
+  static bool pairs_neighbours(const Part& b) { return b.is_plain(); }
+
+  Kernel(const Product& p, const CpuTile& tile, const Part& b, bool last, Scratch&)
+      : reader_(b, PairsFor(p, tile).scales_wait, last) {}
+
+  bool add(PackedA a, int vecs, int col, Sums sums, bool adds) {
+    Columns columns;
+    return reader_.read(col, columns) && add_columns(a, vecs, columns, sums, adds);
   }
-}
+
+ private:
+  ColumnReader reader_;
+};
 
 }  // namespace
 
-bool suits(const Product& p) {
-  const bool readable =
-      bits_of(p.b.type) <= 8 || (p.b.type == kBFloat16 && !is_scaled(p.b_scaling));
-  return bfloat16_pairs_pay() && p.a.type == kBFloat16 && !is_scaled(p.a_scaling) && readable &&
-         p.a.col_stride == 1 && p.b.row_stride == 1;
-}
+bool suits(const Product& p) { return bfloat16_pairs_pay() && transposed::suits(p); }
 
 bool suits(const Product& p, const CpuTile& tile) {
-  return suits(p) && tile.rows >= kFewestRows && tile.depth % kStep == 0 && PairsFor(p, tile).suit;
+  return in_place::suits(p) && tile.rows >= kFewestRows && tile.depth % kStep == 0 &&
+         PairsFor(p, tile).suit;
 }
 
 int multiply(const Product& p, const CpuTile& tile, Scratch& scratch, float* sums_data) {
-  const PackedA a{scratch.a};
-  const int vecs = ceil_div(tile.rows, kLanes);
-  for (int64_t k = 0; k < tile.depth; k += kDepth) {
-    const int depth = lesser<int64_t>(kDepth, tile.depth - k);
-    const bool first = k == 0, last = k + depth == tile.depth;
-    const Part b = Part::of_b(p, tile, k, depth);
-    if (!pack_a(Block(Part::of_a(p, tile, k, depth)), b.is_plain(), a)) return 0;
-    ColumnReader reader(b, PairsFor(p, tile).scales_wait, last);
-
-    for (int col = 0; col < tile.cols; col += kRun) {
-      const int cols = lesser(kRun, tile.cols - col);
-      // Sums that need not outlive these columns all go to one place, which stays in the cache.
-      const Sums sums{sums_data + (first && last ? 0 : col * vecs * kLanes), vecs * kLanes};
-      for (int j = 0; j < cols; j += kMicroCols) {
-        Columns columns;
-        if (!reader.read(col + j, columns) ||
-            !add_columns(a, vecs, columns, {sums.at(j, 0), sums.pitch}, !first))
-          return last ? col : 0;
-      }
-      if (last) finish_columns(p, tile, col, cols, sums);
-    }
-  }
-  return tile.cols;
+  return transposed::multiply<Kernel>(p, tile, scratch, sums_data);
 }
 
 }  // namespace onednn_ops::cpu::in_place

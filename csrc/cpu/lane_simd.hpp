@@ -76,6 +76,7 @@ inline bool bfloat16_pairs_pay() { return kLanes == 16; }
 
 // look_up_few        table[index] in each lane, for a table of kLanes / 2 in memory
 // look_up_near       in each byte, byte `index` of the same 16, or zero for an index of 128
+// repeat_16_bytes    those bytes in every 16
 // low_bytes_shifted  the low byte of each half, with its sign, times 128
 
 #if defined(ONEDNN_OPS_AVX512)
@@ -85,6 +86,9 @@ ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
 }
 ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
   return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
+ONEDNN_OPS_INLINE Bytes repeat_16_bytes(const uint8_t* from) {
+  return Bytes(_mm512_maskz_broadcast_i32x4(kAllLanes, _mm_loadu_si128((const __m128i*)from)));
 }
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
   return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(128), __m512i(bytes)));
@@ -110,6 +114,11 @@ ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
 [[gnu::noinline]] inline Bytes look_up_near(Bytes table, Bytes index) {
   for (int i = 0; i < 4 * kLanes; ++i) index[i] = index[i] < 16 ? table[i / 16 * 16 + index[i]] : 0;
   return index;
+}
+[[gnu::noinline]] inline Bytes repeat_16_bytes(const uint8_t* from) {
+  Bytes bytes = {};
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = from[i % 16];
+  return bytes;
 }
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
   return Halves(SignedHalves(Halves(bytes) << 8) >> 1);

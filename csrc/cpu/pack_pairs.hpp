@@ -3,6 +3,7 @@
 #pragma once
 #include "cpu/arithmetic.hpp"
 #include "cpu/expand.hpp"
+#include "cpu/matrix_unit.hpp"
 
 namespace onednn_ops::cpu {
 
@@ -37,6 +38,8 @@ bool pair_up(const Block& block, bool along, Layout to) {
     }
     return pair.exact();
   }
+  // The matrix unit is done too soon to hide the fetching of a whole block.
+  const int64_t ahead = has_matrix_unit() ? kMostLines * block.row_stride : 0;
   for (int i = 0; i < paired_depth(rows); ++i) {
     const int first = i + i / kLanes * kLanes;
     const bool alone = first + kLanes >= rows;
@@ -46,6 +49,8 @@ bool pair_up(const Block& block, bool along, Layout to) {
     if constexpr (std::is_same_v<T, BFloat16>)
       for (; !alone && j + 2 * kLanes <= cols; j += 2 * kLanes) {
         Words zipped[2];
+        if (ahead)
+          __builtin_prefetch(low + j + ahead, 0, 2), __builtin_prefetch(high + j + ahead, 0, 2);
         zip_halves(Halves(load_bits(low + j)), Halves(load_bits(high + j)), zipped);
         put(i, j, pair.noted(zipped[0]));
         put(i, j + kLanes, pair.noted(zipped[1]));

@@ -8,10 +8,12 @@
 #include "cpu/huge_pages.hpp"
 #include "cpu/in_place.hpp"
 #include "cpu/integers.hpp"
+#include "cpu/matrix_unit.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/spans.hpp"
 #include "cpu/streaming.hpp"
 #include "cpu/threads.hpp"
+#include "cpu/unit_columns.hpp"
 
 namespace onednn_ops::cpu {
 namespace {
@@ -19,11 +21,11 @@ namespace {
 // Wide tiles pack a fewer times and stream longer runs of b, until their sums outgrow the cache.
 constexpr int kBlockedCols = 512, kMostCols = 2048;
 
-// About 3.5 MiB for each thread that has run a product, of which few tiles touch half.
+// About 3.7 MiB for each thread that has run a product, of which few tiles touch half.
 struct Scratch {
   blocked::Scratch blocked;
   decoding::Scratch streaming;
-  in_place::Scratch in_place;
+  unit_columns::Scratch transposed;
   alignas(kCacheLine) float sums[kTileRows * (kMostCols / blocked::kCols) *
                                  Sums::pitch_for(blocked::kCols)];
 };
@@ -52,13 +54,16 @@ void compute(const Product& p, CpuTile tile) {
   if (tile.depth == 0) return store_empty_sums(p, tile);
   Scratch& scratch = thread_scratch();
   if (integers::has_far_points(p, tile)) return integers::multiply(p, tile, scratch.sums);
-  if (decoding::suits(p, tile)) return decoding::multiply(p, tile, scratch.streaming, scratch.sums);
-  if (in_place::suits(p, tile)) {
-    const int stored = in_place::multiply(p, tile, scratch.in_place, scratch.sums);
+  const bool on_unit = unit_columns::suits(p, tile);
+  if (!on_unit && decoding::suits(p, tile))
+    return decoding::multiply(p, tile, scratch.streaming, scratch.sums);
+  if (on_unit || in_place::suits(p, tile)) {
+    const int stored = on_unit ? unit_columns::multiply(p, tile, scratch.transposed, scratch.sums)
+                               : in_place::multiply(p, tile, scratch.transposed, scratch.sums);
     if (stored == tile.cols) return;
     tile.col += stored, tile.cols -= stored;
   }
-  if (streaming::suits(p, tile))
+  if (streaming::suits(p, tile) && !blocked::uses_matrix_unit(p, tile))
     streaming::multiply(p, tile, scratch.streaming, scratch.sums);
   else
     blocked::multiply(p, tile, scratch.blocked, scratch.sums);
@@ -71,7 +76,9 @@ Tiling<int64_t> choose_tiling(const Product& p, const std::vector<Span<int64_t>>
   // Where b streams along its rows, a narrow tile cuts every stream short.
   const int tiles_per_thread = streams && p.b.col_stride == 1 ? 2 : 4;
   const bool short_sums = p.ragged == kRaggedDepth && p.k <= blocked::kDepth * p.groups.count;
-  const bool wide = short_sums || in_place::suits(p) || streams;
+  // These multiply so fast that packing a again would show.
+  const bool pairs = in_place::suits(p) || (has_matrix_unit() && p.a.type == kBFloat16);
+  const bool wide = short_sums || pairs || streams;
   Tiling<int64_t> tiling{kTileRows, wide ? kMostCols : kBlockedCols};
   for (; threads > 1 && tiling.cols > kRun; tiling.cols /= 2) {
     int64_t tiles = 0;

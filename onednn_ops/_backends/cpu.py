@@ -17,7 +17,7 @@ from .problems import Problem
 
 # Each variant with the level of onednn_ops_cpu_level that it needs, best last.
 VARIANTS = {"baseline": 0, "avx512_on_avx2": 1, "avx2": 1, "avx512": 2}
-_FAST_BF16_PAIRS = 3
+_FAST_BF16_PAIRS, _MATRIX_UNIT = 3, 4
 _OMP_PAUSE_SOFT = 1
 
 
@@ -39,6 +39,11 @@ def _level() -> int:
 def multiplies_bf16_pairs() -> bool:
     """Whether the kernels use the processor's bf16 instructions, as torch does."""
     return _level() == _FAST_BF16_PAIRS
+
+
+def uses_matrix_unit() -> bool:
+    """Whether the kernels multiply bf16 on AMX."""
+    return _level() == _MATRIX_UNIT
 
 
 @functools.cache

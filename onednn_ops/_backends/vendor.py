@@ -3,8 +3,8 @@
 The epilogue is at most a bias, or on a CPU an activation that torch applies without a second
 rounding.
 
-- On a CPU with AMX or AVX-512 BF16, large bf16 products: our kernels multiply in float32 vectors.
-  On AMD's, where they multiply bf16 too, only the largest whose weights we would have to pack.
+- On a CPU with AVX-512 BF16, large bf16 products: our kernels multiply in float32 vectors. On AMD's
+  and with AMX, where they multiply bf16 too, only the largest.
 - On CUDA, dense products that only the portable engine could run.
 - On XPU, dense products, until `bench --tune` has shown ours ahead on that card.
 """
@@ -30,6 +30,8 @@ _LARGE_MATRIX = 256 * 256  # below this, the loop's own cost would undo the gain
 # A dense weight of this size is worth handing over as soon as our kernel would have to pack it.
 _HUGE_MATRIX, _STREAMED_ROWS = 1024 * 1024, 12
 _SIDE_AGAINST_PAIRS = 256  # the least side of a product that torch wins against bf16 pairs
+_ROWS_AGAINST_AMX, _SIDE_AGAINST_AMX = 256, 2048
+_AMX_STEP = 32
 
 # The post-op and its algorithm in torch's fused linear. Its ReLU is of no use, as it drops NaN.
 _POST_OPS = {
@@ -56,14 +58,27 @@ def has_matrix_hardware() -> bool:
     )
 
 
+def _mixes_rows(p: Product) -> bool:
+    """On AMX, torch pads a row of a with what follows it, and a NaN there reaches its sums."""
+    a = p.tensors[0]
+    is_transposed = a.stride(-2) == 1 and a.stride(-1) != 1
+    has_whole_steps = p.ragged != Ragged.DEPTH and a.shape[-1] % _AMX_STEP == 0
+    return torch.cpu._is_amx_tile_supported() and not is_transposed and not has_whole_steps
+
+
 def _is_faster_on_cpu(p: Product) -> bool:
     a, b = p.tensors
     if not (a.dtype == torch.bfloat16 and has_matrix_hardware() and torch.backends.mkldnn.enabled):
         return False
+    mean_rows = p.out.shape[-2] // (1 if p.offsets is None else max(len(p.offsets), 1))
+    if cpu.uses_matrix_unit():
+        # Ours gains more by its epilogue, or by transposing a, than torch by its product.
+        bare = not p.activation[0] and p.a_rows is None and a.stride(-1) == 1
+        large = mean_rows >= _ROWS_AGAINST_AMX and min(p.b.shape[-2:]) >= _SIDE_AGAINST_AMX
+        return p.ragged != Ragged.DEPTH and bare and large
     if cpu.multiplies_bf16_pairs():
         if a.stride(-1) == b.stride(-2) == 1:  # ours reads such weights in place
             return False
-        mean_rows = p.out.shape[-2] // (1 if p.offsets is None else max(len(p.offsets), 1))
         least_side = min(mean_rows, *p.b.shape[-2:])
         # torch's activation gives no pre-activation, which would take a second product.
         twice = p.activation in _POST_OPS and p.pre_activation is not None and p.a_rows is None
@@ -116,7 +131,7 @@ def is_faster(p: Problem, device: torch.device) -> bool:
     if p.a_rows is None and not _rounds_once(p, device):
         return False
     if device.type == "cpu":
-        return _is_faster_on_cpu(p)
+        return _is_faster_on_cpu(p) and not _mixes_rows(p)
     return p.offsets is None and _is_faster_on_gpu(p, device)
 
 
