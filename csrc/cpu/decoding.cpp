@@ -15,6 +15,9 @@ constexpr int kStreams = 4;
 // They are also fetched into L2 this far ahead, which lasts while a batch's scales are widened.
 constexpr int kBytesAhead = 3072;
 
+// Where columns are split before their products, this much of each at a time. The parts stay in L1.
+constexpr int kSplitDepth = kLanes == 16 ? 512 : kDepth;
+
 // The rows for which a weight is decoded once. Their sums fill the registers.
 constexpr int kRowsAtOnce = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
 
@@ -158,10 +161,8 @@ struct LaneSteps {
   static constexpr bool has_step_sums(int rows) {
     return Decoder::kScaled && (Decoder::kPairs || rows < Decoder::kVecs);
   }
-  // Whether whole columns are split before any product, so that many rows do not wait for a split.
-  static constexpr bool splits_first(int rows) {
-    return Decoder::kReloads && kLanes == 8 && rows > 2;
-  }
+  // Whether columns are split ahead of their products, so that many rows do not wait for a split.
+  static constexpr bool splits_first(int rows) { return Decoder::kReloads && rows > 2; }
   ONEDNN_OPS_INLINE bool met_nan() const { return decoder.met_nan(); }
 
   template <int Cols>
@@ -233,13 +234,17 @@ ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& b
 #pragma GCC unroll 16
   for (int i = 0; i < Rows * Cols; ++i) acc[i / Rows][i % Rows] = Vec{};
 
-  [[maybe_unused]] Words parts[kDepth / Steps::kStep][Cols][2];
-  if constexpr (Steps::splits_first(Rows))
-    for (int64_t step = 0; step < depth / Steps::kStep; ++step)
-      steps.split(bytes + step * kStepBytes, apart, 0, step * Steps::kStep, points, parts[step]);
+  constexpr int kSplitSteps = kSplitDepth / Steps::kStep;
+  [[maybe_unused]] Words parts[kSplitSteps][Cols][2];
 
 #pragma GCC unroll 1
   for (int64_t k = 0; k < depth; k += Steps::kStep, bytes += kStepBytes, a += Steps::kFloatsOfA) {
+    if constexpr (Steps::splits_first(Rows))
+      if (k % kSplitDepth == 0)
+        for (int64_t step = 0; step < lesser<int64_t>(kSplitSteps, (depth - k) / Steps::kStep);
+             ++step)
+          steps.split(bytes + step * kStepBytes, apart, 0, k + step * Steps::kStep, points,
+                      parts[step]);
     // Where a cache line lasts several steps, the streams take turns, unless the counting costs
     // more.
     constexpr int kTurns =
@@ -252,8 +257,8 @@ ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& b
       // Reading a again is better than the copies that the compiler would keep and spill.
       if (Rows * Steps::kFloatsOfA / kLanes > kRegisters / 4) asm volatile("" : "+r"(a));
       if constexpr (Steps::splits_first(Rows))
-        steps.template add_parts<kTogether>(a, parts[uint64_t(k) / Steps::kStep] + j, j, k, scales,
-                                            acc + j);
+        steps.template add_parts<kTogether>(a, parts[uint64_t(k) / Steps::kStep % kSplitSteps] + j,
+                                            j, k, scales, acc + j);
       else
         steps.template add<kTogether>(a, bytes + j * apart, apart, j, k, points, scales, acc + j);
     }
