@@ -168,25 +168,19 @@ def test_a_handed_over_call_ignores_autocast_and_autograd(backends, monkeypatch)
     assert backends() == ["vendor"] * 2
 
 
-def hands_over(device, dtype=torch.bfloat16, rows=64, depth=64, **more):
-    shapes = (rows, 64), (rows, depth), (depth, 64)
-    tensors = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
-    return vendor.is_faster(Product(*tensors, **more), torch.device(device))
+def hands_over(device, dtype=torch.bfloat16, rows=64, depth=64, cols=64, transposed=False, **more):
+    shapes = (rows, cols), (depth, rows) if transposed else (rows, depth), (depth, cols)
+    out, a, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
+    return vendor.is_faster(Product(out, a.T if transposed else a, b, **more), torch.device(device))
 
 
 def test_amx_hands_over_only_the_largest_bare_products(backends, monkeypatch):
     monkeypatch.setattr(cpu, "uses_matrix_unit", lambda: True)
-
-    def is_handed_over(rows=256, k=2048, n=2048, transposed=False, **more):
-        shapes = (rows, n), (k, rows) if transposed else (rows, k), (k, n)
-        out, a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
-        return vendor.is_faster(
-            Product(out, a.T if transposed else a, b, **more), torch.device("cpu")
-        )
-
+    is_handed_over = partial(hands_over, "cpu", rows=256, depth=2048, cols=2048)
     assert is_handed_over()
-    for change in {"rows": 255}, {"k": 2047}, {"n": 2047}, {"transposed": True}:
+    for change in {"rows": 255}, {"depth": 2047}, {"depth": 2048 - 32}, {"cols": 2047}:
         assert not is_handed_over(**change)
+    assert not is_handed_over(transposed=True)
     assert not is_handed_over(activation=("relu", 0.0, 0.0))
 
 

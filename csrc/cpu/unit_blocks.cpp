@@ -12,7 +12,7 @@ constexpr float kLift = 0x1p77f;
 void lift(float* pairs) {
   const Words both = Words(load(pairs));
   const Vec low = Vec(both << 16) * kLift, high = Vec(both & 0xffff0000) * kLift;
-  store(pairs, Vec(Words(low) >> 16 | Words(high)));
+  store(pairs, Vec(BFloat16Pairs::Pairing{}(low, high)));
 }
 
 // Notes whether all values are under 2^20, which keeps the lifted sums of a block finite.
