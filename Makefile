@@ -3,26 +3,44 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
+# `make demo DEVICE=xpu` installs this in place of a torch that has no XPU backend.
+XPU_TORCH ?= torch --index-url https://download.pytorch.org/whl/xpu
+EACH_CARD := PYTHONPATH=tests $(BIN)/python -m virtual_card.each $(if $(ALL),--all)
+# PYTEST_ARGS may select only tests that need a card.
+NONE_SELECTED := [ $$? = 5 -a -n "$(if $(PYTEST_ARGS),narrowed)" ]
+CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
 
-.PHONY: demo dev test test-ipex quick fuzz check-xe sanitize dist test-dist lint format clean
+.PHONY: demo xpu-torch dev test test-host test-cards test-ipex quick fuzz check-xe sanitize dist test-dist lint format clean
 
-demo: .venv/package.done
+demo: $(if $(filter xpu%,$(DEVICE)),xpu-torch) .venv/package.done
 	$(BIN)/python scripts/build.py
-	$(BIN)/python -m onednn_ops demo
+	$(if $(filter xpu%,$(DEVICE)),$(BIN)/python -m onednn_ops build)
+	$(BIN)/python -m onednn_ops demo $(if $(DEVICE),--device $(DEVICE)) $(DEMO_ARGS)
+
+xpu-torch: | $(BIN)/python
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.version.xpu)" 2>/dev/null || \
+		$(PIP) --force-reinstall $(XPU_TORCH)
 
 dev: .venv/extras.done
 	$(BIN)/python scripts/build.py --sycl
+	@scripts/on-card b580 -c "" || [ $$? = 77 ]  # sets up the virtual card, where the host allows
 
-test: dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+test: test-host test-cards
+
+test-host: dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS) || $(NONE_SELECTED)
+
+test-cards: dev
+	$(EACH_CARD) --xpu -- -m pytest $(PYTEST_ARGS)
 
 quick: dev
-	$(BIN)/python -m pytest -m "not slow" -k "not (baseline or on_avx2 or reference or xe)" \
+	$(BIN)/python -m pytest -m "not slow" -k "not (baseline or on_avx2 or reference)" \
 		--ignore tests/test_transformers.py $(PYTEST_ARGS)
 
+# Arguments that name a target are for the host alone.
 fuzz: dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(FUZZ_ARGS)
+	$(if $(filter-out -%,$(firstword $(FUZZ_ARGS))),,$(EACH_CARD) -- -m fuzz $(FUZZ_ARGS))
 
 # IPEX needs torch 2.8, so it has an environment of its own. -p imports it before any test.
 # torchao, which one test compares with, cannot be imported on that torch.
@@ -31,8 +49,8 @@ test-ipex: build/ipex/extras.done
 	build/ipex/bin/python -m pytest -p intel_extension_for_pytorch --assert=plain \
 		--deselect tests/test_quantize.py::test_equal_bits_with_torchao $(PYTEST_ARGS)
 
-check-xe: .venv/package.done
-	$(BIN)/python scripts/check_xe.py $(if $(ALL),--all)
+check-xe: dev
+	$(BIN)/python scripts/check_xe.py $(if $(ALL),--only .)
 
 sanitize: .venv/extras.done
 	$(BIN)/python scripts/sanitize.py $(if $(ALL),--all)

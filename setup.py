@@ -1,6 +1,7 @@
 """Hooks the native build into setuptools. The project's metadata is in pyproject.toml."""
 
 import importlib.util
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -35,7 +36,15 @@ def main() -> None:
                     ROOT / "csrc", package / "_csrc"
                 )  # for `python -m onednn_ops build`
             folders = ROOT / "csrc", ROOT / "build/native", package / "_lib"
-            load_builder().build(*folders, icpx=shutil.which("icpx"), relocatable=not self.inplace)
+            builder = load_builder()
+            tools = builder.toolchain
+            for_all = bool(os.environ.get("ONEDNN_OPS_BUILD_FOR_EVERY_TORCH"))  # as by `make dist`
+            builder.build(
+                *folders,
+                toolchains=tools.for_wheel() if for_all else tools.for_source_install(),
+                native_code=for_all and tools.has_recent_ocloc(),
+                relocatable=not self.inplace,
+            )
 
     class AnyPythonWheel(bdist_wheel):
         """The libraries are loaded by ctypes, so they tie a wheel to a platform alone."""

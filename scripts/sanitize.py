@@ -1,4 +1,4 @@
-"""Run the operator tests under sanitizers, after showing that those catch planted faults."""
+"""Run the CPU kernels' tests under ASan and UBSan, after those have caught planted faults."""
 
 import argparse
 import os
@@ -6,30 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import sycl_toolchain
-
-from onednn_ops._build import libraries, sycl
+from onednn_ops._build import libraries
 from onednn_ops._build.steps import run_steps
 from onednn_ops._build.tree import Tree
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["grouped_gemm", "grouped_mm", "eltwise", "devices", "xmx", "overhangs"]
 TESTS += ["gemm", "prelu", "quantize", "moe", "moe_routing", "moe_engines", "cpu_kernels"]
-# Under its sanitizer the CPU device takes seconds to compile each kernel, and runs it a thousand
-# times slower. So its subset is tiny problems, on few kernels.
-SUBSET = {
-    "cpu": "test_tiny or any_size or any_shape or (odd_sizes and bf16) or odd_addresses or huge_ids"
+SUBSET = (
+    "test_tiny or any_size or any_shape or (odd_sizes and bf16) or odd_addresses or huge_ids"
     " or clamp or (GNK and bf16) or (GKN and f32) or (fused and bf16)"
-    " or ends_of_steps or other_blocks or fast_paths or (integer_sums and few_rows)",
-    "sycl": "(test_tiny and not medium) or (portable and (decreasing or too_large))",
-}
-
-
-def tree_and_environment(backend: str) -> tuple[Tree, dict[str, str]]:
-    """Each backend has a folder of its own, because the two sanitizers cannot share a process."""
-    folder = ROOT / "build/sanitize" / backend
-    tree = Tree(ROOT / "csrc", folder, folder / "lib")
-    return tree, {**os.environ, "ONEDNN_OPS_TEST_SANITIZED_LIBRARIES": str(tree.libraries)}
+    " or ends_of_steps or other_blocks or fast_paths or (integer_sums and few_rows)"
+)
 
 
 def expect_report(fault: str, report: str, environment: dict[str, str]) -> None:
@@ -48,45 +36,27 @@ def run_tests(selection: str, environment: dict[str, str]) -> None:
         sys.exit("the sanitized tests failed")
 
 
-def sanitize_cpu(selection: str) -> None:
-    tree, environment = tree_and_environment("cpu")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="every operator test, not a subset")
+    selection = "test" if parser.parse_args().all else SUBSET
+
+    folder = ROOT / "build/sanitize"
+    tree = Tree(ROOT / "csrc", folder, folder / "lib")
     run_steps(libraries.cpu_libraries(tree, False, libraries.SANITIZE_CPU), tree.objects)
     # ASan must come first in the process, and needs libstdc++ there to follow exceptions.
     preload = [
         subprocess.check_output([*libraries.find_cxx(), f"-print-file-name={name}"], text=True)
         for name in ("libasan.so", "libstdc++.so")
     ]
-    environment = environment | {
+    environment = os.environ | {
+        "ONEDNN_OPS_TEST_SANITIZED_LIBRARIES": str(tree.libraries),
         "LD_PRELOAD": " ".join(map(str.strip, preload)),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python never frees all that it has
     }
     expect_report("cpu_overrun", "AddressSanitizer: heap-buffer-overflow", environment)
     expect_report("cpu_misaligned", "runtime error: load of misaligned address", environment)
     run_tests(f"(baseline or avx) and ({selection})", environment)
-
-
-def sanitize_sycl(selection: str) -> None:
-    tree, environment = tree_and_environment("sycl")
-    icpx = sycl_toolchain.set_up().resolve()
-    goals = [
-        sycl.library(tree, icpx, engine, emulated=engine != "portable", sanitize=True)
-        for engine in ("portable", *sycl.XMX_ENGINES)
-    ]
-    run_steps(goals, tree.objects)
-    expect_report("sycl_overrun", "DeviceSanitizer: out-of-bounds-access", environment)
-    run_tests(f"sycl-cpu and ({selection})", environment)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--all", action="store_true", help="every operator test, not a subset; hours"
-    )
-    parser.add_argument("--only", choices=list(SUBSET), help="one backend")
-    arguments = parser.parse_args()
-    for backend, sanitize in ("cpu", sanitize_cpu), ("sycl", sanitize_sycl):
-        if arguments.only in (None, backend):
-            sanitize("test" if arguments.all else SUBSET[backend])
 
 
 if __name__ == "__main__":

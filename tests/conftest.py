@@ -6,7 +6,8 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
-from sycl_memory import executing_in_sycl_memory
+from virtual_card import CARD, HAS_XPU
+from virtual_card.cards import CARDS
 
 from onednn_ops import _backends
 from onednn_ops._backends import buffers, library, tuning, xmx
@@ -35,7 +36,10 @@ else:
     os.environ.setdefault("SYCL_CACHE_PERSISTENT", "1")
     os.environ.setdefault("SYCL_CACHE_DIR", str(Path(__file__).parents[1] / "build/sycl-cache"))
 
-TARGETS = find_targets()
+TARGETS = [found for found in find_targets() if ":" not in found.device]  # each kind's first
+if CARD:
+    TARGETS = [found for found in TARGETS if found.backend == "sycl"][:1]
+    os.environ.pop("ONEDNN_OPS_BACKEND", None)
 # One for each backend and device, for tests of the Python above the kernels.
 MAIN_TARGETS = list({(t.backend, t.device): t for t in reversed(TARGETS)}.values())
 
@@ -46,6 +50,23 @@ class Running:
     device: str
     engine: str
     ran: list = field(default_factory=list)
+
+
+# A virtual card runs the tests that take one of these: those of the kernels.
+_ON_A_CARD = {"target", "sycl_target", "kernels", "card"}
+
+
+def pytest_collection_modifyitems(config, items):
+    """scripts/on-card makes three kinds of process: without a card, with one, and with --xpu."""
+
+    def runs_here(item):
+        fixtures = set(item.fixturenames)
+        if HAS_XPU:
+            return "xpu" in fixtures
+        return "xpu" not in fixtures and (fixtures & _ON_A_CARD if CARD else "card" not in fixtures)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
 
 
 def require(found):
@@ -59,9 +80,6 @@ def require(found):
 def run_on(found, monkeypatch):
     """Forces a target, poisons its buffers first, and fails the test unless it alone ran."""
     require(found)
-    if SANITIZED and found.backend == "sycl":
-        monkeypatch.setattr(Program, "execute", executing_in_sycl_memory(Program.execute))
-        monkeypatch.setattr(xmx, "_samples", lambda *_: ())  # they would take minutes each
     running = Running(found.backend, found.device, found.engine)
     allocate, execute = Buffers.allocate, Program.execute
 
@@ -114,6 +132,22 @@ def cpu_target(request, monkeypatch):
 def sycl_cpu():
     """For tests that need the SYCL libraries and the CPU device, and drive them themselves."""
     require(next(t for t in TARGETS if (t.backend, t.device) == ("sycl", "cpu")))
+
+
+@pytest.fixture
+def card():
+    """The process's virtual card. A test that takes this runs nowhere else."""
+    (found,) = TARGETS
+    require(found)
+    assert found.engine == CARDS[CARD].engine
+    return CARDS[CARD]
+
+
+@pytest.fixture
+def xmx_engine(card):
+    if card.engine == "portable":
+        pytest.skip("this card has no XMX")
+    return card.engine
 
 
 @pytest.fixture(params=[t for t in TARGETS if t.device != "cpu"], ids=str)

@@ -1,5 +1,6 @@
 """What `make dist` built, installed in clean environments. Only `make test-dist` runs this."""
 
+import json
 import os
 import platform
 import re
@@ -12,13 +13,18 @@ import venv
 import zipfile
 from contextlib import suppress
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from virtual_card import building
+from virtual_card.cards import CARDS, USUAL
+from virtual_card.starting import output_of
 
 from onednn_ops import __version__
 from onednn_ops._backends import library
+from onednn_ops._build import oneapi
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEEL = ROOT / f"dist/onednn_ops-{__version__}-py3-none-linux_{platform.machine()}.whl"
@@ -85,10 +91,13 @@ def wheel_files():
         return {name: wheel.read(name) for name in wheel.namelist()}
 
 
-def test_the_wheel_holds_the_libraries_of_make_dev_but_those_for_tests(wheel_files):
+def test_the_wheel_holds_the_libraries_of_make_dev_and_those_for_each_libsycl(wheel_files):
     built = {path.name for path in library.FOLDER.iterdir()}
+    built = {name for name in built if not re.search("sycl-|_on_avx2", name)}
+    for release, engine in product(("2025.1", "2026.0"), ("portable", "xe", "xe_hpg")):
+        built.add(f"libonednn_ops_sycl-{release}-{engine}.so")
     shipped = {Path(name).name for name in wheel_files if name.startswith("onednn_ops/_lib/")}
-    assert shipped == {name for name in built if not re.search("emulated|_on_avx2", name)}
+    assert shipped == built
 
 
 def test_the_wheel_holds_types_licence_and_sources(wheel_files):
@@ -125,7 +134,59 @@ def test_the_wheel_finds_its_environments_sycl_runtime(sycl_cpu, tmp_path):
     assert "sycl-cpu-portable" in environment.checked_targets()
     for path in tmp_path.glob("lib/*/site-packages/onednn_ops/_lib/*.so"):
         needs = environment.output("ldd", path)
-        assert ("sycl-" in path.name) == bool(re.search(rf"libsycl\S* => {tmp_path}/", needs))
+        is_for_this_runtime = f"sycl-{oneapi.find_runtime().release[0]}" in path.name
+        assert is_for_this_runtime == bool(re.search(rf"libsycl\S* => {tmp_path}/", needs))
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("wheel"), WHEEL, "safetensors")
+
+
+def first_step(environment, card, version, folder, *arguments):
+    """On a card whose driver has never compiled. Returns whether it had to."""
+    options = "--python", environment.python, "--oneapi", version, "--xpu", card
+    report = output_of(
+        *(*options, "-m", "virtual_card.moe_step", *arguments),
+        cwd=folder,
+        env=CLEAN | {"NEO_CACHE_DIR": str(folder)},
+    )
+    print(card, version, report, end="")
+    results = json.loads(report)
+    assert results.pop("package").startswith(str(environment.folder))
+    for result in results.values():
+        assert result["engines"] == [CARDS[card].engine]
+        assert result["error"] <= 2**-6  # four roundings to bf16, on either side
+    return any(folder.rglob("*.l0_cache"))
+
+
+@pytest.mark.parametrize("version", oneapi.TESTED.values())
+@pytest.mark.parametrize("card", USUAL)
+def test_every_runtime_runs_the_wheels_native_code(installed, card, version, tmp_path):
+    assert not first_step(installed, card, version, tmp_path)
+
+
+@pytest.mark.parametrize("card", [card for card in CARDS if card not in USUAL])
+def test_every_card_runs_the_wheels_native_code(installed, card, tmp_path):
+    assert not first_step(installed, card, "2026.2", tmp_path)
+
+
+@pytest.mark.parametrize("card", USUAL)
+def test_a_layer_of_granite_agrees_with_the_cpu(installed, card, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    weights = hf_hub_download("ibm-granite/granite-3.1-1b-a400m-instruct", "model.safetensors")
+    assert not first_step(installed, card, "2026.1", tmp_path, weights)
+
+
+def test_build_makes_native_code_for_one_card_and_spirv_for_the_rest(tmp_path_factory, monkeypatch):
+    environment = Environment(tmp_path_factory.mktemp("built"), WHEEL)
+    for shipped in environment.folder.glob("lib/*/site-packages/onednn_ops/_lib/*sycl-*"):
+        shipped.unlink()
+    monkeypatch.setitem(CLEAN, "PATH", f"{building.driver() / 'bin'}:{CLEAN['PATH']}")
+    environment.output(environment.python, "-m", "onednn_ops", "build", "--for", "bmg-g21")
+    for card, compiles in ("b580", False), ("ptl", True):
+        assert first_step(environment, card, "2025.3", tmp_path_factory.mktemp(card)) == compiles
 
 
 @pytest.mark.skipif(

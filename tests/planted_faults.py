@@ -5,11 +5,9 @@ import sys
 from pathlib import Path
 
 import torch
-from sycl_memory import executing_in_sycl_memory
 
 from onednn_ops import grouped_gemm
 from onednn_ops._backends import library
-from onednn_ops._backends.program import Program
 
 
 def cpu_overrun(x, weight, offsets):
@@ -27,12 +25,6 @@ def cpu_overrun(x, weight, offsets):
 def cpu_misaligned(x, weight, offsets):
     odd = torch.frombuffer(bytearray(9), dtype=torch.int64, offset=1)
     grouped_gemm(x, weight, odd.copy_(offsets))
-
-
-def sycl_overrun(x, weight, offsets):
-    os.environ["ONEDNN_OPS_BACKEND"] = "sycl"
-    Program.execute = executing_in_sycl_memory(Program.execute, last_short_by=4)
-    grouped_gemm(x, weight, offsets)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import pytest
 
 from onednn_ops._backends import abi
 from onednn_ops._backends.problems import Ragged
-from onednn_ops._build import ptx, sycl
+from onednn_ops._build import ptx, sycl, toolchain
 from onednn_ops._build.libraries import find_cxx
 from onednn_ops._build.steps import BuildError, Step, run_steps
 from onednn_ops._build.tree import Tree
@@ -104,8 +104,10 @@ def test_a_library_is_linked_again_after_one_of_its_name_was_linked_elsewhere(tm
 @pytest.mark.parametrize("relocatable", [False, True], ids=["in_place", "wheel"])
 def test_only_a_local_build_names_the_folders_of_its_runtime(relocatable, tmp_path):
     icpx = tmp_path / "bin/icpx"
-    with mock.patch.object(sycl, "compiler_version", return_value=(2025, 3, 2)):
-        steps = sycl.for_gpus(Tree(tmp_path, tmp_path, tmp_path, relocatable), icpx)
+    with mock.patch.object(toolchain, "release_of", return_value=(2025, 3)):
+        steps = sycl.for_gpus(
+            Tree(tmp_path, tmp_path, tmp_path, relocatable), toolchain.Toolchain(icpx)
+        )
     local = "" if relocatable else f":{sys.prefix}/lib:{tmp_path}/lib"
     rpaths = [word for step in steps for word in step.action if "-rpath" in word]
     assert rpaths == [f"-Wl,-rpath,$ORIGIN/../../../..{local}"] * 3

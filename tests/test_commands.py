@@ -60,7 +60,7 @@ def one_wrong_element(monkeypatch):
 
 def test_check_finds_a_planted_fault(one_wrong_element, monkeypatch, capsys):
     monkeypatch.setattr(check, "find_targets", lambda: [Target("cpu", "cpu")])
-    assert check.main(argparse.Namespace(emulated=False)) == 1
+    assert check.main(argparse.Namespace()) == 1
     assert capsys.readouterr().out.count("WRONG") == 3 * len(check.CHECKS)
 
 

@@ -10,7 +10,7 @@ from conftest import require
 from fuzz import runner
 from fuzz.memory import Guarded
 from support import pretend_bf16_hardware
-from sycl_memory import extent
+from virtual_card.backend import extent
 
 from onednn_ops._backends.program import Program
 
@@ -34,6 +34,11 @@ def test_a_short_run(name, capsys, monkeypatch):
     assert_none_fails(name, 20 if target.backend == "auto" else 200)
     ran = {"auto": "vendor torch", "reference": "reference torch"}
     assert ran.get(target.backend, f"{target.backend} {target.engine}") in capsys.readouterr().out
+
+
+def test_a_short_run_on_the_card(card, capsys):
+    assert_none_fails(f"sycl-cpu-{card.engine}", 100)
+    assert f"sycl {card.engine}" in capsys.readouterr().out
 
 
 def test_a_short_run_of_damaged_checkpoints():

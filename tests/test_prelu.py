@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import FLOATS, assert_rounded, each_float, golden, with_gradients
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from virtual_card import CARD
 
 from onednn_ops import nn, prelu, prelu_backward
 from onednn_ops._backends.buffers import Buffers
@@ -22,7 +23,7 @@ each_order = pytest.mark.parametrize(
 
 @pytest.fixture
 def kernel_target(target):
-    if target.engine in ("xe", "xe_hpg", "hopper"):
+    if target.engine in ("xe", "xe_hpg", "hopper") and not CARD:
         prelu(*torch.ones(2, 1, device=target.device))
         assert target.ran == ["portable"]
         pytest.skip("every SYCL engine has the same PReLU")

@@ -18,7 +18,7 @@ from support import (
 )
 
 from onednn_ops import gemm, grouped_gemm, linear
-from onednn_ops._backends import cpu, sycl, tuning, vendor
+from onednn_ops._backends import cpu, sycl, vendor
 from onednn_ops._backends.problems import Product
 
 
@@ -194,15 +194,6 @@ def test_cuda_hands_over_what_only_the_portable_engine_could_run(monkeypatch):
     assert not hands_over("cuda", activation=("relu", 0.0, 0.0))
     assert not hands_over("cuda", bias=torch.empty(64, 1, dtype=torch.bfloat16, device="meta"))
     assert not hands_over("cuda", offsets=torch.empty(1))
-
-
-def test_xpu_hands_over_until_ours_is_measured_to_be_ahead(monkeypatch):
-    monkeypatch.setattr(sycl, "engines", lambda device: ("xe", "portable"))
-    monkeypatch.setattr(torch.xpu, "get_device_name", lambda device: "A card")
-    assert hands_over("xpu", rows=1)
-    tuning.store(torch.device("xpu"), "xe", {}, {torch.bfloat16: {16: "onednn_ops", 512: "torch"}})
-    assert [hands_over("xpu", rows=rows) for rows in (1, 16, 17, 999)] == [False, False, True, True]
-    assert hands_over("xpu", torch.float16, rows=1)
 
 
 @pytest.mark.parametrize("case", DENSE)

@@ -1,18 +1,17 @@
 """The XMX engines: every kernel variant, the rule for what they take, and the safety net."""
 
-import ctypes
 import warnings
 
 import pytest
 import torch
 from support import assert_matches, assert_matches_loop, each_layout, operands
+from virtual_card.device import counting
 
-from onednn_ops import grouped_gemm, grouped_mm
-from onednn_ops._backends import library, runtime, sycl, tuning, xmx
+from onednn_ops import grouped_gemm, grouped_mm, quantize
+from onednn_ops._backends import library, sycl, tuning, xmx
 from onednn_ops._backends.targets import Target
 
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "f16"])
-each_engine = pytest.mark.parametrize("engine", ["xe", "xe_hpg"])
 
 
 @each_half
@@ -26,6 +25,25 @@ def test_any_tile_shape_serves_any_groups(sycl_target, shape, dtype, transposed)
     lacking = shape == "medium" and engine == "portable"
     assert sycl_target.ran[0] == f"{engine}:{'large' if lacking else shape}"
     assert all(name.startswith(f"{engine}:") for name in sycl_target.ran)
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+@pytest.mark.parametrize("shape", ["decode", "medium", "large"])
+def test_main_loops_keep_their_sums_in_registers(xmx_engine, shape, format):
+    """Twice the depth gives twice the dpas, and no more traffic to private memory."""
+
+    def launch(depth):
+        x, weight, offsets = operands([8], depth, 32, torch.bfloat16, "cpu", transposed=True)
+        weight = quantize(weight.mT, format).mT if format else weight
+        with Target("sycl", "cpu").forced(), tuning.forced(shape), counting() as counted:
+            grouped_gemm(x, weight, offsets)
+        return counted[-1]  # after the self-test's
+
+    short, long = launch(512), launch(1024)
+    assert long["dpas"] == 2 * short["dpas"] > 0
+    for traffic in "scratch_messages", "bytes_written":
+        assert long[traffic] == short[traffic]
+    assert (long["block_messages"] > short["block_messages"]) == (xmx_engine == "xe" and not format)
 
 
 @pytest.mark.parametrize("depth", [32, 40, 64, 96, 128, 136, 200])
@@ -55,16 +73,16 @@ def across_4_gb(tensor, share):
 @each_layout
 @pytest.mark.parametrize("shape", ["decode", "large"])
 @pytest.mark.parametrize("share", [0.01, 0.3, 0.7, 0.999])
-def test_xe_hpg_reads_across_a_multiple_of_4_gb(
-    sycl_cpu, share, shape, transposed, monkeypatch, capsys
+def test_operands_that_lie_across_a_multiple_of_4_gb(
+    xmx_engine, share, shape, transposed, monkeypatch, capsys
 ):
     x, weight, offsets = operands([3, 150], 200, 136, torch.bfloat16, "cpu", transposed=transposed)
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    with Target("sycl", "cpu", "xe_hpg").forced(), tuning.forced(shape):
+    with Target("sycl", "cpu", xmx_engine).forced(), tuning.forced(shape):
         assert_matches_loop(across_4_gb(x, share), weight, offsets)
         assert_matches_loop(x, across_4_gb(weight, share), offsets)
     log = capsys.readouterr().err
-    assert f"xe_hpg:{shape}" in log
+    assert f"{xmx_engine}:{shape}" in log
     assert "portable" not in log
 
 
@@ -106,88 +124,33 @@ RULE = {
 }
 
 
-@each_engine
 @pytest.mark.parametrize("case", RULE)
 def test_what_breaks_an_engines_rules_goes_to_the_portable_one(
-    sycl_cpu, engine, case, monkeypatch, capsys
+    xmx_engine, case, monkeypatch, capsys
 ):
     make, takers = RULE[case]
     x, weight = make()
     offsets = torch.tensor([min(3, len(x)), len(x)])
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    with Target("sycl", "cpu", engine).forced():
+    with Target("sycl", "cpu", xmx_engine).forced():
         assert_matches_loop(x, weight, offsets)
     ran = capsys.readouterr().err.split(",")[3].split(":")[0]
-    assert ran == (engine if engine in takers.split() else "portable")
+    assert ran == (xmx_engine if xmx_engine in takers.split() else "portable")
 
 
-BLOCK_INSTRUCTIONS = ["load", "paired", "transposed", "prefetch", "store"]
-INSTRUCTIONS = [*BLOCK_INSTRUCTIONS, "multiply", "local", "local_store", "halves", "interleave"]
-INSTRUCTIONS += ["multiply_integers", "fragment"]
-FOR_8_LANES = ["local", "local_store", "interleave"]
-GOOD = {"start": 0, "width": 64, "height": 8, "pitch": 64, "column": 0, "by_lane": 0, "lanes": 16}
+# The bits of csrc/sycl/xmx/plan.hpp and low_precision_plan.hpp that have a kernel.
+VARIANTS = [10, 11, 14, 15, 18, 19, *range(22, 34), 35, 36, 37, 39, 40, 41, 43]
 
 
-def probe(instruction, **changes):
-    memory = torch.zeros(4096, dtype=torch.uint8)
-    start, *rest = (GOOD | changes).values()
-    pointers = ctypes.c_void_p(sycl.cpu_queue()), ctypes.c_void_p(memory.data_ptr() + start)
-    library.load(runtime.name_of("xe", emulated=True)).call(
-        "onednn_ops_probe_emulation",
-        pointers[0],
-        INSTRUCTIONS.index(instruction),
-        pointers[1],
-        *rest,
-    )
-
-
-@pytest.mark.parametrize("instruction", BLOCK_INSTRUCTIONS)
-@pytest.mark.parametrize(
-    ("changes", "rule"),
-    [
-        ({"start": 32}, "base is aligned"),
-        ({"width": 60}, "width"),
-        ({"width": 66, "pitch": 80}, "width"),
-        ({"width": 2**24 + 4}, "width"),
-        ({"height": 0}, "height"),
-        ({"height": 2**24 + 1}, "height"),
-        ({"width": 80}, "pitch"),
-        ({"pitch": 72}, "pitch"),
-        ({"pitch": 2**24}, "pitch"),
-        ({"by_lane": 2}, "same in every lane"),
-        ({"lanes": 8}, "sub-group is full"),
-        ({"lanes": 12}, "sub-group is full"),
-    ],
-    ids=str,
-)
-def test_the_emulation_enforces_each_block_rule(sycl_cpu, instruction, changes, rule):
-    probe(instruction)
-    with pytest.raises(RuntimeError, match=f"broke the rule that the .*{rule}"):
-        probe(instruction, **changes)
-
-
-@pytest.mark.parametrize(
-    ("instruction", "changes", "rule"),
-    [
-        ("load", {"column": 1}, "first column"),
-        ("store", {"column": 3}, "first column"),
-        ("multiply", {"lanes": 8}, "sub-group is full"),
-        *[(name, {"lanes": 16}, "sub-group is full") for name in FOR_8_LANES],
-        ("multiply_integers", {"lanes": 8}, "sub-group is full"),
-        ("fragment", {"lanes": 8}, "sub-group is full"),
-        ("fragment", {"column": 1}, "local memory is aligned"),
-        ("halves", {"lanes": 8}, "sub-group is full"),
-        ("halves", {"column": 1}, "local memory is aligned"),
-        ("local_store", {"lanes": 8, "column": 1}, "local memory is aligned"),
-        ("local", {"lanes": 8, "column": 1}, "local memory is aligned"),
-        ("local", {"lanes": 8, "by_lane": 4}, "same in every lane"),
-    ],
-    ids=str,
-)
-def test_the_emulation_enforces_the_other_rules(sycl_cpu, instruction, changes, rule):
-    probe(instruction, lanes=8 if instruction in FOR_8_LANES else 16)
-    with pytest.raises(RuntimeError, match=rule):
-        probe(instruction, **changes)
+@pytest.mark.parametrize("bit", VARIANTS)
+def test_every_variant_passes_its_self_test_and_does_not_spill(xmx_engine, bit):
+    engine = sycl._xmx_engine(torch.device("cpu"), xmx_engine)
+    with counting() as launches:
+        assert engine._passes(bit, sycl.cpu_queue())
+    references, own = launches[::2], launches[1::2]
+    assert len({launch["kernel"] for launch in own}) == 1
+    assert all(launch["dpas"] and not launch["spill_bytes"] for launch in own)
+    assert not any(launch["dpas"] for launch in references)
 
 
 class Watched:
@@ -212,10 +175,10 @@ class Watched:
         monkeypatch.setattr(xmx.Engine, "_solve", spoiled)
 
 
-@pytest.fixture(params=["xe", "xe_hpg"])
-def first_use(request, sycl_cpu, monkeypatch):
+@pytest.fixture
+def first_use(xmx_engine, monkeypatch):
     sycl._xmx_engine.cache_clear()
-    with Target("sycl", "cpu", request.param).forced():
+    with Target("sycl", "cpu", xmx_engine).forced():
         yield Watched(monkeypatch)
     sycl._xmx_engine.cache_clear()
 
@@ -224,11 +187,11 @@ def test_each_variant_is_tested_once_and_leaves_the_random_state(first_use):
     problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
     state = torch.get_rng_state()
     grouped_gemm(*problem)
-    assert first_use.launches == 3 + 1
+    assert first_use.launches == 4 + 1
     grouped_gemm(*problem)
-    assert first_use.launches == 3 + 2
+    assert first_use.launches == 4 + 2
     grouped_gemm(problem[0], problem[1].mT, problem[2])
-    assert first_use.launches == 3 + 2 + 3 + 1
+    assert first_use.launches == 4 + 2 + 4 + 1
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -241,11 +204,24 @@ def wrong_only_in_the_epilogue(problem):
         one_wrong_element(problem)
 
 
+def wrong_only_with_the_default_gate(problem):
+    if problem.gate == ("halves", torch.inf, 0):
+        problem.out.mul_(1.0001)
+
+
 def fails_to_build(problem):
     raise RuntimeError("the program was built for 1 devices, with errors")
 
 
-@pytest.mark.parametrize("fault", [one_wrong_element, wrong_only_in_the_epilogue, fails_to_build])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        one_wrong_element,
+        wrong_only_in_the_epilogue,
+        wrong_only_with_the_default_gate,
+        fails_to_build,
+    ],
+)
 def test_a_faulty_kernel_warns_once_and_never_serves(first_use, fault):
     first_use.fault = fault
     problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
@@ -269,7 +245,7 @@ def test_a_self_test_that_runs_out_of_memory_raises_and_is_tried_again(first_use
         grouped_gemm(*problem)
     first_use.fault, first_use.launches = None, 0
     grouped_gemm(*problem)
-    assert first_use.launches == 3 + 1
+    assert first_use.launches == 4 + 1
 
 
 def test_nothing_is_tested_during_graph_capture(first_use, monkeypatch):
@@ -279,4 +255,4 @@ def test_nothing_is_tested_during_graph_capture(first_use, monkeypatch):
         assert_matches_loop(*problem)
     assert first_use.launches == 0
     grouped_gemm(*problem)
-    assert first_use.launches == 3 + 1
+    assert first_use.launches == 4 + 1

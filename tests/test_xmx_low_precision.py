@@ -21,17 +21,17 @@ each_kernel = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(params=["xe", "xe_hpg"])
-def ran(request, sycl_cpu, monkeypatch, capsys):
+@pytest.fixture
+def ran(xmx_engine, monkeypatch, capsys):
     """Forces an engine. Gives the shapes of the products so far, or "portable"."""
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
 
     def shapes():
         lines = capsys.readouterr().err.splitlines()
         names = {name for line in lines for name in line.split(",")[3].split("+") if ":" in name}
-        return {name.removeprefix(f"{request.param}:").split(":")[0] for name in names}
+        return {name.removeprefix(f"{xmx_engine}:").split(":")[0] for name in names}
 
-    with Target("sycl", "cpu", request.param).forced(), warnings.catch_warnings():
+    with Target("sycl", "cpu", xmx_engine).forced(), warnings.catch_warnings():
         warnings.simplefilter("error", xmx.SelfTestWarning)
         yield shapes
 
@@ -300,6 +300,7 @@ FAULTS = {
     "e8m0_scales": (BF16, lambda sample: scale_type(sample) == E8M0),
     "nvfp4": (F16, lambda sample: scale_type(sample) == E4M3),
     "zero_points": (torch.int8, lambda sample: isinstance(sample.a, QTensor)),
+    "default_gate": (BF16, lambda sample: sample.gate[0] == "halves"),
     "out_format": (BF16, lambda sample: sample.out_format),
 }
 

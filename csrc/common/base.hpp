@@ -7,11 +7,8 @@
 #define ONEDNN_OPS_INLINE [[gnu::always_inline]] inline
 #define ONEDNN_OPS_INLINE_LAMBDA __attribute__((always_inline))
 
-// Device code unrolls a loop to keep its array in registers. Host code vectorises it. The
-// emulated engines keep it rolled, because the CPU device compiles the epilogue in each kernel.
-#if defined(__SYCL_DEVICE_ONLY__) && defined(ONEDNN_OPS_EMULATE)
-#define ONEDNN_OPS_EACH_LANE _Pragma("nounroll")
-#elif defined(__SYCL_DEVICE_ONLY__)
+// Device code unrolls a loop to keep its array in registers. Host code vectorises it.
+#ifdef __SYCL_DEVICE_ONLY__
 #define ONEDNN_OPS_EACH_LANE _Pragma("unroll")
 #else
 #define ONEDNN_OPS_EACH_LANE _Pragma("omp simd")

@@ -12,7 +12,7 @@ from .encode import Encoded
 
 FOLDER = Path(__file__).resolve().parents[1] / "_lib"
 _REBUILD = "run `pip install -e .` in a checkout of onednn_ops, or `make dev` to work on it"
-BUILD_FOR_XPU = "with Intel's compiler `icpx` on PATH, run `python -m onednn_ops build`"
+BUILD_FOR_XPU = "run `python -m onednn_ops build`"
 
 
 class UnavailableError(RuntimeError):

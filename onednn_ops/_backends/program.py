@@ -59,7 +59,9 @@ class Program:
 
     def _divide(self, problems: Sequence[Problem], settings: choice.Settings) -> list[_Part]:
         device, engine, buffers = self._device, settings.engine, self._buffers
-        may_hand_over = settings.backend == engine == "auto" and self.backend != "reference"
+        # An Intel GPU that has none of our kernels still gains by torch's products.
+        has_peer = self.backend != "reference" or device.type == "xpu"
+        may_hand_over = settings.backend == engine == "auto" and has_peer
         steps: list[tuple[str, Problem]] = []
         for problem in problems:
             if may_hand_over and vendor.is_faster(problem, device):

@@ -5,43 +5,46 @@ import re
 
 import torch
 
+from .._build import oneapi
+from .._build.oneapi import Release
 from .._build.sycl import library_name
 from . import library
 
-Version = tuple[int, int]
+
+def current_release() -> Release | None:
+    """An XPU torch's, which it spells like "20250302", or else the installed runtime's."""
+    if text := getattr(torch.version, "xpu", None):
+        return int(text) // 10000, int(text) // 100 % 100
+    installed = oneapi.find_runtime()
+    return installed.release if installed else None
 
 
-def torch_version() -> Version | None:
-    """The oneAPI release that torch was built with. `torch.version.xpu` is like "20250302"."""
-    text = getattr(torch.version, "xpu", None)
-    return (int(text) // 10000, int(text) // 100 % 100) if text else None
-
-
-def fits(built: Version, runtime: Version) -> bool:
-    """A runtime serves its own year's earlier compilers. Each year has had a new libsycl."""
-    return built[0] == runtime[0] and built <= runtime
-
-
-def spell(version: Version) -> str:
-    return f"oneAPI {version[0]}.{version[1]}"
+def _refusal(built: list[Release], wanted: Release) -> str:
+    served = {*built, *(r for r in oneapi.TESTED if any(oneapi.serves(b, r) for b in built))}
+    remedy = library.BUILD_FOR_XPU
+    if wanted not in oneapi.TESTED:
+        remedy = (
+            "upgrade onednn_ops, or install a torch for one of those, or install the DPC++ "
+            f"compiler of oneAPI {oneapi.spell(wanted)} and {remedy}"
+        )
+    return (
+        f"torch {torch.__version__} runs on oneAPI {oneapi.spell(wanted)}, but these libraries of "
+        f"onednn_ops fit oneAPI {', '.join(map(oneapi.spell, sorted(served)))}: {remedy}"
+    )
 
 
 @functools.cache
-def chosen_version() -> Version:
+def chosen_release() -> Release:
     names = " ".join(path.name for path in library.FOLDER.glob("*-portable.so"))
-    built = sorted((int(a), int(b)) for a, b in re.findall(r"sycl-(\d+)\.(\d+)-", names))
+    built = sorted(map(oneapi.parse, re.findall(r"sycl-(\d+\.\d+)-", names)))
     if not built:
         raise library.UnavailableError(f"no SYCL library has been built: {library.BUILD_FOR_XPU}")
-    wanted = torch_version()
-    fitting = [version for version in built if wanted is None or fits(version, wanted)]
+    wanted = current_release()
+    fitting = [release for release in built if wanted is None or oneapi.serves(release, wanted)]
     if wanted and not fitting:
-        raise library.UnavailableError(
-            f"torch {torch.__version__} runs on {spell(wanted)}, but onednn_ops was built with "
-            f"{' and '.join(map(spell, built))}: install {spell(wanted)}, and "
-            f"{library.BUILD_FOR_XPU}"
-        )
+        raise library.UnavailableError(_refusal(built, wanted))
     return fitting[-1]
 
 
-def name_of(engine: str, emulated: bool = False) -> str:
-    return library_name(chosen_version(), engine, emulated)
+def name_of(engine: str) -> str:
+    return library_name(chosen_release(), engine)

@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._build.architectures import identify
 from .._build.sycl import XMX_ENGINES
-from . import abi, library, runtime, tuning, xmx
+from . import abi, intel, library, runtime, tuning, xmx
 from .buffers import Runner
 from .encode import Encoded, Locate
 from .problems import Problem, Product
@@ -47,6 +46,8 @@ def cpu_queue() -> int:
 
 @functools.cache
 def library_for(device: torch.device) -> library.Library:
+    if device.type == "xpu":
+        intel.check_driver(torch.xpu.get_device_properties(device))
     if device.type in ("xpu", "cpu"):
         return library.load(runtime.name_of("portable"))
     if device.type != "cuda" or torch.version.hip:
@@ -69,17 +70,11 @@ def engines(device: torch.device) -> tuple[str, ...]:
     library_for(device)
     if device.type == "cpu":
         cpu_queue()
-        emulations = {name: runtime.name_of(name, emulated=True) for name in XMX_ENGINES}
-        return "portable", *(
-            n for n, built in emulations.items() if library.path_of(built).exists()
-        )
-    if device.type == "cuda":
-        best = "hopper" if torch.cuda.get_device_capability(device) == (9, 0) else "portable"
-    else:
-        # The has_subgroup_* properties would not do: they read False where ocloc is missing.
-        card = identify(torch.xpu.get_device_properties(device).architecture)
-        best = card.engine if card else "portable"
-    return tuple(dict.fromkeys([best, "portable"]))
+        return ("portable",)
+    if device.type == "xpu":
+        return intel.engines(torch.xpu.get_device_properties(device))
+    is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
+    return ("hopper", "portable") if is_hopper else ("portable",)
 
 
 def choose_engine(device: torch.device, forced: str) -> str:
@@ -95,8 +90,7 @@ def choose_engine(device: torch.device, forced: str) -> str:
 
 @functools.cache
 def _xmx_engine(device: torch.device, name: str) -> xmx.Engine:
-    built = runtime.name_of(name, emulated=device.type == "cpu")
-    return xmx.Engine(built, device, library_for(device))
+    return xmx.Engine(runtime.name_of(name), device, library_for(device))
 
 
 def runner(

@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import torch
 
-from .._build.sycl import XMX_ENGINES
 from . import cpu, sycl
 from .library import UnavailableError
+
+_RENDER_NODES, _INTEL = Path("/sys/class/drm"), "0x8086"
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,6 @@ class Target:
     device: str
     engine: str = "auto"
     missing: str = ""  # why it cannot run here
-
-    @property
-    def emulated(self) -> bool:
-        return self.device == "cpu" and self.engine in XMX_ENGINES
 
     def __str__(self) -> str:
         parts = dict.fromkeys([self.backend, self.device, self.engine])
@@ -43,15 +41,28 @@ def _cpu_targets() -> list[Target]:
 
 
 def _sycl_targets(device: torch.device) -> list[Target]:
+    name = str(device) if device.index else device.type
     try:
-        return [Target("sycl", device.type, engine) for engine in sycl.engines(device)]
+        return [Target("sycl", name, engine) for engine in sycl.engines(device)]
     except UnavailableError as error:
-        return [Target("sycl", device.type, missing=str(error))]
+        return [Target("sycl", name, missing=str(error))]
+
+
+def _has_intel_gpu() -> bool:
+    vendors = _RENDER_NODES.glob("renderD*/device/vendor")
+    return any(vendor.read_text().strip() == _INTEL for vendor in vendors)
 
 
 def find_targets() -> list[Target]:
-    gpus = [name for name in ("xpu", "cuda") if getattr(torch, name).is_available()]
-    found = [target for name in gpus for target in _sycl_targets(torch.device(name, 0))]
+    found = [
+        target
+        for kind in ("xpu", "cuda")
+        for index in range(getattr(torch, kind).device_count())
+        for target in _sycl_targets(torch.device(kind, index))
+    ]
+    if torch.version.xpu and not torch.xpu.device_count() and _has_intel_gpu():
+        cause = "torch cannot see this machine's Intel GPU: install its Level Zero driver, and "
+        found.append(Target("sycl", "xpu", missing=cause + "join the group `render`"))
     return [
         *found,
         *_cpu_targets(),

@@ -7,6 +7,7 @@ rounding.
   and with AMX, where they multiply bf16 too, only the largest.
 - On CUDA, dense products that only the portable engine could run.
 - On XPU, dense products, until `bench --tune` has shown ours ahead on that card.
+- On XPU without an XMX engine, groups of rows, if torch has a native `grouped_mm` there.
 """
 
 import functools
@@ -17,9 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._build.sycl import XMX_ENGINES
 from .._eltwise import resolve
 from . import cpu, scaling, sycl, tuning
 from .buffers import Buffers, Runner, tensors_of
+from .library import UnavailableError
 from .problems import Problem, Product, Ragged
 from .reference.eltwise import split
 from .reference.product import dense_products, finish
@@ -94,13 +97,39 @@ def _is_faster_on_cpu(p: Product) -> bool:
     return rows >= enough_rows and stack.shape[1:].numel() >= _LARGE_MATRIX
 
 
+def _best_engine(device: torch.device) -> str | None:
+    try:
+        return sycl.choose_engine(device, "auto")
+    except UnavailableError:
+        return None
+
+
+def _suits_grouped_mm(p: Product, device: torch.device) -> bool:
+    """Only groups of rows are native there. It has no bias, and its lines are 16 bytes apart."""
+    if device.type != "xpu" or p.ragged != Ragged.ROWS or p.bias is not None:
+        return False
+    a, b = p.tensors
+    if a.stride(1) != 1 or 1 not in b.stride()[1:] or min(*a.shape, *b.shape[1:]) < 2 or not len(b):
+        return False
+    pitches = a.stride(0), a.shape[1], b.stride(0), max(b.stride()[1:])
+    overlaps = a.stride(0) < a.shape[1] or max(b.stride()[1:]) < b.shape[b.stride().index(1, 1)]
+    return (
+        not overlaps
+        and not any(pitch * a.itemsize % 16 for pitch in pitches)
+        and _best_engine(device) not in XMX_ENGINES
+        and torch._C._dispatch_has_kernel_for_dispatch_key("aten::_grouped_mm", "XPU")
+    )
+
+
 def _is_faster_on_gpu(p: Product, device: torch.device) -> bool:
+    if p.offsets is not None:
+        return _suits_grouped_mm(p, device)
     # Matrix engines load lines that are a multiple of 16 bytes apart.
     if any(stride != 1 and stride % 8 for t in p.tensors for stride in t.stride()):
         return True
-    engine = sycl.choose_engine(device, "auto")
+    engine = _best_engine(device)
     if device.type == "xpu":
-        return not tuning.is_ahead_of_torch(p, device, engine)
+        return not engine or not tuning.is_ahead_of_torch(p, device, engine)
     return engine == "portable" or p.out.dtype == torch.float32
 
 
@@ -132,7 +161,7 @@ def is_faster(p: Problem, device: torch.device) -> bool:
         return False
     if device.type == "cpu":
         return _is_faster_on_cpu(p) and not _mixes_rows(p)
-    return p.offsets is None and _is_faster_on_gpu(p, device)
+    return p.out.dtype != torch.float64 and _is_faster_on_gpu(p, device)
 
 
 def _call_for(p: Product) -> tuple[Callable[..., Tensor], list[Tensor]]:
@@ -162,7 +191,29 @@ def _gate(p: Product, value: Tensor) -> None:
     p.out.copy_(torch.nn.functional.silu(g.float(), inplace=True).mul_(u.float()))
 
 
+def _solve_by_grouped_mm(p: Product) -> None:
+    """Like our kernels, it clamps the offsets, zeroes the unused rows, and never syncs."""
+    assert p.offsets is not None
+    a, b = p.tensors
+    if p.a_rows is not None:  # an unused row names no token
+        a = a.index_select(0, p.a_rows.clamp(0, len(a) - 1))
+    a, b = (t.clone() if t.data_ptr() % 16 else t for t in (a, b))
+    ends = p.offsets.clamp(0, len(a)).cummax(0).values.int()
+    unused = (torch.arange(len(a), device=a.device) >= ends[-1]).unsqueeze(1)
+    value = torch._grouped_mm(a, b, ends).masked_fill_(unused, 0)
+    if p.a_rows is None:
+        p.out.copy_(value)
+        return
+    if p.pre_activation is not None:
+        p.pre_activation.copy_(value)
+    _gate(p, value)
+    p.out.masked_fill_(unused, 0)
+
+
 def solve(problem: Product) -> None:
+    if problem.offsets is not None and not problem.out.is_cpu:
+        _solve_by_grouped_mm(problem)
+        return
     for result in problem.out, problem.pre_activation:
         if result is not None and result.is_cpu:
             cpu.prefer_huge_pages(result)

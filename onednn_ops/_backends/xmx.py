@@ -12,10 +12,10 @@ from torch import Tensor
 from . import abi, library
 from .encode import Encoded
 from .problems import Product
-from .xmx_samples import low_precision_samples
+from .xmx_samples import DEFAULT_GATE, low_precision_samples, with_default_gate
 
 # Odd ends, an empty group, unused rows, and more than one tile each way.
-_ENDS, _RAGGED, _SIDE, _DEPTH = [5, 5, 270, 281], 288, 264, 104
+_ENDS, _RAGGED, _SIDE, _DEPTH = [5, 5, 270, 281], 288, 272, 104
 _ALL = 2**64 - 1
 
 
@@ -49,7 +49,7 @@ def _small_integers(shape: tuple[int, ...], like: Tensor, dense_rows: bool) -> T
 
 
 def _samples(variant: _Variant, device: torch.device) -> Iterator[Product]:
-    """Small products for the variant: one stored plainly, and two through the epilogue."""
+    """Small products for the variant: one stored plainly, and the others through the epilogue."""
     shape, dtype, a_dense_k, b_dense_n, low_precision = variant
     if low_precision:
         yield from low_precision_samples(dtype, shape == abi.SHAPES["decode"], b_dense_n, device)
@@ -73,6 +73,15 @@ def _samples(variant: _Variant, device: torch.device) -> Iterator[Product]:
     yield finished
     halved = finished.out[..., ::2].contiguous()
     yield finished._replace(out=halved, gate=("interleaved", 64, 1))
+    if a_dense_k:  # as the rows of `moe` are
+        yield with_default_gate(finished)
+
+
+def _agrees(sample: Product, got: Tensor, expected: Tensor) -> bool:
+    """The sums are exact, but two kernels may round the steps of SiLU differently."""
+    if sample.gate == DEFAULT_GATE:
+        return torch.allclose(got, expected, rtol=2**-20, atol=2**-100)
+    return torch.equal(got, expected)
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -91,12 +100,8 @@ class Engine:
         self._trusted = self._tested = 0  # a bit for each variant
         self._lock = threading.Lock()
         self._warned = False
-        self._product = None
-        try:
-            function = library.load(library_name).functions.onednn_ops_product
-            self._product = ctypes.cast(function, ctypes.c_void_p).value
-        except library.UnavailableError as error:
-            self._warn(str(error))
+        function = library.load(library_name).functions.onednn_ops_product
+        self._product = ctypes.cast(function, ctypes.c_void_p).value
 
     def run(self, steps: Encoded, buffers: Sequence[int], context: abi.Context) -> str:
         context.xmx_product = self._product
@@ -132,7 +137,7 @@ class Engine:
             except RuntimeError as error:
                 self._warn(f"variant {bit} failed to build or launch ({error})")
                 return False
-            if not torch.equal(got, expected):
+            if not _agrees(sample, got, expected):
                 self._warn(f"variant {bit} gave a wrong result")
                 return False
         return True

@@ -9,9 +9,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .. import _eltwise, _gate
 from .._formats import E4M3, E5M2, E8M0
 from .._qtensor import QTensor
 from .problems import Operand, Product
+
+DEFAULT_GATE = _gate.resolve(*_gate.as_arguments(_gate.Gate()))
+
+
+def with_default_gate(sample: Product) -> Product:
+    """SwiGLU, as `moe` has it unless it is told otherwise."""
+    out = sample.out[..., ::2].contiguous()
+    return sample._replace(
+        out=out, activation=_eltwise.resolve("silu", None, None), gate=DEFAULT_GATE
+    )
 
 
 def _bytes(*shape: int) -> Tensor:
@@ -76,6 +87,8 @@ def low_precision_samples(
             yield Product(out, a.to(device), b.to(device), offsets)
 
     yield from products([11], 48)
+    if dtype != torch.int8:  # a gate takes float rows
+        yield with_default_gate(next(products([11], 96)))
     # Odd ends, an empty group, unused rows, and more than one tile each way.
     many = next(products([5, 5, 18], 80) if decode else products([5, 5, 270], 272))
     yield many

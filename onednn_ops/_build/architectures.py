@@ -1,29 +1,39 @@
-"""Intel's GPU architectures, and the engine that each can run."""
+"""Intel's GPU architectures, the engine that each can run, and the least driver."""
 
 from typing import NamedTuple
+
+# compute-runtime 25.35 was the first with IGC 2.18. Earlier compilers miscompile our inline
+# assembly, and before February 2025 they end the process at a SPIR-V extension that we use.
+LEAST_DRIVER = 25, 35, 35096
 
 
 class Architecture(NamedTuple):
     name: str  # as `ocloc -device` takes it
     engine: str
+    binary: str  # the architecture whose native code this one runs too
 
 
-# By the major and minor number of the graphics IP version.
+# By the major and minor number of the graphics IP version. Which binaries are compatible is in
+# compute-runtime's third_party/aot_config_headers/platforms.h.
 ARCHITECTURES = {
-    (12, 55): Architecture("acm-g10", "xe_hpg"),
-    (12, 56): Architecture("acm-g11", "xe_hpg"),
-    (12, 57): Architecture("acm-g12", "xe_hpg"),
-    (12, 60): Architecture("pvc", "xe"),
-    (12, 61): Architecture("pvc-vg", "portable"),
-    (12, 70): Architecture("mtl-u", "portable"),
-    (12, 71): Architecture("mtl-h", "portable"),
-    (12, 74): Architecture("arl-h", "xe_hpg"),
-    (20, 1): Architecture("bmg-g21", "xe"),
-    (20, 2): Architecture("bmg-g31", "xe"),
-    (20, 4): Architecture("lnl-m", "xe"),
-    (30, 0): Architecture("ptl-h", "xe"),
-    (30, 1): Architecture("ptl-u", "xe"),
-    (30, 3): Architecture("wcl", "xe"),
+    (12, 55): Architecture("acm-g10", "xe_hpg", "acm-g10"),
+    (12, 56): Architecture("acm-g11", "xe_hpg", "acm-g10"),
+    (12, 57): Architecture("acm-g12", "xe_hpg", "acm-g10"),
+    (12, 60): Architecture("pvc", "xe", "pvc"),
+    (12, 61): Architecture("pvc-vg", "portable", "pvc-vg"),
+    (12, 70): Architecture("mtl-u", "portable", "mtl-u"),
+    (12, 71): Architecture("mtl-h", "portable", "mtl-u"),
+    (12, 74): Architecture("arl-h", "xe_hpg", "arl-h"),
+    (20, 1): Architecture("bmg-g21", "xe", "bmg-g21"),
+    (20, 2): Architecture("bmg-g31", "xe", "bmg-g21"),
+    (20, 4): Architecture("lnl-m", "xe", "bmg-g21"),
+    (30, 0): Architecture("ptl-h", "xe", "ptl-h"),
+    (30, 1): Architecture("ptl-u", "xe", "ptl-h"),
+    (30, 3): Architecture("wcl", "xe", "ptl-h"),
+    (30, 4): Architecture("nvl-s", "xe", "ptl-h"),
+    (30, 5): Architecture("nvl-u", "xe", "ptl-h"),
+    (35, 10): Architecture("nvl-p", "xe", "nvl-p"),
+    (35, 11): Architecture("cri", "xe", "cri"),
 }
 
 
@@ -31,3 +41,9 @@ def identify(sycl_architecture: int) -> Architecture | None:
     """From `torch.xpu.get_device_properties().architecture`, which holds the IP version."""
     version = sycl_architecture >> 8
     return ARCHITECTURES.get((version >> 22, version >> 14 & 0xFF))
+
+
+def is_recent_driver(version: str) -> bool:
+    """Level Zero says "1.6.35096+9" and ocloc "25.35.35096.9". The third number always grows."""
+    numbers = version.replace("+", ".").split(".")
+    return len(numbers) > 2 and numbers[2].isdecimal() and int(numbers[2]) >= LEAST_DRIVER[2]

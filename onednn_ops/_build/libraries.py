@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from . import ptx, sycl
+from .architectures import ARCHITECTURES
 from .steps import BuildError, Step, run_steps
+from .toolchain import Toolchain
 from .tree import COMPILE, Tree
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -84,17 +86,21 @@ def build(
     objects: Path,
     libraries: Path,
     *,
-    icpx: str | None,
+    toolchains: Sequence[Toolchain] = (),
+    native_code: bool = False,
     development: bool = False,
     relocatable: bool = False,
 ) -> None:
-    """Build the CPU libraries, and with `icpx` the SYCL ones too."""
+    """Build the CPU libraries, and the SYCL ones for each toolchain.
+
+    `native_code` is for every listed Intel GPU, and needs ocloc.
+    """
     if sys.platform != "linux":
         raise BuildError(f"onednn_ops needs Linux, not {sys.platform}; on Windows, use WSL2")
-    tree, goals = Tree(sources, objects, libraries, relocatable), []
-    if icpx:
-        compiler = Path(icpx).resolve()
-        goals += [*cuda_library(tree, find_cxx(), compiler), *sycl.for_gpus(tree, compiler)]
-        if development:
-            goals += [sycl.library(tree, compiler, name, emulated=True) for name in sycl.XMX_ENGINES]
+    tree = Tree(sources, objects, libraries, relocatable)
+    goals: list[Step] = []
+    for toolchain in toolchains:  # the first that can compile for NVIDIA GPUs
+        goals = goals or cuda_library(tree, find_cxx(), toolchain.icpx)
+    for toolchain in toolchains:
+        goals += sycl.for_gpus(tree, toolchain, ARCHITECTURES.values() if native_code else ())
     run_steps([*goals, *cpu_libraries(tree, development)], objects)

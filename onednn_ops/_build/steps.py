@@ -11,6 +11,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+# icpx does not know that the GPU driver defines OpenCL's built-ins, and no flag quiets it.
+_FALSE_ALARM = re.compile(r"warning: Undefined function _Z\d+intel_sub_group_.*\n")
+
 
 class BuildError(RuntimeError):
     pass
@@ -58,7 +61,9 @@ def _run(step: Step, records: Path) -> None:
         command = [*map(str, step.action), "-o", str(partial)]
         if step.compiles:
             command += ["-MMD", "-MF", str(dependencies)]
-        if subprocess.run(command, check=False).returncode:
+        result = subprocess.run(command, stderr=subprocess.PIPE, errors="replace", check=False)
+        sys.stderr.write(_FALSE_ALARM.sub("", result.stderr))
+        if result.returncode:
             raise BuildError(f"this command failed: {shlex.join(command)}")
     partial.replace(step.output)
     record.write_text(_fingerprint(step, dependencies))

@@ -2,19 +2,22 @@
 
 import argparse
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
 import torch
 
 from .._backends import library, runtime
-from .._build import BuildError, sycl
-from .._build.architectures import ARCHITECTURES, Architecture, identify
+from .._build import BuildError, oneapi, sycl, toolchain
+from .._build.architectures import ARCHITECTURES, LEAST_DRIVER, Architecture, identify
 from .._build.steps import run_steps
 from .._build.tree import Tree
 
 _BY_NAME = {card.name: card for card in ARCHITECTURES.values()}
+_NO_OCLOC = (
+    f"native code needs Intel's offline GPU compiler on PATH, ocloc {LEAST_DRIVER[0]}."
+    f"{LEAST_DRIVER[1]} or later: install the package intel-ocloc"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,41 +37,35 @@ def _sources() -> Path:
     return installed if installed.exists() else package.parent / "csrc"
 
 
-def _compiler() -> Path:
-    wanted, found = runtime.torch_version(), shutil.which("icpx")
-    release = runtime.spell(wanted) if wanted else "oneAPI"
-    advice = f"install the DPC++ compiler of {release}, and run its setvars.sh"
-    if not found:
-        raise BuildError(f"icpx is not on PATH: {advice}")
-    version = sycl.compiler_version(Path(found))[:2]
-    if wanted and not runtime.fits(version, wanted):
-        raise BuildError(
-            f"{found} is {runtime.spell(version)}'s, but torch {torch.__version__} runs on "
-            f"{release}: {advice}"
-        )
-    if version < sycl.OLDEST_FOR_XMX:
-        print(f"The XMX engines are left out: they need {runtime.spell(sycl.OLDEST_FOR_XMX)}.")
-    return Path(found).resolve()
-
-
-def _present_cards() -> list[Architecture]:
-    properties = map(torch.xpu.get_device_properties, range(torch.xpu.device_count()))
-    return sorted({card for found in properties if (card := identify(found.architecture))})
+def _cards(names: list[str] | None) -> list[Architecture]:
+    """Those to make native code for."""
+    present = map(torch.xpu.get_device_properties, range(torch.xpu.device_count()))
+    found = map(_BY_NAME.get, names) if names else (identify(p.architecture) for p in present)
+    cards = sorted(set(filter(None, found)))
+    if not cards or toolchain.has_recent_ocloc():
+        return cards
+    if names:
+        raise BuildError(_NO_OCLOC)
+    print(f"The driver will compile each kernel at its first use, because {_NO_OCLOC}.")
+    return []
 
 
 def main(arguments: argparse.Namespace) -> int:
-    icpx = _compiler()
-    cards = [_BY_NAME[name] for name in arguments.cards] if arguments.cards else _present_cards()
-    if cards and not shutil.which("ocloc"):
-        raise BuildError("ocloc is not on PATH: install Intel's offline GPU compiler, intel-ocloc")
+    cards = _cards(arguments.cards)
     if not os.access(library.FOLDER if library.FOLDER.exists() else library.FOLDER.parent, os.W_OK):
         raise BuildError(f"{library.FOLDER} is not writable: use an environment that you own")
+    tools = toolchain.for_release(runtime.current_release() or toolchain.default_release())
 
-    with tempfile.TemporaryDirectory() as objects:
-        tree = Tree(_sources(), Path(objects), library.FOLDER)
-        goals = sycl.for_gpus(tree, icpx, cards)
-        run_steps(goals, tree.objects)
+    with tempfile.TemporaryDirectory() as scratch:
+        # A checkout keeps its objects, so that `make demo` compiles only what has changed.
+        checkout = _sources().name == "csrc"
+        objects = _sources().parent / "build/native" if checkout else Path(scratch)
+        goals = sycl.for_gpus(Tree(_sources(), objects, library.FOLDER), tools, cards)
+        run_steps(goals, objects)
     native = ", ".join(card.name for card in cards) or "no card"
-    print(f"Built, with native code for {native} and SPIR-V for any other:")
+    print(
+        f"Built for oneAPI {oneapi.spell(tools.release)}, with native code for {native} and SPIR-V "
+        "for any other:"
+    )
     print(*(f"  {goal.output}" for goal in goals), sep="\n")
     return 0

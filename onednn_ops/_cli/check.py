@@ -1,4 +1,4 @@
-"""Test every operator on every backend and engine of this machine, against the reference."""
+"""Test every operator on every device, backend and engine here, against the reference."""
 
 import argparse
 import contextlib
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._backends import tuning
+from .._backends.intel import SlowCardWarning
 from .._backends.targets import Target, find_targets
 from .._backends.xmx import SelfTestWarning
 from .check_cases import CHECKS, Call, Check
@@ -20,14 +21,6 @@ from .hardware import describe
 from .info import versions
 
 _REFERENCE = Target("reference", "cpu")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--emulated",
-        action="store_true",
-        help="also test a development build's emulated XMX engines, which takes minutes",
-    )
 
 
 def _placed(value: Any, target: Target) -> Any:
@@ -88,13 +81,19 @@ def _verdict(target: Target, check: Check, dtype: torch.dtype) -> str:
 def main(arguments: argparse.Namespace) -> int:
     print(versions())
     passed = failed = 0
-    for target in find_targets():
-        if target.backend == "reference" or (target.emulated and not arguments.emulated):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", SlowCardWarning)
+        targets = find_targets()
+    for warning in caught:  # a report that is pasted must have them
+        print(warning.message)
+    for target in targets:
+        if target.backend == "reference":
             continue
         print(f"\n{target}: {describe(torch.device(target.device))}")
         if target.missing:
             print(f"  not run: {target.missing}")
-            failed += target.backend == "cpu"
+            # SYCL's CPU device is for developers. Any other device is one that a user has.
+            failed += (target.backend, target.device) != ("sycl", "cpu")
             continue
         for name, check in CHECKS.items():
             verdicts = []

@@ -19,6 +19,8 @@ def describe(device: torch.device) -> str:
     """With what a report about an Intel GPU needs."""
     if device.type != "xpu":
         return device_name(device)
+    if not torch.xpu.is_available():
+        return "no device"
     card = torch.xpu.get_device_properties(device)
     return (
         f"{card.name}, architecture {card.architecture:#x}, {card.gpu_eu_count} vector engines, "

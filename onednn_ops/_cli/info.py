@@ -25,13 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     print(f"\nLibraries in {library.FOLDER}", *built or ["none"], sep="\n  ")
     print("\nBackend, device and engine, each device's default first")
     for target in find_targets():
-        state = (
-            f"unavailable: {target.missing}"
-            if target.missing
-            else "emulated"
-            if target.emulated
-            else "ready"
-        )
+        state = f"unavailable: {target.missing}" if target.missing else "ready"
         print(f"  {target!s:24} {state} ({describe(torch.device(target.device))})")
     for name, value in sorted(os.environ.items()):
         if name.startswith("ONEDNN_OPS_"):

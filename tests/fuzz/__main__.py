@@ -3,19 +3,22 @@
 import argparse
 import sys
 
+from virtual_card import CARD
+
 from . import __doc__ as description
 from .runner import CHECKPOINTS, TARGETS, count_failures
 
 
 def _usual_cases(target):
-    """Checkpoints, the CPU's SYCL device and its large `auto` cases are slow."""
+    """Checkpoints, the virtual card, the CPU's SYCL device and its large `auto` cases are slow."""
     if target is None or (target.device == "cpu" and target.backend != "cpu"):
         return 2000
     return 25000 if target.backend == "cpu" else 10000
 
 
 def main():
-    names = [*(name for name, target in TARGETS.items() if not target.missing), CHECKPOINTS]
+    names = [name for name, target in TARGETS.items() if not target.missing]
+    names += [] if CARD else [CHECKPOINTS]
     parser = argparse.ArgumentParser("fuzz", description=description)
     parser.add_argument("targets", nargs="*", help=f"by default all of: {', '.join(names)}")
     parser.add_argument("--seed", type=int, default=0, help="the first case's")

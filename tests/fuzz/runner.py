@@ -9,6 +9,7 @@ from collections import Counter
 
 import torch
 from conftest import TARGETS as ALL_TARGETS
+from virtual_card import CARD
 
 from onednn_ops._backends.targets import Target
 from onednn_ops._backends.xmx import SelfTestWarning
@@ -17,7 +18,7 @@ from .case import Case
 from .operators import OPERATORS
 
 # Under `auto`, some products are handed to torch.
-_AUTOMATIC = [Target("auto", t.device) for t in ALL_TARGETS if not t.missing]
+_AUTOMATIC = [Target("auto", t.device) for t in ALL_TARGETS if not t.missing and not CARD]
 TARGETS = {
     str(t) if t.backend != "auto" else f"auto-{t.device}": t for t in ALL_TARGETS + _AUTOMATIC
 }
@@ -26,6 +27,8 @@ _HANG_SECONDS = 900  # a case may wait minutes for its kernels to compile
 
 
 def command(name, seed):
+    if CARD:
+        return f"scripts/on-card {CARD} -m fuzz {name} --seed {seed} --cases 1"
     return f'make fuzz FUZZ_ARGS="{name} --seed {seed} --cases 1"'
 
 

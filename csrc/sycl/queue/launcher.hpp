@@ -12,8 +12,6 @@ class QueueLauncher {
 
   explicit QueueLauncher(void* queue) : queue_(*static_cast<sycl::queue*>(queue)) {}
 
-  sycl::queue& queue() const { return queue_; }
-
   // SYCL counts an Intel GPU's vector engines. Local memory and work-groups belong to Xe cores.
   int compute_units() const {
     namespace intel = sycl::ext::intel::info::device;

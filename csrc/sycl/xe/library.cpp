@@ -18,8 +18,8 @@ struct Engine {
   using LowPrecisionDecode = InParts<Shape<16, 8, 16, 1, 2, 32, 128>, 8>;
   static constexpr const char* kNames[] = {"xe:decode", "xe:medium", "xe:large"};
 
-  template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
-  using Kernel = ProductKernel<Instructions, S, Type, ADenseK, BDenseK>;
+  template <class S, int32_t Type, bool ADenseK, bool BDenseK>
+  using Kernel = ProductKernel<S, Type, ADenseK, BDenseK>;
 
   // The rules of block loads and stores. A pitch of exactly 2^24 is known to fail on Xe2.
   static bool is_surface(const Lines& lines) {
@@ -33,8 +33,8 @@ struct Engine {
     return is_surface(a_lines(p)) && is_surface(b_lines(p));
   }
 
-  static Params<Instructions> params(const Product& p, Instructions instructions) {
-    return {p, instructions, is_only_rounded(p) && is_surface(out_lines(p))};
+  static Params params(const Product& p) {
+    return {p, is_only_rounded(p) && is_surface(out_lines(p))};
   }
 };
 

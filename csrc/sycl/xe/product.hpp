@@ -9,7 +9,7 @@
 #include "sycl/local_memory.hpp"
 #include "sycl/schedule.hpp"
 #include "sycl/xmx/finish.hpp"
-#include "sycl/xmx/surface.hpp"
+#include "sycl/xmx/intrinsics.hpp"
 
 namespace onednn_ops::gpu::xe {
 
@@ -17,10 +17,8 @@ using namespace xmx;
 
 inline constexpr int kBlock = 32;  // the most elements a side of a block load
 
-template <class Instructions>
 struct Params {
   Product p;
-  Instructions instructions;
   bool plain_store;  // the result is only rounded, and block stores can write it
 };
 
@@ -32,7 +30,7 @@ ONEDNN_OPS_INLINE Surface surface_of(const Matrix& matrix, int group, bool dense
           int(2 * pitch)};
 }
 
-template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
+template <class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel {
   static_assert(S::kLanes == 16 && S::kStep % kBlock == 0);
   static constexpr int kRowFragments = S::kRowFragments, kColFragments = S::kColFragments;
@@ -44,11 +42,9 @@ struct ProductKernel {
   using AllSums = Sums[kRowFragments][kColFragments];
   using BlockOfA = Halves[kRowFragments / kTall][2][kTall];  // the middle index is the slice
 
-  Params<Instructions> params;
+  Params params;
 
-  auto get(sycl::ext::oneapi::experimental::properties_tag) const {
-    return Instructions::template properties<S>();
-  }
+  auto get(sycl::ext::oneapi::experimental::properties_tag) const { return isa::properties<S>(); }
 
   void operator()(sycl::nd_item<1> item) const {
     const Product& p = params.p;
@@ -71,7 +67,6 @@ struct ProductKernel {
   ONEDNN_OPS_INLINE void multiply(sycl::nd_item<1> item, const Tile<int32_t>& tile, bool inside,
                                   AllSums& sums) const {
     const Product& p = params.p;
-    const Instructions& instructions = params.instructions;
     const int sub_group = item.get_sub_group().get_group_linear_id();
     // The surfaces end where the group does, so the next group's rows load as zeros.
     const int k_end = tile.k + tile.depth, row_end = tile.row + tile.rows;
@@ -81,7 +76,7 @@ struct ProductKernel {
                               : surface_of(p.b, tile.group, true, p.n, k_end);
     const int row = tile.row + S::first_row(sub_group), col = tile.col + S::first_col(sub_group);
 
-    // Each sub-group prefetches one block at a time, since a prefetch takes 7 more instructions.
+    // Each sub-group prefetches one block at a time, since a prefetch takes 7 more isa::
     constexpr int kDeep = kPrefetchDepth / kBlock;
     constexpr int kABlocks = ADenseK ? ceil_div(S::kRows, kBlock) * kDeep : 0;
     constexpr int kBlocks = kABlocks + S::kCols / kBlock * kDeep;
@@ -94,7 +89,7 @@ struct ProductKernel {
     const Surface shared = of_a ? a : b;
     Coordinate ahead = dense_k ? Coordinate{first_k, side} : Coordinate{side, first_k};
     const auto prefetch = [&]() ONEDNN_OPS_INLINE_LAMBDA {
-      instructions.template prefetch<kBlock>(shared, ahead);
+      isa::prefetch<kBlock>(shared, ahead);
       ahead += dense_k ? Coordinate{kPrefetchDepth, 0} : Coordinate{0, kPrefetchDepth};
     };
 
@@ -105,7 +100,7 @@ struct ProductKernel {
     } else {
 #pragma nounroll
       for (int k = tile.k; k < k_end; k += S::kStep) {
-        instructions.arrive();
+        isa::arrive();
         prefetch();
         if (inside) {
           ONEDNN_OPS_EACH_FRAGMENT
@@ -113,11 +108,11 @@ struct ProductKernel {
             BlockOfA from_a;
             ONEDNN_OPS_EACH_FRAGMENT
             for (int i = 0; i < kRowFragments; i += kTall)
-              instructions.load(a, Coordinate{k + part, row + 8 * i}, from_a[i / kTall]);
+              isa::load(a, Coordinate{k + part, row + 8 * i}, from_a[i / kTall]);
             add_block(from_a, b, col, k + part, sums);
           }
         }
-        instructions.wait();
+        isa::wait();
       }
     }
   }
@@ -131,7 +126,6 @@ struct ProductKernel {
     // A step as [block of k][32 rows][slice][row], so that a sub-group's block lies together.
     using Stage = Pairs[2][S::kRows / kBlock][2][kBlock];
     auto& stages = local_memory<Stage[2]>(item);
-    const Instructions& instructions = params.instructions;
     const unsigned sub_group = item.get_sub_group().get_group_linear_id();
     const unsigned own_block = sub_group % 2, first = sub_group / 2 * S::kLanes;
     const unsigned own_row = first + item.get_sub_group().get_local_linear_id();
@@ -140,7 +134,7 @@ struct ProductKernel {
     Pairs own[1][2];
     const auto read = [&](int k) ONEDNN_OPS_INLINE_LAMBDA {
       const Coordinate at{tile.row + int(first), k + int(own_block) * kBlock};
-      instructions.load_paired(a, at, own);
+      isa::load_paired(a, at, own);
     };
     const auto write = [&](Stage& stage) ONEDNN_OPS_INLINE_LAMBDA {
       auto& to = stage[own_block][own_row / kBlock];
@@ -149,8 +143,8 @@ struct ProductKernel {
     };
     read(tile.k);
     write(stages[0]);
-    instructions.release();
-    instructions.acquire();
+    isa::release();
+    isa::acquire();
 #pragma nounroll
     for (int k = tile.k;;) {
       prefetch();
@@ -158,14 +152,14 @@ struct ProductKernel {
       for (int turn = 0; turn < 2; ++turn) {
         read(k + S::kStep);
         BlockOfA from_a;
-        instructions.load_local(stages[turn][0][band], from_a[0]);
+        isa::load_local(stages[turn][0][band], from_a[0]);
         add_block(from_a, b, col, k, sums);
         // The last read of this stage comes before the barrier, after which others overwrite it.
-        instructions.load_local(stages[turn][1][band], from_a[0]);
+        isa::load_local(stages[turn][1][band], from_a[0]);
         write(stages[1 - turn]);
-        instructions.release();
+        isa::release();
         add_block(from_a, b, col, k + kBlock, sums);
-        instructions.acquire();
+        isa::acquire();
         k += S::kStep;
         if (k >= tile.k + tile.depth) return;
       }
@@ -183,8 +177,8 @@ struct ProductKernel {
       for (int slice = 0; slice < 2; ++slice) ONEDNN_OPS_EACH_FRAGMENT
       for (int j = 0; j < kBlocks; ++j) ONEDNN_OPS_EACH_FRAGMENT
       for (int i = 0; i < kRowFragments; ++i)
-        sums[i][first + j] = params.instructions.template multiply_add<Type>(
-            from_a[i / kTall][slice][i % kTall], from_b[j][slice], sums[i][first + j]);
+        sums[i][first + j] = isa::multiply_add<Type>(from_a[i / kTall][slice][i % kTall],
+                                                     from_b[j][slice], sums[i][first + j]);
     }
   }
 
@@ -194,10 +188,9 @@ struct ProductKernel {
       ONEDNN_OPS_EACH_FRAGMENT
       for (int j = 0; j < Blocks; ++j) ONEDNN_OPS_EACH_FRAGMENT
       for (int slice = 0; slice < 2; ++slice)
-        params.instructions.load_transposed(b, Coordinate{(k >> 1) + 8 * slice, col + 16 * j},
-                                            to[j][slice]);
+        isa::load_transposed(b, Coordinate{(k >> 1) + 8 * slice, col + 16 * j}, to[j][slice]);
     } else {
-      params.instructions.load_paired(b, Coordinate{col, k}, to);
+      isa::load_paired(b, Coordinate{col, k}, to);
     }
   }
 
@@ -215,7 +208,7 @@ struct ProductKernel {
         narrow(sums[i][j][r], element);
         rounded[r] = element.bits;
       }
-      params.instructions.store(out, Coordinate{col + 16 * j, row + kFragmentRows * i}, rounded);
+      isa::store(out, Coordinate{col + 16 * j, row + kFragmentRows * i}, rounded);
     }
   }
 };

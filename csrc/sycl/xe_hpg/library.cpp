@@ -16,8 +16,8 @@ struct Engine {
   using LowPrecisionDecode = InParts<Shape<8, 8, 8, 1, 4, 32, 128>, 8>;
   static constexpr const char* kNames[] = {"xe_hpg:decode", "xe_hpg:medium", "xe_hpg:large"};
 
-  template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
-  using Kernel = ProductKernel<Instructions, S, Type, ADenseK, BDenseK>;
+  template <class S, int32_t Type, bool ADenseK, bool BDenseK>
+  using Kernel = ProductKernel<S, Type, ADenseK, BDenseK>;
 
   static bool is_whole_runs(const Lines& lines) {
     return lines.aligned(16, 16) && lines.length % kRun == 0;
@@ -27,9 +27,7 @@ struct Engine {
     return is_whole_runs(a_lines(p)) && is_whole_runs(b_lines(p));
   }
 
-  static Params<Instructions> params(const Product& p, Instructions instructions) {
-    return {p, instructions};
-  }
+  static Params params(const Product& p) { return {p}; }
 };
 
 }  // namespace onednn_ops::gpu::xe_hpg

@@ -14,13 +14,11 @@ namespace onednn_ops::gpu::xe_hpg {
 
 using namespace xmx;
 
-template <class Instructions>
 struct Params {
   Product p;
-  Instructions instructions;
 };
 
-template <class Instructions, class S, int32_t Type, bool ADenseK, bool BDenseK>
+template <class S, int32_t Type, bool ADenseK, bool BDenseK>
 struct ProductKernel {
   static_assert(S::kLanes == 8);
   using AllSums = Sums[S::kRowFragments][S::kColFragments];
@@ -34,8 +32,8 @@ struct ProductKernel {
   static constexpr int kStageWords = sizeof(Stages) / 4;
   // Two of b at a time: with more, the large tile spills.
   static constexpr int kAtOnce = lesser(S::kColFragments, 2);
-  using ReaderA = Reader<Instructions, typename StagerA::Stage, S::kRowFragments>;
-  using ReaderB = Reader<Instructions, typename StagerB::Stage, kAtOnce>;
+  using ReaderA = Reader<typename StagerA::Stage, S::kRowFragments>;
+  using ReaderB = Reader<typename StagerB::Stage, kAtOnce>;
 
   // A work-item's place in a tile. As with zero_of, `zero` ties it to the loop that needs it.
   struct Share {
@@ -51,11 +49,9 @@ struct ProductKernel {
           inside(row < tile.rows && col < tile.cols) {}
   };
 
-  Params<Instructions> params;
+  Params params;
 
-  auto get(sycl::ext::oneapi::experimental::properties_tag) const {
-    return Instructions::template properties<S>();
-  }
+  auto get(sycl::ext::oneapi::experimental::properties_tag) const { return isa::properties<S>(); }
 
   void operator()(sycl::nd_item<1> item) const {
     auto& stages = local_memory<Stages[2]>(item);
@@ -63,7 +59,7 @@ struct ProductKernel {
     // from it before the tile loop. From local memory, it is read again after each barrier.
     Product& p = local_memory<Product>(item);
     if (item.get_local_id(0) == 0) p = params.p;
-    item.barrier(sycl::access::fence_space::local_space);
+    isa::barrier();
     const sycl::sub_group lanes = item.get_sub_group();
 
     for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
@@ -82,26 +78,26 @@ struct ProductKernel {
         while (depth > S::kStep && !(a.needs_no_carry(depth) && b.needs_no_carry(depth)))
           depth = ceil_div(depth / 2, S::kStep) * S::kStep;
         const auto stage = [&](Stages& to) ONEDNN_OPS_INLINE_LAMBDA {
-          a.write(params.instructions, to.a);
-          b.write(params.instructions, to.b);
-          item.barrier(sycl::access::fence_space::local_space);
+          a.write(to.a);
+          b.write(to.b);
+          isa::barrier();
         };
         // The last step, which may be short, is taken first. So the loop needs no masks.
         const int whole = (depth - 1) / S::kStep, last_k = whole * S::kStep;
         a.read_short(last_k, depth - last_k);
         b.read_short(last_k, depth - last_k);
         stage(stages[0]);
-        a.rewind(params.instructions);
-        b.rewind(params.instructions);
-        ReaderA from_a(params.instructions, stages[0].a, own.row);
-        ReaderB from_b(params.instructions, stages[0].b, own.col);
+        a.rewind();
+        b.rewind();
+        ReaderA from_a(stages[0].a, own.row);
+        ReaderB from_b(stages[0].b, own.col);
 #pragma nounroll
         for (int left = whole; left > 0;) {
           // Two turns at a time make each stage's addresses constants.
           ONEDNN_OPS_EACH_FRAGMENT
           for (int turn = 0; turn < 2; ++turn) {
-            a.read_next(params.instructions);
-            b.read_next(params.instructions);
+            a.read_next();
+            b.read_next();
             if (own.inside) step(from_a, from_b, turn ? -kStageWords : kStageWords, sums);
             stage(stages[1 - turn]);
             if (--left == 0) break;
@@ -109,7 +105,7 @@ struct ProductKernel {
         }
         // Outside the loop, because reads under a condition are copied, and so waited for, at once.
         if (own.inside) step(from_a, from_b, 0, sums);
-        item.barrier(sycl::access::fence_space::local_space);
+        isa::barrier();
       }
 
       const Share own(lanes, tile, zero_of(tile));
@@ -119,28 +115,26 @@ struct ProductKernel {
 
   // Multiplies the stage that the readers are at, and leaves them `to_next` words further on.
   ONEDNN_OPS_INLINE void step(ReaderA& a, ReaderB& b, int to_next, AllSums& sums) const {
-    const Instructions& instructions = params.instructions;
     ONEDNN_OPS_EACH_FRAGMENT
     for (int slice = 0; slice < S::kSlices; ++slice) {
       const int slices = slice + 1 < S::kSlices ? 1 : -slice, rest = slices == 1 ? 0 : to_next;
       Pairs from_a[S::kRowFragments];
-      a.load(instructions, from_a);
+      a.load(from_a);
       ONEDNN_OPS_EACH_FRAGMENT
       for (int first = 0; first < S::kColFragments; first += kAtOnce) {
         Pairs from_b[kAtOnce];
-        b.load(instructions, from_b);
+        b.load(from_b);
         ONEDNN_OPS_EACH_FRAGMENT
         for (int j = 0; j < kAtOnce; ++j) ONEDNN_OPS_EACH_FRAGMENT
         for (int i = 0; i < S::kRowFragments; ++i)
-          sums[i][first + j] =
-              instructions.template multiply_add<Type>(from_a[i], from_b[j], sums[i][first + j]);
+          sums[i][first + j] = isa::multiply_add<Type>(from_a[i], from_b[j], sums[i][first + j]);
         // Before the dpas, a move would have to wait for the loads to read their addresses.
-        instructions.keep_order();
-        if (first == 0) a.move(instructions, 0, slices, rest);
+        isa::keep_order();
+        if (first == 0) a.move(0, slices, rest);
         if (first + kAtOnce < S::kColFragments)
-          b.move(instructions, kAtOnce, 0, 0);
+          b.move(kAtOnce, 0, 0);
         else
-          b.move(instructions, -first, slices, rest);
+          b.move(-first, slices, rest);
       }
     }
   }

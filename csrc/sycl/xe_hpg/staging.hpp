@@ -2,7 +2,7 @@
 #pragma once
 #include <type_traits>
 
-#include "sycl/xmx/fragments.hpp"
+#include "sycl/xmx/intrinsics.hpp"
 
 namespace onednn_ops::gpu::xe_hpg {
 
@@ -61,44 +61,41 @@ class Stager {
   }
 
   // Puts the cursors a step before the first, since read_next moves them and then reads.
-  template <class Instructions>
-  ONEDNN_OPS_INLINE void rewind(const Instructions& instructions) {
+  ONEDNN_OPS_INLINE void rewind() {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) ONEDNN_OPS_EACH_FRAGMENT
     for (int line = 0; line < kLines; ++line) {
       const auto address = reinterpret_cast<std::uintptr_t>(from_[i] + line * k_stride_);
-      cursors_[i][line] = instructions.cursor(uint32_t(address) - step_bytes(), address >> 32);
+      cursors_[i][line] = isa::cursor(uint32_t(address) - step_bytes(), address >> 32);
     }
   }
 
-  template <class Instructions>
-  ONEDNN_OPS_INLINE void read_next(const Instructions& instructions) {
+  ONEDNN_OPS_INLINE void read_next() {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
       if constexpr (DenseK) {
-        units_[i] = instructions.template load_next<Pairs>(cursors_[i][0], step_bytes());
+        units_[i] = isa::load_next<Pairs>(cursors_[i][0], step_bytes());
       } else {
-        units_[i].lo = instructions.template load_next<Words>(cursors_[i][0], step_bytes());
-        units_[i].hi = instructions.template load_next<Words>(cursors_[i][1], step_bytes());
+        units_[i].lo = isa::load_next<Words>(cursors_[i][0], step_bytes());
+        units_[i].hi = isa::load_next<Words>(cursors_[i][1], step_bytes());
       }
     }
   }
 
-  template <class Instructions>
-  ONEDNN_OPS_INLINE void write(const Instructions& instructions, Stage& stage) const {
+  ONEDNN_OPS_INLINE void write(Stage& stage) const {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
       Pairs pairs;
       if constexpr (DenseK)
         pairs = units_[i];
       else
-        pairs = instructions.interleave(units_[i].lo, units_[i].hi);
+        pairs = isa::interleave(units_[i].lo, units_[i].hi);
       const Place at = place(i);
       uint32_t* to = stage.fragments[at.eight][at.slice];
       if constexpr (kIsRegister)
         *reinterpret_cast<TwoRuns*>(to + 8 * (DenseK ? at.side % 8 : at.pair % 8)) = pairs;
       else
-        instructions.store_local(to, pairs);
+        isa::store_local(to, pairs);
     }
   }
 
@@ -143,33 +140,31 @@ class Stager {
 };
 
 // A sub-group's place in a stage, from which it loads `Count` neighbouring fragments of one slice.
-template <class Instructions, class Stage, int Count>
+template <class Stage, int Count>
 class Reader {
  public:
-  ONEDNN_OPS_INLINE Reader(const Instructions& instructions, const Stage& stage, unsigned side) {
+  ONEDNN_OPS_INLINE Reader(const Stage& stage, unsigned side) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < Count; i += 2)
-      cursors_[i / 2] = instructions.local_cursor(stage.fragments[side / 8 + i][0], kApart);
+      cursors_[i / 2] = isa::local_cursor(stage.fragments[side / 8 + i][0], kApart);
   }
 
-  ONEDNN_OPS_INLINE void load(const Instructions& instructions, Pairs (&to)[Count]) const {
+  ONEDNN_OPS_INLINE void load(Pairs (&to)[Count]) const {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < Count; ++i)
-      to[i] = i % 2 ? instructions.template load_local<1>(cursors_[i / 2])
-                    : instructions.template load_local<0>(cursors_[i / 2]);
+      to[i] = i % 2 ? isa::load_local<1>(cursors_[i / 2]) : isa::load_local<0>(cursors_[i / 2]);
   }
 
-  ONEDNN_OPS_INLINE void move(const Instructions& instructions, int fragments, int slices,
-                              int words) {
+  ONEDNN_OPS_INLINE void move(int fragments, int slices, int words) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (auto& cursor : cursors_)
-      instructions.move(cursor, fragments * kApart + slices * kFragment + words);
+      isa::move(cursor, fragments * kApart + slices * kFragment + words);
   }
 
  private:
   static constexpr int kFragment = sizeof(Stage::fragments[0][0]) / 4;
   static constexpr int kApart = sizeof(Stage::fragments[0]) / 4;
-  typename Instructions::LocalCursor cursors_[ceil_div(Count, 2)];
+  isa::LocalCursor cursors_[ceil_div(Count, 2)];
 };
 
 }  // namespace onednn_ops::gpu::xe_hpg

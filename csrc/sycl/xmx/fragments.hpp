@@ -12,12 +12,8 @@
 #pragma once
 #include "common/base.hpp"
 
-// Fragments stay in registers only in unrolled loops. The emulation compiles far faster without.
-#ifdef ONEDNN_OPS_EMULATE
-#define ONEDNN_OPS_EACH_FRAGMENT _Pragma("nounroll")
-#else
+// Fragments stay in registers only in unrolled loops.
 #define ONEDNN_OPS_EACH_FRAGMENT _Pragma("unroll")
-#endif
 
 namespace onednn_ops::gpu::xmx {
 

@@ -16,15 +16,13 @@
 
 namespace onednn_ops::gpu::xmx {
 
-template <class Instructions>
 struct LowPrecisionParams {
   Product p;
-  Instructions instructions;
   bool wide_a, wide_b;  // units are dense and aligned
 };
 
 // `Type` is what dpas multiplies: kBFloat16, kFloat16 or kInt8.
-template <class Instructions, class S, int32_t Type, bool BAlongK>
+template <class S, int32_t Type, bool BAlongK>
 struct LowPrecisionKernel {
   static constexpr bool kIntegers = Type == kInt8, kInParts = S::kParts > 1;
   static constexpr int kLanes = S::kLanes, kPerWord = kIntegers ? 4 : 2;
@@ -90,35 +88,28 @@ struct LowPrecisionKernel {
     ONEDNN_OPS_INLINE bool has_b() const { return b_first < S::kCols; }
   };
 
-  LowPrecisionParams<Instructions> params;
+  LowPrecisionParams params;
 
-  auto get(sycl::ext::oneapi::experimental::properties_tag) const {
-    return Instructions::template properties<S>();
-  }
-
-  ONEDNN_OPS_INLINE static void barrier(sycl::nd_item<1> item) {
-    item.barrier(sycl::access::fence_space::local_space);
-  }
+  auto get(sycl::ext::oneapi::experimental::properties_tag) const { return isa::properties<S>(); }
 
   void operator()(sycl::nd_item<1> item) const {
     Memory& memory = local_memory<Memory>(item);
     // As an argument, the problem would hold its registers throughout.
     if (item.get_local_id(0) == 0) memory.p = params.p;
-    barrier(item);
+    isa::barrier();
     for_each_tile(memory.p, S::kTiling, item,
                   [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
                     AllSums sums = {};
                     uint32_t a_sum = 0, b_sum = 0;
                     multiply(item, memory, tile, sums, a_sum, b_sum);
-                    barrier(item);
+                    isa::barrier();
                     finish(item, memory, tile, sums, a_sum, b_sum);
-                    barrier(item);
+                    isa::barrier();
                   });
   }
 
   ONEDNN_OPS_INLINE void multiply(sycl::nd_item<1> item, Memory& memory, const Tile<int32_t>& tile,
                                   AllSums& sums, uint32_t& a_sum, uint32_t& b_sum) const {
-    const Instructions& instructions = params.instructions;
     const Share own(item.get_sub_group(), tile);
     const Operand of_a = Operand::a_of(memory.p), of_b = Operand::b_of(memory.p);
     const bool sums_a = kIntegers && has_zero_point(of_b);
@@ -138,8 +129,8 @@ struct LowPrecisionKernel {
     Reader<true> a(of_a, params.wide_a, tile.group, tile.row + own.a_row, a_k);
     Reader<BAlongK> b(of_b, params.wide_b, tile.group, tile.col + b_col, b_k);
     const auto prefetch = [&](int k, int steps) ONEDNN_OPS_INLINE_LAMBDA {
-      if (!kInParts && k + steps * kStep < a_left) a.prefetch(instructions, steps);
-      if (k + steps * kStep < b_left) b.prefetch(instructions, steps);
+      if (!kInParts && k + steps * kStep < a_left) a.prefetch(steps);
+      if (k + steps * kStep < b_left) b.prefetch(steps);
     };
 
 #pragma nounroll
@@ -150,7 +141,7 @@ struct LowPrecisionKernel {
       prefetch(k, kPrefetches);
       if (k < a_left) {
         Unit unit;
-        a.read(instructions, k + a_k, tile.depth, unit);
+        a.read(k + a_k, tile.depth, unit);
         if (sums_a) a_sum += sum_of_bytes(unit);
         ONEDNN_OPS_EACH_FRAGMENT
         for (int slice = 0; slice < 2; ++slice)
@@ -158,23 +149,23 @@ struct LowPrecisionKernel {
       }
       Unit unit;
       if constexpr (kInParts) {
-        barrier(item);
+        isa::barrier();
         if (k < b_left) {
-          b.read(instructions, k + b_k, tile.depth, unit);
+          b.read(k + b_k, tile.depth, unit);
           if (sums_b) b_sum += sum_of_bytes(unit);
           FragmentOfA from_a[2];
           load(stage.a[own.part][0][0], 0, kWordsOfA, from_a);
           ONEDNN_OPS_EACH_FRAGMENT
           for (int i = 0; i < 2; ++i)
-            sums[0][0] = instructions.template multiply_add<Type>(from_a[i], unit[i], sums[0][0]);
+            sums[0][0] = isa::multiply_add<Type>(from_a[i], unit[i], sums[0][0]);
         }
       } else {
         if (reads_b) {
-          b.read(instructions, k + b_k, tile.depth, unit);
+          b.read(k + b_k, tile.depth, unit);
           ONEDNN_OPS_EACH_FRAGMENT
           for (int i = 0; i < 2; ++i) {
             if constexpr (BAlongK) {
-              instructions.template store_local<kLanes>(stage.b[i][own.b_first / kLanes], unit[i]);
+              isa::store_local(stage.b[i][own.b_first / kLanes], unit[i]);
             } else {
               const unsigned col = b_col + 8 * i;
               uint32_t* const to = stage.b[b_word / 8][col / kLanes];
@@ -182,7 +173,7 @@ struct LowPrecisionKernel {
             }
           }
         }
-        barrier(item);
+        isa::barrier();
         if (sums_b && own.has_b()) {
           load(stage.b[0][own.b_first / kLanes], 0, sizeof(stage.b[0]) / 4, unit);
           b_sum += sum_of_bytes(unit);
@@ -198,11 +189,10 @@ struct LowPrecisionKernel {
   template <class T>
   ONEDNN_OPS_INLINE void load(const uint32_t* local, int ahead, int apart, T* two) const {
     if constexpr (kLanes == 8) {
-      params.instructions.load_local(local, ahead, apart, two[0], two[1]);
+      isa::load_local(local, ahead, apart, two[0], two[1]);
     } else {
       ONEDNN_OPS_EACH_FRAGMENT
-      for (int i = 0; i < 2; ++i)
-        two[i] = params.instructions.template load_fragment<T>(local + ahead + i * apart);
+      for (int i = 0; i < 2; ++i) two[i] = isa::load_fragment<T>(local + ahead + i * apart);
     }
   }
 
@@ -224,8 +214,7 @@ struct LowPrecisionKernel {
         ONEDNN_OPS_EACH_FRAGMENT
         for (int j = first; j < first + 2; ++j) ONEDNN_OPS_EACH_FRAGMENT
         for (int i = 0; i < S::kRowFragments; ++i)
-          sums[i][j] = params.instructions.template multiply_add<Type>(from_a[i], from_b[j - first],
-                                                                       sums[i][j]);
+          sums[i][j] = isa::multiply_add<Type>(from_a[i], from_b[j - first], sums[i][j]);
       }
     }
   }
@@ -253,7 +242,7 @@ struct LowPrecisionKernel {
         const uint32_t point = zero_point_of(of_b, tile.group, tile.col + own.b_index);
         ending.cols[own.part][own.b_index] = {point, b_sum - (own.part ? 0 : tile.depth * point)};
       }
-      barrier(item);
+      isa::barrier();
     }
     const auto lay_out = [&](Fragment fragment, int row, int col,
                              Piece& piece) ONEDNN_OPS_INLINE_LAMBDA {
@@ -275,7 +264,7 @@ struct LowPrecisionKernel {
 
     if constexpr (kInParts) {
       lay_out(waiting[0], 0, own.b_index, ending.pieces[own.part]);
-      barrier(item);
+      isa::barrier();
 #pragma nounroll
       for (int index = own.id; index < tile.rows * kFormatCols; index += S::kWorkItems) {
         const unsigned row = unsigned(index) / kFormatCols, col = unsigned(index) % kFormatCols;
@@ -286,7 +275,7 @@ struct LowPrecisionKernel {
             as_sum(p, std::conditional_t<kIntegers, int32_t, float>(total));
       }
       ending.pieces[0].finish(p, tile, 0, 0, own.id, S::kWorkItems,
-                              [&]() ONEDNN_OPS_INLINE_LAMBDA { barrier(item); });
+                              [&]() ONEDNN_OPS_INLINE_LAMBDA { isa::barrier(); });
     } else {
       // Each sub-group finishes its own sums, a piece at a time.
       Piece& piece = ending.pieces[own.sub_group];

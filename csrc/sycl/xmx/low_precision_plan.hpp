@@ -65,11 +65,9 @@ void run_low_precision(const Product& p, OnednnOpsXmxCall& call) {
 
   const auto launch = [&](auto shape, auto type, auto along_k) {
     using S = decltype(shape);
-    using Kernel = LowPrecisionKernel<Instructions, S, type, along_k>;
-    launch_tiles<Kernel, S>(call.queue, p, [&](Instructions instructions) {
-      return LowPrecisionParams<Instructions>{p, instructions, a == Reading::kWide,
-                                              b == Reading::kWide};
-    });
+    using Kernel = LowPrecisionKernel<S, type, along_k>;
+    launch_tiles<Kernel, S>(call.queue, p,
+                            LowPrecisionParams{p, a == Reading::kWide, b == Reading::kWide});
   };
   const auto launch_for = [&](auto type) {
     if (decode) return launch(Decode{}, type, std::true_type{});

@@ -1,7 +1,7 @@
 // Picks an XMX engine's kernel variant, and launches it if the caller trusts it.
 //
 // An engine names its shapes (Decode, Medium, Large), its Kernel template, kNames for the shapes,
-// supports(product), and the params(product, instructions) that its kernels take.
+// supports(product), and the params(product) that its kernels take.
 #pragma once
 #include "sycl/operands.hpp"
 #include "sycl/xmx/launch.hpp"
@@ -25,11 +25,8 @@ void run(const Product& p, OnednnOpsXmxCall& call) {
   with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) {
     const auto launch = [&](auto shape) {
       using S = decltype(shape);
-      // Instructions is part of the kernel's name, which must differ between libraries.
-      using Kernel = typename Engine::template Kernel<Instructions, S, type, a_dense_k, b_dense_k>;
-      launch_tiles<Kernel, S>(call.queue, p, [&](Instructions instructions) {
-        return Engine::params(p, instructions);
-      });
+      using Kernel = typename Engine::template Kernel<S, type, a_dense_k, b_dense_k>;
+      launch_tiles<Kernel, S>(call.queue, p, Engine::params(p));
     };
     if constexpr (a_dense_k) {
       if (call.shape == kShapeDecode) return launch(Decode{});

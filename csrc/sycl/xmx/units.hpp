@@ -5,7 +5,7 @@
 // two fragments deep, in one side. One that lies across is one word deep, in 16 sides.
 #pragma once
 #include "common/scaling.hpp"
-#include "sycl/xmx/fragments.hpp"
+#include "sycl/xmx/intrinsics.hpp"
 
 namespace onednn_ops::gpu::xmx {
 
@@ -115,11 +115,10 @@ class UnitCursor {
         step_(elements.col_stride * bits_of(elements.type) * (Step / 8)) {}
 
   // The unit that is so many steps on must exist.
-  template <class Instructions>
-  ONEDNN_OPS_INLINE void prefetch(const Instructions& instructions, int steps) const {
+  ONEDNN_OPS_INLINE void prefetch(int steps) const {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int line = 0; line < (AlongK ? 1 : PerWord); ++line)
-      instructions.prefetch(from_ + (steps * step_ + line * pitch_));
+      isa::prefetch(from_ + (steps * step_ + line * pitch_));
   }
 
   ONEDNN_OPS_INLINE void advance() { from_ += step_; }
@@ -148,8 +147,7 @@ class FloatReader : public UnitCursor<AlongK, 2, Step> {
         points_(x.scaling.zero_point, group, side),
         scales_(x.scaling.scale, group, side) {}
 
-  template <class Instructions>
-  ONEDNN_OPS_INLINE void read(const Instructions& instructions, int k, int, Unit& unit) const {
+  ONEDNN_OPS_INLINE void read(int k, int, Unit& unit) const {
     if (type_ == Type) return copy(unit);
     Pairs packed = wide_ ? load() : gather();
     constexpr int kApart = AlongK ? kRunLength : 1;
@@ -163,8 +161,7 @@ class FloatReader : public UnitCursor<AlongK, 2, Step> {
     const auto expand = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
       const auto value = [&](int index) ONEDNN_OPS_INLINE_LAMBDA {
         const int run = index / kRunLength;
-        return instructions.template round<Type>(
-            detail::element_of<type>(packed, index, points[run]) * scales[run]);
+        return isa::round<Type>(detail::element_of<type>(packed, index, points[run]) * scales[run]);
       };
       ONEDNN_OPS_EACH_FRAGMENT
       for (int i = 0; i < 16; ++i)
@@ -267,8 +264,7 @@ class IntegerReader : public UnitCursor<AlongK, 4, Step> {
         flip_(x.elements.type == kUInt8 ? detail::kByteSigns : 0) {}
 
   // What lies past `depth` is zero.
-  template <class Instructions>
-  ONEDNN_OPS_INLINE void read(const Instructions&, int k, int depth, Unit& unit) const {
+  ONEDNN_OPS_INLINE void read(int k, int depth, Unit& unit) const {
     if constexpr (AlongK) {
       unit[0] = detail::words_at<8>(from_) ^ flip_;
       unit[1] = k + kUnitLength < depth ? detail::words_at<8>(from_ + kUnitLength) ^ flip_ : 0;

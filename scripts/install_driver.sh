@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs a current ocloc, Intel's offline GPU compiler, as DIR/bin/ocloc.
-# It is Debian sid's build, unpacked together with its own libc. Nothing outside DIR is written.
+# Unpacks Intel's GPU driver into DIR/root, with its compiler as DIR/bin/ocloc and its assembler as
+# DIR/bin/iga64. They are Debian sid's, with sid's own libc. Nothing outside DIR is written.
 # Needs an x86-64 Debian host, or Debian's keyring and DEBIAN_MIRROR set to a mirror's URI.
 set -euo pipefail
 
@@ -26,18 +26,21 @@ printf '#clear %s;\n' APT::Update::{Pre-Invoke,Post-Invoke,Post-Invoke-Success} 
 options+=(-c "$apt/no-hooks.conf")
 
 apt-get "${options[@]}" update --error-on=any
-apt-get "${options[@]}" install --download-only --no-install-recommends intel-ocloc libigc2 libigdfcl2
+apt-get "${options[@]}" install --download-only --no-install-recommends \
+  libze-intel-gpu1 libze-dev libigc2 libigdfcl2 libigc2-tools intel-ocloc linux-libc-dev
 for deb in "$apt"/cache/archives/*.deb; do
   dpkg -x "$deb" "$dir/root"
   dpkg-deb --show "$deb"
 done >"$dir/versions.txt"
 
-binary=$(find "$dir/root/usr/bin" -name 'ocloc*' -type f -printf '%f\n' -quit)
-cat >"$dir/bin/ocloc" <<WRAPPER
+for tool in ocloc iga64; do
+  binary=$(find "$dir/root/usr/bin" -name "$tool*" -type f -printf '%f\n' -quit)
+  cat >"$dir/bin/$tool" <<WRAPPER
 #!/bin/sh
-root=\$(dirname "\$(readlink -f "\$0")")/../root
-lib=\$root/usr/lib/x86_64-linux-gnu
-exec "\$lib/ld-linux-x86-64.so.2" --library-path "\$lib" "\$root/usr/bin/$binary" "\$@"
+dir=\$(dirname "\$(readlink -f "\$0")")/..
+lib=\$dir/root/usr/lib/x86_64-linux-gnu
+exec "\$lib/ld-linux-x86-64.so.2" --library-path "\$lib" "\$dir/root/usr/bin/$binary" "\$@"
 WRAPPER
-chmod +x "$dir/bin/ocloc"
-echo "ocloc $("$dir/bin/ocloc" --version) in $dir/bin"
+  chmod +x "$dir/bin/$tool"
+done
+echo "driver $("$dir/bin/ocloc" --version) in $dir" >&2

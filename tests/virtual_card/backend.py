@@ -1,0 +1,50 @@
+"""Connects onednn_ops to the card: its `sycl` backend sends CPU tensors there."""
+
+import functools
+
+from onednn_ops._backends import encode, intel, library, sycl, xmx
+from onednn_ops._backends.buffers import tensors_of
+
+from . import HAS_XPU, device
+
+
+def extent(tensor):
+    """How many elements lie from the first to the last, gaps included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+
+
+class _EncodedWithTensors(encode.Encoded):
+    """Also remembers where each tensor of the steps lies: its buffer, offset and size."""
+
+    def __init__(self, problems, locate, *more):
+        super().__init__(problems, locate, *more)
+        tensors = [tensor for problem in problems for tensor in tensors_of(problem).values()]
+        self.tensors = {(*locate(tensor), extent(tensor) * tensor.itemsize) for tensor in tensors}
+
+
+def _guard_memory():
+    run = library.Library.run
+
+    def run_within_tensors(kernels, steps, buffers, context):
+        if not isinstance(steps, _EncodedWithTensors):  # the `cpu` backend's
+            return run(kernels, steps, buffers, context)
+        spans = [(buffers[buffer] + offset, size) for buffer, offset, size in steps.tensors]
+        with device.touching(spans, on=context.stream):
+            return run(kernels, steps, buffers, context)
+
+    sycl.Encoded = xmx.Encoded = _EncodedWithTensors
+    library.Library.run = run_within_tensors
+
+
+@functools.cache
+def _engines(where):
+    intel.check_driver(device.properties())
+    sycl.library_for(where)
+    return intel.engines(device.properties())
+
+
+def connect():
+    _guard_memory()
+    if not HAS_XPU:  # or else the card has tensors of its own
+        sycl.cpu_queue, sycl.engines = device.queue, _engines
