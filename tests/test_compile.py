@@ -226,3 +226,13 @@ def test_the_manuals_examples(ran, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_examples("compiling.md")["y"].shape == (3, 64)
     assert ran() == Counter(linear=2, linear_backward=2, moe=1)
+
+
+@pytest.mark.slow
+def test_an_aotinductor_package_loads_though_its_arguments_are_infinite(tmp_path):
+    """A gate without a limit has an infinite one."""
+    layer, x = nn.MoE(32, 32, 4, 2).eval(), torch.randn(8, 32)
+    with torch.no_grad():
+        exported, path = torch.export.export(layer, (x,)), str(tmp_path / "layer.pt2")
+        torch._inductor.aoti_compile_and_package(exported, package_path=path)
+        torch.testing.assert_close(torch._inductor.aoti_load_package(path)(x), layer(x))

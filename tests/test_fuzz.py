@@ -10,8 +10,8 @@ from conftest import require
 from fuzz import runner
 from fuzz.memory import Guarded
 from support import pretend_bf16_hardware
-from virtual_card.backend import extent
 
+from onednn_ops._backends.buffers import extent
 from onednn_ops._backends.program import Program
 
 

@@ -69,6 +69,7 @@ def find(
     operator: str,
     plan: _Planner,
     arguments: Sequence[Any],
+    names: Sequence[str],
     places: Sequence[int],
     check_new: Callable[[Sequence[Any]], None],
 ) -> Program:
@@ -78,7 +79,7 @@ def find(
     program = _programs.get(key)
     if program is None:
         check_new(arguments)
-        stand_ins = [_stand_in(argument) for argument in arguments]
+        stand_ins = dict(zip(names, map(_stand_in, arguments), strict=True))
         program = Program(operator, plan, stand_ins, tensors[0].device, choice.settings())
         _keep(_programs, key, program)
     return program

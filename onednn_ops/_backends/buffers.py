@@ -29,6 +29,12 @@ def _current_index_reader(device: torch.device) -> Callable[[], object]:
     return repeat(device.index if device.type == "cpu" else -1).__next__
 
 
+def extent(tensor: Tensor) -> int:
+    """How many elements lie from the first to the last, gaps included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+
+
 def tensors_of(problem: Problem) -> dict[str, Tensor]:
     """A QTensor's data goes by its name, and its other tensors by that and a number."""
     return {

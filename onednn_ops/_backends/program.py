@@ -1,7 +1,7 @@
 """An operator's plan, made once for some shapes, strides and types, and run on many tensors."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import choice, cpu, fitting, reference, sycl, vendor
-from .buffers import Buffers, Runner, tensors_of
+from .buffers import Buffers, Runner, extent, tensors_of
 from .problems import Copy, Plan, Problem, Product, addressable
 
 
@@ -32,13 +32,19 @@ class Program:
         self,
         operator: str,
         plan: Callable[..., Plan],
-        arguments: Sequence[Any],
+        arguments: Mapping[str, Any],
         device: torch.device,
         settings: choice.Settings,
     ) -> None:
         """`arguments` hold meta tensors. `operator` names the call in the verbose log."""
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        steps = plan(*arguments)
+        named = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        tensors = list(named.values())
+        self._extents = [
+            (place, name, extent(tensor), tensor.itemsize)
+            for place, (name, tensor) in enumerate(named.items())
+            if tensor.numel()
+        ]
+        steps = plan(*arguments.values())
         results = cast(list[Tensor], next(steps))
         problems = [
             p
@@ -89,6 +95,15 @@ class Program:
         return parts
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        for place, name, elements, itemsize in self._extents:
+            tensor = tensors[place]
+            needed = (tensor.storage_offset() + elements) * itemsize
+            if needed > tensor.untyped_storage().nbytes():
+                raise ValueError(
+                    f"{name} needs {needed} bytes, but its storage has "
+                    f"{tensor.untyped_storage().nbytes()}. FSDP and offloading leave a tensor so "
+                    "until they bring it back"
+                )
         buffers = tensors + self._buffers.allocate()
         ran = self.execute(buffers)
         if self._log:

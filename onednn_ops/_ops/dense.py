@@ -20,6 +20,7 @@ from .registry import (
     in_their_places,
     input_to_save,
     needs_autograd,
+    save_for_backward,
 )
 from .shortcut import apply_function, shortcut
 
@@ -41,7 +42,7 @@ class _Dense(torch.autograd.Function):
             a, b, bias, residual, *epilogue, out_dtype, bool(epilogue[1])
         )
         a = input_to_save(a, ctx.needs_input_grad[1], epilogue[1])
-        ctx.save_for_backward(a, b, bias, residual, *kept)
+        save_for_backward(ctx, a, b, bias, residual, *kept)
         return out
 
     @staticmethod
@@ -57,7 +58,7 @@ class _Dense(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         name, epilogue, _ = ctx.options
         wanted = ctx.needs_input_grad
-        in_place = kept is not None and backward_owns(kept)
+        in_place = kept is not None and backward_owns(ctx, kept)
         run = dense_native.backward_in_place if in_place else dense_native.backward
         tensors = grad, a, b, bias, residual, kept
         gradients = run(f"{name}_backward", *tensors, *epilogue, wanted[:4], not grad.is_cpu)

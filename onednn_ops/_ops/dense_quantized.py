@@ -64,7 +64,7 @@ class _Dense(torch.autograd.Function):
         *parts, bias, residual, out_scale, _ = inputs
         out, *kept = quantized_native.DENSE[name](*inputs, *options, None, bool(options[1]))
         parts[0] = input_to_save(parts[0], ctx.needs_input_grad[2 + operands.WIDTH], options[1])
-        operands.save_for_backward(ctx, parts, bias, residual, out_scale, *kept)
+        operands.save_operands(ctx, parts, bias, residual, out_scale, *kept)
         ctx.operator, ctx.options = name, options
         return out
 
@@ -77,7 +77,9 @@ class _Dense(torch.autograd.Function):
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / out_scale.view(())
         if kept:
             rows = prod(grad.shape[:-1]), prod(grad.shape[-1:])
-            [inner] = native.eltwise_backward(kept[0].view(rows), grad.reshape(rows), *activation)
+            [inner] = native.eltwise_backward(
+                kept[0].reshape(rows), grad.reshape(rows), *activation
+            )
             grad = inner.view(grad.shape)
 
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)

@@ -19,7 +19,7 @@ class _Grouped(torch.autograd.Function):
         *parts, offsets, bias = inputs
         out, *kept = quantized_native.grouped(*inputs, *options, None, bool(options[0]))
         parts[0] = input_to_save(parts[0], ctx.needs_input_grad[1 + operands.WIDTH], options[0])
-        operands.save_for_backward(ctx, parts, offsets, bias, *kept)
+        operands.save_operands(ctx, parts, offsets, bias, *kept)
         ctx.activation = options[:3]
         return out
 

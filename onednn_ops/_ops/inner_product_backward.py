@@ -14,7 +14,7 @@ from .broadcast_sum import broadcast_sum
 from .dense import inner_product
 from .dense_forms import FORMS, check_features
 from .dense_native import operand_gradients
-from .registry import autocast, composite, native, needs_autograd
+from .registry import autocast, composite, native, needs_autograd, save_for_backward, saved_tensors
 
 _FORM = FORMS["inner_product"]
 
@@ -63,12 +63,12 @@ def _weights(grad: Tensor, x: Tensor, bias: bool, out_dtype: torch.dtype | None)
 class _Data(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, grad: Tensor, weight: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        ctx.save_for_backward(grad, weight)
+        save_for_backward(ctx, grad, weight)
         return _data(grad, weight, out_dtype)[0]
 
     @staticmethod
     def backward(ctx: Any, like_x: Tensor) -> tuple[Any, ...]:
-        grad, weight = ctx.saved_tensors
+        grad, weight = saved_tensors(ctx)
         like_x, (needs_grad, needs_weight, _) = like_x.to(grad.dtype), ctx.needs_input_grad
         return (
             inner_product(like_x, weight) if needs_grad else None,
@@ -82,12 +82,12 @@ class _Weights(torch.autograd.Function):
     def forward(
         ctx: Any, grad: Tensor, x: Tensor, bias: bool, out_dtype: torch.dtype | None
     ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(grad, x)
+        save_for_backward(ctx, grad, x)
         return tuple(_weights(grad, x, bias, out_dtype))
 
     @staticmethod
     def backward(ctx: Any, like_weight: Tensor, like_bias: Tensor | None = None) -> tuple[Any, ...]:
-        grad, x = ctx.saved_tensors
+        grad, x = saved_tensors(ctx)
         like_weight, (needs_grad, needs_x, _, _) = like_weight.to(x.dtype), ctx.needs_input_grad
         return (
             inner_product(x, like_weight, like_bias) if needs_grad else None,

@@ -12,7 +12,14 @@ from .._eltwise import Activation, Eltwise
 from .._gate import Gate, Gating
 from .._qtensor import QTensor
 from . import moe_native, moe_quantized, operands
-from .registry import autocast, composite, first_order, in_their_places, needs_autograd
+from .registry import (
+    autocast,
+    composite,
+    first_order,
+    in_their_places,
+    needs_autograd,
+    save_for_backward,
+)
 from .shortcut import apply_function, shortcut
 
 _PLAIN_GATE = Gate()
@@ -23,7 +30,7 @@ class _Moe(torch.autograd.Function):
     def forward(ctx: Any, activation: Activation, gate: Gating, *inputs: Tensor | None) -> Tensor:
         out, pre_activation, routing = moe_native.forward(*inputs, *activation, *gate, True)
         x, _, *parameters = inputs
-        ctx.save_for_backward(x, pre_activation, routing, *parameters)
+        save_for_backward(ctx, x, pre_activation, routing, *parameters)
         ctx.options = *activation, *gate
         return out
 

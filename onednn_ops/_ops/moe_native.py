@@ -17,6 +17,7 @@ from .._backends.problems import (
     Product,
     Route,
     Spread,
+    dense,
     split_routing,
 )
 from .._qtensor import schema
@@ -151,6 +152,8 @@ def _plan_backward(
 
     d_x, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
     slots = weights.numel()
+    # A saved-tensor hook may have given these other strides.
+    routing, pre_activation = (yield from dense(routing)), (yield from dense(pre_activation))
     offsets, row_of_slot, token_of_row = split_routing(routing, slots)
     by_token = row_of_slot.view(weights.shape)
     reaches_up = not (d_x is None and d_up is None and d_up_bias is None)

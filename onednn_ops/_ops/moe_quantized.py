@@ -20,7 +20,7 @@ class _Moe(torch.autograd.Function):
         out, pre_activation, routing = moe_native.quantized_forward(*inputs, *options, True)
         *parts, x, _, weights, up_bias, down_bias = inputs
         tensors = x, pre_activation, routing, weights, up_bias, down_bias
-        operands.save_for_backward(ctx, parts, *tensors)
+        operands.save_operands(ctx, parts, *tensors)
         ctx.options = options
         return out
 

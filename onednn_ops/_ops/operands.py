@@ -13,7 +13,7 @@ from .._checks import FLOATS, INTEGERS
 from .._formats import E4M3, E5M2, FORMATS
 from .._qtensor import PARTS, QTensor, from_parts, schema, take_apart
 from .blocks import as_qtensor, new_blocks
-from .registry import composite
+from .registry import composite, save_for_backward
 
 BYTES = (torch.int8, torch.uint8, E4M3, E5M2)
 _OUT_FORMATS = tuple(name for name, known in FORMATS.items() if known.microscaled)
@@ -191,11 +191,11 @@ def check_float_result(out_dtype: torch.dtype | None, out_format: str | None) ->
         )
 
 
-def save_for_backward(ctx: Any, parts: Sequence[Any], *tensors: Tensor | None) -> None:
+def save_operands(ctx: Any, parts: Sequence[Any], *tensors: Tensor | None) -> None:
     """`parts` are those of operands that were taken apart."""
     ctx.layouts = parts[WIDTH - 1 :: WIDTH]
     own = [part for index, part in enumerate(parts, 1) if index % WIDTH]
-    ctx.save_for_backward(*own, *tensors)
+    save_for_backward(ctx, *own, *tensors)
 
 
 def restored(ctx: Any, saved: Sequence[Any]) -> list[Any]:

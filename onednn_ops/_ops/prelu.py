@@ -7,7 +7,14 @@ from torch import Tensor
 
 from .. import _checks as checks
 from . import operands, prelu_native
-from .registry import autocast, composite, in_their_places, needs_autograd
+from .registry import (
+    autocast,
+    composite,
+    in_their_places,
+    needs_autograd,
+    save_for_backward,
+    saved_tensors,
+)
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -21,12 +28,12 @@ def _gradients(grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, ...]
 class _Prelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        save_for_backward(ctx, x, weight)
         return prelu_native.forward(x, weight)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> _Gradients:
-        x, weight = ctx.saved_tensors
+        x, weight = saved_tensors(ctx)
         return _gradients(grad, x, weight, ctx.needs_input_grad)
 
 
@@ -35,14 +42,14 @@ class _PreluBackward(torch.autograd.Function):
     def forward(
         ctx: Any, grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, ...]
     ) -> _Gradients:
-        ctx.save_for_backward(grad, x, weight)
+        save_for_backward(ctx, grad, x, weight)
         ctx.set_materialize_grads(False)
         return in_their_places(prelu_native.backward(grad, x, weight, wanted), wanted)
 
     @staticmethod
     def backward(ctx: Any, of_dx: Tensor | None, of_dw: Tensor | None) -> _Gradients:
         """Each step here is differentiable, so derivatives of any order follow."""
-        grad, x, weight = ctx.saved_tensors
+        grad, x, weight = saved_tensors(ctx)
         needs_grad, needs_x, needs_weight, _ = ctx.needs_input_grad
         wide = torch.promote_types(x.dtype, torch.float32)
         d_grad = d_x = d_weight = None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._eltwise import NO_ACTIVATION, Activation
 from . import native
-from .registry import backward_owns, first_order, input_to_save, needs_autograd
+from .registry import backward_owns, first_order, input_to_save, needs_autograd, save_for_backward
 
 
 def _bare(name: str, a: Tensor, b: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -48,7 +48,7 @@ class _Product(torch.autograd.Function):
         forward = native.FORWARD[name]
         out, *kept = forward(a, b, offsets, bias, out_dtype, *activation, bool(activation[0]))
         a = input_to_save(a, ctx.needs_input_grad[1], activation[0])
-        ctx.save_for_backward(a, b, bias, offsets, *kept)
+        save_for_backward(ctx, a, b, bias, offsets, *kept)
         ctx.activation, ctx.operator = activation, name
         return out
 
@@ -64,7 +64,7 @@ class _Product(torch.autograd.Function):
         pre_activation: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         if pre_activation is not None:
-            if backward_owns(pre_activation) and pre_activation.is_contiguous():
+            if backward_owns(ctx, pre_activation) and pre_activation.is_contiguous():
                 native.eltwise_backward_in_place(pre_activation, grad, *ctx.activation)
                 grad = pre_activation
             else:

@@ -6,9 +6,11 @@ fake tensors alike. A native operator is private, and knows nothing of autograd.
 """
 
 import functools
+import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from operator import or_
+from operator import ne, or_
 from typing import Any, TypeVar, cast
 
 import torch
@@ -36,6 +38,8 @@ _PLAIN_KEYS = functools.reduce(
     ),
     torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).raw_repr(),
 )
+# AOTInductor cannot load a package in which an argument is infinite.
+_INFINITY_IN_GRAPHS = sys.float_info.max
 # What an eager call ran, with its tensors and its results. shortcut.py listens for them.
 RecordedCall = tuple[Runnable, list[Tensor], list[Tensor]]
 recorded_calls: ContextVar[list[RecordedCall] | None] = ContextVar("recorded_calls", default=None)
@@ -81,6 +85,22 @@ def is_observed() -> bool:
     return bool(profiler._is_profiler_enabled or _len_torch_dispatch_stack())
 
 
+class _NoGradient(torch.autograd.Function):
+    """Without this, a private operator's inputs would get no gradient, and no error."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.operator = name
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(
+            f"a traced graph holds onednn_ops::{ctx.operator}, which has no gradient: to train, use "
+            "torch.compile or torch.export, which keep the public operators"
+        )
+
+
 def native(
     schema: str, reported_as: str | None = None, check_values: Callable[..., None] | None = None
 ) -> Callable[[Callable[..., Plan]], Callable[..., list[Tensor]]]:
@@ -96,6 +116,7 @@ def native(
         names = [argument.name for argument in operator._schema.arguments]
         types = [str(argument.type) for argument in operator._schema.arguments]
         places = [place for place, kind in enumerate(types) if "Tensor" in kind]
+        floats = [place for place, kind in enumerate(types) if kind == "float"]
         returns = bool(operator._schema.returns)
 
         def check_tensors(args: Sequence[Any]) -> None:
@@ -109,7 +130,7 @@ def native(
                     limits.check_size(names[place], args[place])
 
         def find(args: Sequence[Any]) -> Runnable:
-            return _backends.find(reported_as or args[0], plan, args, places, check_new)
+            return _backends.find(reported_as or args[0], plan, args, names, places, check_new)
 
         def run(args: Sequence[Any], program: Runnable, tensors: list[Tensor]) -> list[Tensor]:
             if check_values:
@@ -118,6 +139,9 @@ def native(
 
         def real(*args: Any) -> list[Tensor] | None:
             hashable = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
+            for place in floats:
+                if abs(args[place]) == _INFINITY_IN_GRAPHS:
+                    hashable[place] = math.copysign(math.inf, args[place])
             # Not under `plan`: what `call` finds there, it runs without the dispatcher.
             others, tensors = _backends.split(real, hashable, places)
             program = _backends.recall(others, tensors)
@@ -126,16 +150,26 @@ def native(
                 program = find(hashable)
                 _backends.remember(others, tensors, program)
             results = run(hashable, program, tensors)
+            if results and needs_autograd(*tensors):  # which our own Functions never let it see
+                return list(_NoGradient.apply(name, results, *tensors))
             return results if returns else None
 
+        def dispatch(args: Sequence[Any]) -> list[Tensor]:
+            finite = list(args)
+            for place in floats:
+                if abs(args[place]) == math.inf:
+                    finite[place] = math.copysign(_INFINITY_IN_GRAPHS, args[place])
+            return operator(*finite)
+
         def call(*args: Any) -> list[Tensor]:
-            if is_observed():
-                return operator(*args)
+            # Dynamo gets here when it traces a backward pass.
+            if torch.compiler.is_dynamo_compiling() or is_observed():
+                return dispatch(args)
             others, tensors = _backends.split(plan, args, places)
             program = _backends.recall(others, tensors)
             if program is None:
                 if not _dispatch_is_plain(args, places):
-                    return operator(*args)
+                    return dispatch(args)
                 program = find(args)
                 _backends.remember(others, tensors, program)
             results = run(args, program, tensors)
@@ -179,12 +213,39 @@ def needs_autograd(*arguments: Any) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
 
 
-def backward_owns(saved: Tensor) -> bool:
-    """Whether the running backward pass is the last to read a tensor that only it can see.
+def save_for_backward(ctx: Any, *tensors: Tensor | None) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.saved_types = _types_of(tensors)
+
+
+def _types_of(tensors: Sequence[Tensor | None]) -> list[tuple[torch.Size, torch.dtype] | None]:
+    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """A hook, or a write to `.data`, can change them, and the kernels trust their sizes."""
+    tensors = ctx.saved_tensors
+    if (types := _types_of(tensors)) != ctx.saved_types:
+        before, now = next(pair for pair in zip(ctx.saved_types, types, strict=True) if ne(*pair))
+        raise RuntimeError(
+            f"onednn_ops saved a tensor of {before} for its backward pass, but autograd handed "
+            f"back one of {now}: a saved-tensor hook or a write to `.data` has changed it"
+        )
+    return tensors
+
+
+def backward_owns(ctx: Any, saved: Tensor) -> bool:
+    """Whether the running backward pass is the last to read `saved`, which it saved last.
 
     If so, it counts as overwritten, so that a pass that fails midway cannot be run again on it.
     """
-    if type(saved) is not Tensor or torch._C._autograd._get_current_graph_task_keep_graph():
+    if (
+        torch.compiler.is_compiling()
+        or type(saved) is not Tensor
+        or torch._C._autograd._get_current_graph_task_keep_graph()
+        # A hook may have kept it.
+        or getattr(ctx._raw_saved_tensors[-1], "unpack_hook", True) is not None
+    ):
         return False
     torch.autograd.graph.increment_version(saved)
     return True
@@ -222,7 +283,9 @@ def first_order(backward: Callable[..., _Gradients]) -> Callable[..., _Gradients
 
     @functools.wraps(backward)
     def guarded(ctx: Any, grad: Tensor) -> _Gradients:
-        saved = ctx.saved_tensors  # checkpointing lets them be unpacked only once
+        saved = saved_tensors(ctx)  # checkpointing lets them be unpacked only once
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(grad).tangent is not None:
+            raise NotImplementedError("onednn_ops has no forward-mode derivative of its gradients")
         if not torch.is_grad_enabled():
             return backward(ctx, grad, *saved)
         with torch.no_grad():

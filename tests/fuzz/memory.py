@@ -4,7 +4,8 @@ import ctypes
 import mmap
 
 import torch
-from virtual_card.backend import extent
+
+from onednn_ops._backends.buffers import extent
 
 GUARD = 512  # bytes; it keeps the alignment of torch's allocators
 # All ones is NaN in every float type. The other is huge, both as a float and as an index.

@@ -3,15 +3,9 @@
 import functools
 
 from onednn_ops._backends import encode, intel, library, sycl, xmx
-from onednn_ops._backends.buffers import tensors_of
+from onednn_ops._backends.buffers import extent, tensors_of
 
 from . import HAS_XPU, device
-
-
-def extent(tensor):
-    """How many elements lie from the first to the last, gaps included."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
 
 
 class _EncodedWithTensors(encode.Encoded):
