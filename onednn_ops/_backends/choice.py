@@ -3,7 +3,8 @@
 import functools
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,20 @@ def environment() -> Environment:
 
 def is_set(variable: str) -> bool:
     return _get(variable.encode()) not in (None, b"", b"0")
+
+
+@contextmanager
+def variables_set(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _choice(variable: str, choices: Collection[str]) -> str:

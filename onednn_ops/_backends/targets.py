@@ -1,15 +1,13 @@
 """Finds every way of running the operators that this machine has."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from . import cpu, sycl
+from .choice import variables_set
 from .library import UnavailableError
 
 _RENDER_NODES, _INTEL = Path("/sys/class/drm"), "0x8086"
@@ -26,11 +24,8 @@ class Target:
         parts = dict.fromkeys([self.backend, self.device, self.engine])
         return "-".join(part for part in parts if part != "auto")
 
-    @contextmanager
-    def forced(self) -> Iterator[None]:
-        variables = {"ONEDNN_OPS_BACKEND": self.backend, "ONEDNN_OPS_ENGINE": self.engine}
-        with mock.patch.dict(os.environ, variables):
-            yield
+    def forced(self) -> AbstractContextManager[None]:
+        return variables_set(ONEDNN_OPS_BACKEND=self.backend, ONEDNN_OPS_ENGINE=self.engine)
 
 
 def _cpu_targets() -> list[Target]:

@@ -52,7 +52,7 @@ def _load(device: torch.device, engine: str) -> _Tables:
         shapes = sorted((int(rows), abi.SHAPES[shape]) for rows, shape in stored["shapes"].items())
         dense = {
             dtype: sorted((int(rows), _IS_OURS[winner]) for rows, winner in winners.items())
-            for dtype, winners in stored.get("dense", {}).items()  # 0.1.0 stored none
+            for dtype, winners in stored["dense"].items()
         }
         return _Tables(shapes, dense)
     except FileNotFoundError:

@@ -3,16 +3,15 @@
 import argparse
 import contextlib
 import io
-import os
 import re
 import warnings
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from .._backends import tuning
+from .._backends.choice import variables_set
 from .._backends.intel import SlowCardWarning
 from .._backends.targets import Target, find_targets
 from .._backends.xmx import SelfTestWarning
@@ -59,7 +58,7 @@ def worst_error(target: Target, check: Check, dtype: torch.dtype) -> float:
 def _verdict(target: Target, check: Check, dtype: torch.dtype) -> str:
     with (
         contextlib.redirect_stderr(io.StringIO()) as log,
-        mock.patch.dict(os.environ, ONEDNN_OPS_VERBOSE="1"),
+        variables_set(ONEDNN_OPS_VERBOSE="1"),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", SelfTestWarning)
