@@ -53,6 +53,11 @@ def check_placement(**tensors: Tensor | None) -> None:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {device}")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
 def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
     if dtype not in allowed:
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}; got {dtype}")

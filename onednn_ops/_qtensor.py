@@ -21,6 +21,7 @@ from ._qtensor_parts import (
     checked_tensor_scale,
     find_block,
     find_packing,
+    is_ambiguous,
     unpacked_shape,
     viewed,
 )
@@ -56,8 +57,8 @@ class QTensor:
     Args:
         data: float, fp8, int8 or uint8 elements. In a 4-bit format it is uint8, with two elements
             a byte and the low nibble first.
-        scale: Broadcasts against the elements, or tiles their last two dimensions in blocks. In an
-            MX format or nvfp4 it may be given as bytes.
+        scale: Broadcasts against the elements, or tiles their last two dimensions in blocks. A
+            vector must broadcast. In an MX format or nvfp4 it may be given as bytes.
         zero_point: Integers, which broadcast or tile likewise.
         format: One of `quantize`'s. 4-bit data needs it.
         block: `(rows, columns)`, where -1 means all. Without it, blocks are the format's, or else
@@ -201,6 +202,9 @@ class QTensor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = {name: viewed(*state[name]) for name in PARTS if name in state}
+        for name in saved.keys() & {"scale", "zero_point"}:
+            if is_ambiguous(saved[name], state["shape"]):  # older files mean blocks of columns
+                saved[name] = saved[name][None]
         QTensor.__init__(self, **{**state, **saved})
 
 

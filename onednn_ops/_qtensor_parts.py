@@ -90,6 +90,13 @@ def _block_size(size: int, count: int, likely: Iterable[int], strict: bool) -> i
     return None
 
 
+def is_ambiguous(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """A vector that does not broadcast could be meant for either dimension of a matrix."""
+    if tensor.dim() != 1 or len(shape) == 1:
+        return False
+    return bool(tensor.shape[0] != 1 and tensor.shape[0] != shape[-1])
+
+
 def find_block(
     name: str,
     tensor: Tensor | None,
@@ -101,6 +108,12 @@ def find_block(
     """With `strict`, a block that is given or that the format defines is the only one allowed."""
     if tensor is None:
         return ALL, ALL
+    if is_ambiguous(tensor, shape):
+        count = tensor.shape[0]
+        raise ValueError(
+            f"{name} of shape [{count}] does not broadcast against data of shape {list(shape)}: "
+            f"give it the shape [{count}, 1] for rows, or [1, {count}] for blocks of columns"
+        )
     if given is not None:
         candidates = [given]
     elif known is not None and known.block[1] != ALL:

@@ -96,7 +96,7 @@ def assert_product(target, function, oracle, inputs, terms=None):
 
 def assert_same_qtensor(got, want):
     assert (got.format, got.shape, got.block) == (want.format, want.shape, want.block)
-    assert got.tensor_scale is None
+    torch.testing.assert_close(got.tensor_scale, want.tensor_scale, rtol=0, atol=0)
     assert (got.data.dtype, got.scale.dtype) == (want.data.dtype, want.scale.dtype)
     assert torch.equal(got.scale.view(torch.uint8), want.scale.view(torch.uint8))
     assert torch.equal(got.data.view(torch.uint8), want.data.view(torch.uint8))

@@ -231,7 +231,7 @@ def test_the_manuals_examples(ran, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_an_aotinductor_package_loads_though_its_arguments_are_infinite(tmp_path):
     """A gate without a limit has an infinite one."""
-    layer, x = nn.MoE(32, 32, 4, 2).eval(), torch.randn(8, 32)
+    layer, x = onednn_ops.nn.MoE(32, 32, 4, 2).eval(), torch.randn(8, 32)
     with torch.no_grad():
         exported, path = torch.export.export(layer, (x,)), str(tmp_path / "layer.pt2")
         torch._inductor.aoti_compile_and_package(exported, package_path=path)

@@ -129,7 +129,7 @@ def test_a_saved_tensor_that_comes_back_changed_is_refused(call, spoil):
         out = call.function(*inputs)
     for place, tensor in enumerate(saved):
         saved[place] = spoil(tensor)
-        with pytest.raises(RuntimeError, match="saved a tensor of .* but autograd handed back"):
+        with pytest.raises(RuntimeError, match=r"saved a tensor of .* but autograd handed back"):
             out.backward(torch.ones_like(out), retain_graph=True)
         saved[place] = tensor
 
@@ -150,7 +150,9 @@ def test_a_tangent_on_the_incoming_gradient_is_refused(call):
     out = call.function(*inputs)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(torch.ones_like(out), torch.ones_like(out))
-        with pytest.raises(NotImplementedError, match="forward.mode"):
+        with pytest.raises(
+            NotImplementedError, match=r"no forward-mode derivative|forward mode AD"
+        ):
             torch.autograd.grad(out, inputs, dual)
 
 
@@ -168,7 +170,7 @@ def test_a_traced_graph_computes_and_drops_no_gradient(call, tracer):
     traced = TRACERS[tracer](call.function, [t.detach() for t in inputs])
     out = traced(*inputs)
     torch.testing.assert_close(out, call.function(*inputs), rtol=1e-5, atol=1e-4)
-    with pytest.raises(RuntimeError, match="a traced graph .* has no gradient"):
+    with pytest.raises(RuntimeError, match=r"a traced graph .* has no gradient"):
         (out.sum() + inputs[0].sum()).backward()
 
 

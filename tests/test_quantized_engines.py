@@ -86,7 +86,10 @@ def test_out_format(target, out_format, sizes):
         wide = grouped_gemm(*inputs, activation="silu", out_dtype=torch.float32)
         want = quantize(wide, out_format, tensor_scale=False)
         target.ran.clear()
-        assert_same_qtensor(grouped_gemm(*inputs, activation="silu", out_format=out_format), want)
+        assert_same_qtensor(
+            grouped_gemm(*inputs, activation="silu", out_format=out_format, tensor_scale=False),
+            want,
+        )
         assert_its_engine_ran(target)
 
 
@@ -177,7 +180,7 @@ def test_a_captured_graph_follows_new_routing_and_scales(gpu_target, tokens):
     single = QTensor(layer.down.data[0], layer.down.scale[0])
 
     def step():
-        blocks = grouped_gemm(layer.x, layer.up.mT, offsets, out_format="nvfp4")
+        blocks = grouped_gemm(layer.x, layer.up.mT, offsets, out_format="nvfp4", tensor_scale=False)
         narrow = {"out_dtype": torch.int8, "out_zero_point": 3}
         return layer.run(layer.x, moe, TRAINED) | {
             "blocks": blocks.data,

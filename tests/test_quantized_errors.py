@@ -46,6 +46,7 @@ WRONG_VALUES = {
     "out_dtype must be None with out_format": lambda x: grouped(
         x, x[None], out_dtype=x.dtype, out_format="nvfp4"
     ),
+    "dimensions; got a scalar": lambda x: gemm(x[0], x[0], out_format="nvfp4"),
     "out_format needs a result with one or more": lambda x: gemm(x[0], x[0], out_format="mxfp8"),
     "does not tile data of shape [4, 4]": lambda x: OPS.linear_quantized(x, x, weight_scale=x[:3]),
     "alpha and beta belong to an activation": lambda x: OPS.gemm(x.char(), x.char(), alpha=1.0),
@@ -62,6 +63,7 @@ WRONG_TYPES = {
     "out_dtype must be torch.float32 or": lambda x: gemm(x, x, out_dtype=torch.int32),
     "out_dtype must be torch.float64; got": lambda x: gemm(x.double(), q(x), out_dtype=x.dtype),
     "b's scale is torch.float64": lambda x: gemm(x, QTensor(x.char(), x.double())),
+    "tensor_scale must be True or False": lambda x: gemm(x, x, tensor_scale=1),
     "an operand is float64": lambda x: gemm(x.double(), q(x), out_format="mxfp8"),
     "out_scale must be a number or a tensor": lambda x: gemm(x, x, out_scale="2"),
     "out_scale must be torch.float32 or": lambda x: gemm(x, x, out_scale=x[0, 0].int()),
@@ -111,6 +113,7 @@ NO_GRADIENT = {
     "a result in torch.int8": lambda x: gemm(x, x, out_dtype=torch.int8),
     "a result in torch.int32": lambda x: gemm(x.char(), x.char(), x),
     "a result in torch.float8_e5m2": lambda x: grouped(x, x[None], out_dtype=torch.float8_e5m2),
+    "a result in nvfp4": lambda x: linear(x, q(x), out_format="nvfp4"),
     "a result in mxfp8": lambda x: linear(x, q(x), out_format="mxfp8"),
 }
 

@@ -245,8 +245,10 @@ def test_integer_sums_are_exact(target, rows):
 @pytest.mark.parametrize("out_format", OUT_FORMATS)
 def test_out_format_is_quantize_of_the_float32_result(target, out_format, dtype, rows):
     def assert_fused(function, *inputs, **options):
-        want = quantize(function(*inputs, out_dtype=F32, **options), out_format, tensor_scale=False)
-        assert_same_qtensor(function(*inputs, out_format=out_format, **options), want)
+        wide = function(*inputs, out_dtype=F32, **options)
+        for levels in [{}, {"tensor_scale": False}] if out_format == "nvfp4" else [{}]:
+            got = function(*inputs, out_format=out_format, **levels, **options)
+            assert_same_qtensor(got, quantize(wide, out_format, **levels))
 
     for cols in 160, 75:
         x, weight, bias = (
@@ -288,3 +290,10 @@ def test_a_block_with_a_nan_scale_spoils_only_its_column(target, format):
     got = linear(torch.ones(4, 128, dtype=BF16, device=target.device), weight)
     assert torch.equal(got.isnan(), values(weight).isnan().any(1).expand(4, -1))
     assert got.isnan().sum() == 4
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e-3, 1, 1e4])
+def test_nvfp4_results_of_any_size_keep_their_values(size):
+    x, weight = torch.randn(16, 64) * size, torch.randn(32, 64) / 8
+    got, want = linear(x, weight, out_format="nvfp4").dequantize(), x @ weight.T
+    assert (got - want).norm() < 0.12 * want.norm()  # e2m1 itself costs a tenth

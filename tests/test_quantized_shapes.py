@@ -69,8 +69,9 @@ def test_any_batches_and_broadcasts(main_target, data):
     )
     if shape:
         out_format = draw(st.sampled_from(OUT_FORMATS))
-        want = quantize(gemm(a, b, bias, out_dtype=F32), out_format, tensor_scale=False)
-        assert_same_qtensor(gemm(a, b, bias, out_format=out_format), want)
+        levels = {"tensor_scale": draw(st.booleans())}
+        want = quantize(gemm(a, b, bias, out_dtype=F32), out_format, **levels)
+        assert_same_qtensor(gemm(a, b, bias, out_format=out_format, **levels), want)
 
 
 @given(st.data())

@@ -156,7 +156,9 @@ def test_integer_sums_are_exact(ran, shape, along_k, data):
 def test_narrow_results_equal_the_references(ran, out, dtype, shape, along_k):
     a, b, bias = (torch.randint(-5, 6, size) for size in [(2, 41, 64), (2, 64, 112), (112,)])
     operands = a.to(dtype), in_order(b.to(dtype), along_k), bias.float()
-    narrow = {"out_format": out} if isinstance(out, str) else {"out_dtype": out}
+    narrow = (
+        {"out_format": out, "tensor_scale": False} if isinstance(out, str) else {"out_dtype": out}
+    )
     if not isinstance(out, str):
         narrow["out_scale"] = torch.tensor(0.75)
     with tuning.forced(shape):

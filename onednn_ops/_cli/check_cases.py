@@ -174,6 +174,7 @@ def _narrow_results(dtype: torch.dtype) -> Iterator[Call]:
         return _as_bytes(linear(x.to(dtype), weight.to(dtype), **options))
 
     results: list[dict[str, Any]] = [{"out_format": f} for f in ("mxfp8", "mxfp4", "nvfp4")]
+    results += [{"out_format": "nvfp4", "tensor_scale": False}]
     results += [{"out_dtype": t, "out_scale": 4} for t in (torch.int8, torch.float8_e4m3fn)]
     for options, (tile_shape, sizes, k, n) in product(results, _QUANTIZED_PRODUCTS):
         pair = [torch.randint(-4, 5, (rows, k)) for rows in (sum(sizes), n)]

@@ -135,7 +135,12 @@ def _call(
     out_scale: Tensor | float | None,
     out_zero_point: Tensor | int | None,
     out_format: str | None,
+    tensor_scale: bool,
 ) -> Any:
+    others = {"out_dtype": out_dtype, "out_scale": out_scale, "out_zero_point": out_zero_point}
+    if operands.has_two_levels(out_format, tensor_scale, **others):
+        product = a, b, bias, residual, name, residual_scale, activation
+        return operands.in_two_levels(_call(*product, torch.float32, None, None, None, True))
     first, second = FORMS[name].names
     quantized = isinstance(a, QTensor) or isinstance(b, QTensor)
     data: dict[str, object] = (
@@ -148,7 +153,6 @@ def _call(
         raise TypeError(f"residual_scale must be a number; got {type(residual_scale).__name__}")
     activation, alpha, beta = as_arguments(activation)
     if quantized or not (out_scale is None and out_zero_point is None and out_format is None):
-        operands.check_out_format(out_format)
         device = a.device
         scaling = _as_out_scale(out_scale, device), _as_out_zero_point(out_zero_point, device)
         inputs = a, b, bias, residual, *scaling
@@ -174,6 +178,7 @@ def gemm(
     out_scale: Tensor | float | None = None,
     out_zero_point: Tensor | int | None = None,
     out_format: str | None = None,
+    tensor_scale: bool = True,
 ) -> Any:
     """`activation(a @ b + bias + residual_scale * residual) / out_scale + out_zero_point`.
 
@@ -191,7 +196,9 @@ def gemm(
         out_scale: A number, or a float tensor of one value.
         out_zero_point: An integer, or an integer tensor of one value.
         out_format: mxfp8, mxfp8_e5m2, mxfp4 or nvfp4. The result is then a QTensor, as
-            `quantize(float32 result, out_format, tensor_scale=False)` would give.
+            `quantize(float32 result, out_format, tensor_scale=tensor_scale)` would give.
+        tensor_scale: Whether nvfp4 also has a float32 scale for each matrix. Without one, the
+            float32 result is never stored, but small values vanish.
 
     Returns:
         `[...,M,N]`, contiguous, without the M or N of a 1-D operand.
@@ -208,6 +215,7 @@ def gemm(
         out_scale,
         out_zero_point,
         out_format,
+        tensor_scale,
     )
 
 
@@ -223,6 +231,7 @@ def linear(
     out_scale: Tensor | float | None = None,
     out_zero_point: Tensor | int | None = None,
     out_format: str | None = None,
+    tensor_scale: bool = True,
 ) -> Any:
     """`gemm(x, weight.T, ...)`: x `[...,K]` and weight `[N,K]` give `[...,N]`."""
     return _call(
@@ -237,6 +246,7 @@ def linear(
         out_scale,
         out_zero_point,
         out_format,
+        tensor_scale,
     )
 
 
@@ -252,6 +262,7 @@ def inner_product(
     out_scale: Tensor | float | None = None,
     out_zero_point: Tensor | int | None = None,
     out_format: str | None = None,
+    tensor_scale: bool = True,
 ) -> Any:
     """`linear(x.flatten(1), weight.flatten(1), ...)`: `[M,C,*S]` and `[N,C,*S]` give `[M,N]`.
 
@@ -270,4 +281,5 @@ def inner_product(
         out_scale,
         out_zero_point,
         out_format,
+        tensor_scale,
     )

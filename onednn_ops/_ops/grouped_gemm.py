@@ -44,6 +44,7 @@ def grouped_gemm(
     activation: Eltwise | str | None = None,
     out_dtype: torch.dtype | None = None,
     out_format: str | None = None,
+    tensor_scale: bool = True,
 ) -> Any:
     """`activation(x[rows of g] @ weight[g] + bias[g])` for every group g.
 
@@ -55,10 +56,15 @@ def grouped_gemm(
         activation: An `Eltwise` or a name such as `"silu"`.
         out_dtype: The result's type, by default as in `gemm`. Sums are rounded once.
         out_format: Makes the result a QTensor, as in `gemm`.
+        tensor_scale: Likewise. One serves all the groups.
 
     Returns:
         `[T,N]`. Rows past the last offset are zeros.
     """
+    if operands.has_two_levels(out_format, tensor_scale, out_dtype=out_dtype):
+        return operands.in_two_levels(
+            grouped_gemm(x, weight, offsets, bias, activation=activation, out_dtype=torch.float32)
+        )
     quantized = isinstance(x, QTensor) or isinstance(weight, QTensor)
     tensors: Any = x, weight
     rows, stack = map(operands.data_of, tensors) if quantized else tensors
@@ -67,7 +73,6 @@ def grouped_gemm(
     )
     name, alpha, beta = as_arguments(activation)
     if quantized or out_format is not None:
-        operands.check_out_format(out_format)
         inputs = x, weight, offsets, bias
         results = grouped_gemm_quantized.operator(*inputs, name, alpha, beta, out_dtype, out_format)
         if out_format is None:

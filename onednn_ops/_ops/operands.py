@@ -13,6 +13,7 @@ from .._checks import FLOATS, INTEGERS
 from .._formats import E4M3, E5M2, FORMATS
 from .._qtensor import PARTS, QTensor, from_parts, schema, take_apart
 from .blocks import as_qtensor, new_blocks
+from .quantize import quantize
 from .registry import composite, save_for_backward
 
 BYTES = (torch.int8, torch.uint8, E4M3, E5M2)
@@ -150,8 +151,7 @@ def new_results(
     """A Product's out and out_scales, and if `keep` its pre_activation."""
     like = data_of(a)
     if out_format is not None:
-        if not shape:
-            raise ValueError("out_format needs a result with one or more dimensions; got a scalar")
+        _check_not_scalar(shape)
         if dtype == torch.float64:
             raise TypeError("out_format quantizes a float32 result, but an operand is float64")
         out, scales = new_blocks(like, shape, out_format, FORMATS[out_format].block)
@@ -162,6 +162,26 @@ def new_results(
     for operand in filter(is_float, (a, b)):
         dtype = torch.promote_types(dtype, data_of(operand).dtype)
     return out, None, like.new_empty(shape, dtype=dtype)
+
+
+def has_two_levels(out_format: object, tensor_scale: object, **others: object) -> bool:
+    """A tensor scale depends on the whole result, so no epilogue can apply it."""
+    checks.check_flag("tensor_scale", tensor_scale)
+    check_out_format(out_format, **others)
+    return out_format == "nvfp4" and bool(tensor_scale)
+
+
+def in_two_levels(result: Tensor) -> QTensor:
+    """`result` is in float32."""
+    if result.requires_grad:
+        check_float_result(None, "nvfp4")
+    _check_not_scalar(result.shape)
+    return quantize(result, "nvfp4")
+
+
+def _check_not_scalar(shape: Sequence[int]) -> None:
+    if not shape:
+        raise ValueError("out_format needs a result with one or more dimensions; got a scalar")
 
 
 def as_quantized(results: Sequence[Tensor], out_format: str, cols: int) -> QTensor:

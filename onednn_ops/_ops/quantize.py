@@ -123,7 +123,6 @@ def quantize(
     sizes = known.block if block is None else check_block(block)
     if not isinstance(rounding, str):
         raise TypeError(f"rounding must be 'floor' or 'ceil'; got {rounding!r}")
-    if not isinstance(tensor_scale, bool):
-        raise TypeError(f"tensor_scale must be True or False; got {tensor_scale!r}")
+    checks.check_flag("tensor_scale", tensor_scale)
     results = _quantize(x, format, block=sizes, rounding=rounding, tensor_scale=tensor_scale)
     return as_qtensor(results, format, sizes, x.shape[-1])

@@ -96,8 +96,8 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError(
-            f"a traced graph holds onednn_ops::{ctx.operator}, which has no gradient: to train, use "
-            "torch.compile or torch.export, which keep the public operators"
+            f"a traced graph holds onednn_ops::{ctx.operator}, which has no gradient: to train, "
+            "use torch.compile or torch.export, which keep the public operators"
         )
 
 

@@ -33,7 +33,7 @@ def _activation(case):
 def _result_options(case, a, b, scalable):
     floats, kind = is_float(a) and is_float(b), case.random()
     if kind < 0.1:
-        return {"out_format": case.choice(OUT_FORMATS)}
+        return {"out_format": case.choice(OUT_FORMATS), "tensor_scale": False}
     options = {}
     if kind < 0.5:
         narrow = BYTES if floats else _NARROW
