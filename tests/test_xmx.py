@@ -204,24 +204,11 @@ def wrong_only_in_the_epilogue(problem):
         one_wrong_element(problem)
 
 
-def wrong_only_with_the_default_gate(problem):
-    if problem.gate == ("halves", torch.inf, 0):
-        problem.out.mul_(1.0001)
-
-
 def fails_to_build(problem):
     raise RuntimeError("the program was built for 1 devices, with errors")
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        one_wrong_element,
-        wrong_only_in_the_epilogue,
-        wrong_only_with_the_default_gate,
-        fails_to_build,
-    ],
-)
+@pytest.mark.parametrize("fault", [one_wrong_element, wrong_only_in_the_epilogue, fails_to_build])
 def test_a_faulty_kernel_warns_once_and_never_serves(first_use, fault):
     first_use.fault = fault
     problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
@@ -233,6 +220,13 @@ def test_a_faulty_kernel_warns_once_and_never_serves(first_use, fault):
         warnings.simplefilter("error")
         assert_matches_loop(*problem)
     assert first_use.launches == launches
+
+
+def test_a_kernel_that_is_wrong_only_with_the_default_gate_never_serves(first_use):
+    first_use.fault = lambda p: p.gate == ("halves", torch.inf, 0) and p.out.mul_(1.0001)
+    with pytest.warns(xmx.SelfTestWarning, match="gave a wrong result"):
+        grouped_gemm(*operands([3, 4], 32, 32, torch.bfloat16, "cpu"))
+    assert first_use.launches == 4  # the self-test's own
 
 
 def test_a_self_test_that_runs_out_of_memory_raises_and_is_tried_again(first_use):
