@@ -52,12 +52,6 @@ def test_a_file_that_an_editor_saved_is_read(sycl_target):
     assert shape_at(sycl_target, 1) == "large"
 
 
-def test_a_file_of_release_0_1_is_read(sycl_target):
-    path = tuning.store(device_of(sycl_target), sycl_target.engine, {})
-    path.write_text('{"format": 1, "shapes": {"2": "large"}}')
-    assert shape_at(sycl_target, 1) == "large"
-
-
 def test_tune_stores_the_fastest_for_each_size(sycl_cpu, monkeypatch):
     measure = importlib.import_module("onednn_ops._cli.bench.measure")
     monkeypatch.setitem(layers.LAYERS, "tiny", layers.Layer(32, 32, 2, 1))

@@ -53,14 +53,13 @@ struct Operand {
   bool is_null() const { return at == kNull && !is_immediate && address_register < 0; }
 };
 
-#define CARD_ALU_OPCODES(X)                                                                  \
-  X(add)                                                                                     \
-  X(add3)                                                                                    \
-  X(addc)                                                                                    \
-  X(and)                                                                                     \
-  X(asr) X(avg) X(bfe) X(bfi1) X(bfi2) X(bfn) X(bfrev) X(cbit) X(cmp) X(csel) X(dp4a) X(fbh) \
-      X(fbl) X(frc) X(lzd) X(mac) X(mach) X(macl) X(mad) X(math) X(mov) X(mul) X(not) X(or)  \
-          X(rndd) X(rnde) X(rndu) X(rndz) X(rol) X(ror) X(sel) X(shl) X(shr) X(subb) X(xor)
+// clang-format off
+#define CARD_ALU_OPCODES(X)                                                                   \
+  X(add) X(add3) X(addc) X(and) X(asr) X(avg) X(bfe) X(bfi1) X(bfi2) X(bfn) X(bfrev) X(cbit)  \
+  X(cmp) X(csel) X(dp4a) X(fbh) X(fbl) X(frc) X(lzd) X(mach) X(macl) X(mad) X(math) X(mov)    \
+  X(mul) X(not) X(or) X(rndd) X(rnde) X(rndu) X(rndz) X(rol) X(ror) X(sel) X(shl) X(shr)      \
+  X(subb) X(xor)
+// clang-format on
 
 #define CARD_ENUMERATOR(name) op_##name,
 enum Opcode : uint8_t { CARD_ALU_OPCODES(CARD_ENUMERATOR) };

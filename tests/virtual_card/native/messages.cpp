@@ -17,32 +17,34 @@ uint8_t* scratch(Thread& thread, uint64_t offset, int bytes) {
 }
 
 uint32_t apply_atomic(int operation, uint32_t old, uint32_t x) {
+  enum { kInc = 0x08, kDec, kLoad, kStore, kAdd, kSub, kMin, kMax, kUnsignedMin, kUnsignedMax };
+  enum { kAnd = 0x18, kOr, kXor };
   switch (operation) {
-    case 0x08:
+    case kInc:
       return old + 1;
-    case 0x09:
+    case kDec:
       return old - 1;
-    case 0x0a:
+    case kLoad:
       return old;
-    case 0x0b:
+    case kStore:
       return x;
-    case 0x0c:
+    case kAdd:
       return old + x;
-    case 0x0d:
+    case kSub:
       return old - x;
-    case 0x0e:
+    case kMin:
       return std::min<int32_t>(old, x);
-    case 0x0f:
+    case kMax:
       return std::max<int32_t>(old, x);
-    case 0x10:
+    case kUnsignedMin:
       return std::min(old, x);
-    case 0x11:
+    case kUnsignedMax:
       return std::max(old, x);
-    case 0x18:
+    case kAnd:
       return old & x;
-    case 0x19:
+    case kOr:
       return old | x;
-    case 0x1a:
+    case kXor:
       return old ^ x;
     default:
       throw Fault("unknown instruction");
