@@ -111,15 +111,17 @@ def test_the_matching_compiler_is_found_without_being_on_path(bare):
     assert toolchain.for_source_install() == [Toolchain(matching), Toolchain(usual)]
 
 
-@pytest.mark.parametrize("release", [(2025, 1), (2026, 1)])
-def test_the_usual_compiler_is_installed_and_gets_the_runtimes_headers(bare, release, monkeypatch):
+@pytest.mark.parametrize(("release", "headers"), [((2025, 1), (2025, 1)), ((2026, 2), (2026, 0))])
+def test_the_usual_compiler_is_installed_and_gets_tested_headers(
+    bare, release, headers, monkeypatch
+):
     fake_icpx(bare / "icpx", "2025.1.0")  # it has no XMX
     made = fake_icpx(bare / "made/icpx", "2025.3.2").parent
     monkeypatch.setattr(
         toolchain, "_CONDA_INSTALL", f"import os, sys; os.symlink('{made}', sys.argv[2] + '/bin')"
     )
     tools = toolchain.for_release(release)
-    assert (tools.icpx, tools.release) == (bare / "cache/dpcpp-2025.3.2/bin/icpx", release)
+    assert (tools.icpx, tools.release) == (bare / "cache/dpcpp-2025.3.2/bin/icpx", headers)
     steps = sycl.for_gpus(Tree(bare, bare, bare), tools)
     assert len(steps) == 3
     for step in steps:

@@ -17,7 +17,7 @@ from onednn_ops._backends import choice, library, runtime, sycl, targets, tuning
 from onednn_ops._backends.intel import SlowCardWarning
 from onednn_ops._backends.targets import Target
 from onednn_ops._build.architectures import ARCHITECTURES
-from onednn_ops._cli import bench, build, check, hardware, info
+from onednn_ops._cli import bench, build, check, hardware, info, options
 from onednn_ops._cli.bench import dense, layers, measure, tune
 
 BF16 = torch.bfloat16
@@ -203,6 +203,10 @@ def test_a_hindrance_gets_one_warning_with_the_fix(xpu, hindrance):
     assert_matches_loop(*small_groups(dtype=torch.float32))
     assert len(caught) == 1
     assert {name.split(":")[0] for name in xpu.ran()} == {instead}
+    for depth in 32, 33:
+        ones = torch.ones(2, depth, device="xpu")
+        assert (linear(ones, ones) == depth).all()
+    assert xpu.ran() == ["vendor torch"] * 2
 
 
 @pytest.fixture
@@ -341,6 +345,14 @@ def test_tune_times_graphs_and_dense_products(xpu, monkeypatch):
     assert graphs.called
     stored = tuning._load(torch.device("xpu", 0), "xe")
     assert [len(stored.shapes), len(stored.dense[str(BF16)])] == [1, 1]
+
+
+def test_a_commands_device_option(xpu):
+    with torch.xpu.device(0):
+        hardware.make_current(options.parse_device("xpu:1"))
+        assert torch.empty(0, device="xpu").device.index == 1
+    with pytest.raises(argparse.ArgumentTypeError, match="finds no device xpu:2"):
+        options.parse_device("xpu:2")
 
 
 def test_build_makes_native_code_for_the_cards_that_are_present(xpu, monkeypatch, capsys):

@@ -18,7 +18,7 @@ from .steps import BuildError
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onednn_ops"
 SYSTEM_ONEAPI = Path("/opt/intel/oneapi")
-# This compiler can build against the headers of every tested runtime.
+# With their headers, this compiler can build for every tested runtime.
 USUAL_COMPILER = "2025.3.2"
 # Earlier ones lack the SPIR-V extensions for XMX.
 OLDEST_FOR_XMX = (2025, 2)
@@ -123,9 +123,13 @@ def default_release() -> Release:
     return release_of(present) if present else oneapi.parse(USUAL_COMPILER)
 
 
+def _for_libsycl_of(release: Release) -> Toolchain:
+    """The usual compiler, with the oldest tested headers. No other pairing has been tested."""
+    return Toolchain(usual_compiler(), install_runtime(oneapi.TESTED[oneapi.oldest_like(release)]))
+
+
 def for_wheel() -> list[Toolchain]:
-    runtimes = (install_runtime(oneapi.TESTED[release]) for release in oneapi.WHEEL_RELEASES)
-    return [Toolchain(usual_compiler(), runtime) for runtime in runtimes]
+    return list(map(_for_libsycl_of, oneapi.WHEEL_RELEASES))
 
 
 def for_source_install() -> list[Toolchain]:
@@ -136,7 +140,7 @@ def for_source_install() -> list[Toolchain]:
 
 
 def for_release(release: Release) -> Toolchain:
-    """The matching compiler if it is present, or else the usual one with that release's headers."""
+    """The matching compiler if it is present, or else the usual one."""
     if release >= OLDEST_FOR_XMX and (matching := _present_compiler(release)):
         return Toolchain(matching)
     if release not in oneapi.TESTED:
@@ -146,12 +150,9 @@ def for_release(release: Release) -> Toolchain:
             f"with ({tested}), so only its own compiler can build for it: install that release's "
             "DPC++ compiler and run this again, or upgrade onednn_ops"
         )
-    icpx = usual_compiler()
-    if release_of(icpx) == release:
-        return Toolchain(icpx)
-    own = oneapi.find_runtime()
-    fits = own is not None and own.release == release
-    return Toolchain(icpx, own if fits else install_runtime(oneapi.TESTED[release]))
+    if release == oneapi.parse(USUAL_COMPILER):
+        return Toolchain(usual_compiler())
+    return _for_libsycl_of(release)
 
 
 def has_recent_ocloc() -> bool:

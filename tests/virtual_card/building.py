@@ -84,8 +84,7 @@ def queue(runtime):
 def product(runtime):
     """The checkout's own libraries, for a runtime that `make dev` did not build for."""
     tree = trees.Tree(ROOT / "csrc", ROOT / "build/native", ROOT / "onednn_ops/_lib")
-    tools = toolchain.for_release(oneapi.oldest_like(runtime.release))
-    build(*sycl.for_gpus(tree, tools), records=tree.objects)
+    build(*sycl.for_gpus(tree, toolchain.for_release(runtime.release)), records=tree.objects)
 
 
 def xpu_device():
