@@ -5,7 +5,6 @@ The kernels are the SPIR-V modules of the built libraries, with the options that
 
 import argparse
 import hashlib
-import os
 import re
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from typing import NamedTuple
 from onednn_ops._backends import runtime
 from onednn_ops._build import sycl, toolchain
 from onednn_ops._build.architectures import ARCHITECTURES
-from onednn_ops._build.steps import run_steps
+from onednn_ops._build.steps import max_jobs, run_steps
 from onednn_ops._build.tree import Tree
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -96,7 +95,7 @@ def main() -> None:
     if not jobs or (pattern == SAMPLE and {job[:2] for job in jobs} != every):
         sys.exit(f"{pattern!r} matches too few kernels")
     driver, spilling = toolchain.install_driver(ROOT / "scripts/install_driver.sh"), []
-    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(max_jobs()) as pool:
         for job, code in zip(jobs, pool.map(native_code, jobs, [driver] * len(jobs)), strict=True):
             # The binary describes its kernel in YAML.
             spill = max(map(int, re.findall(rb"spill_size: +(\d+)", code)), default=0)

@@ -69,6 +69,10 @@ def _run(step: Step, records: Path) -> None:
     record.write_text(_fingerprint(step, dependencies))
 
 
+def max_jobs() -> int:
+    return int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+
+
 def run_steps(goals: Sequence[Step], records: Path) -> None:
     records.mkdir(parents=True, exist_ok=True)
 
@@ -84,7 +88,7 @@ def run_steps(goals: Sequence[Step], records: Path) -> None:
         _run(step, records)
 
     started: dict[Path, Future[None]] = {}
-    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))) as pool:
+    with ThreadPoolExecutor(max_jobs()) as pool:
         # In this order a step waits only for steps that have started.
         for step in sorted(with_earlier(goals), key=height):
             if step.output not in started:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import oneapi
 from .architectures import Architecture
-from .steps import Step
+from .steps import Step, max_jobs
 from .toolchain import OLDEST_FOR_XMX, Toolchain
 from .tree import COMPILE, Tree
 
@@ -58,6 +58,8 @@ def library(
         flags += [word for to in targets for word in (f"-Xspirv-translator={to}", _EXTENSIONS)]
     flags += ["-Xsycl-target-backend=spir64", OPTIONS if engine == "portable" else GPU_OPTIONS]
     if devices:
+        # icpx waits for ocloc in a busy loop, which would otherwise take half of the time.
+        flags += [f"-fsycl-max-parallel-link-jobs={min(2 * max_jobs(), 8)}"]
         flags += ["-Xsycl-target-backend=spir64_gen"]
         flags += [f"-device {','.join(devices)} -options '{GPU_OPTIONS}'"]
     return tree.link(name, driver, objects, flags)
