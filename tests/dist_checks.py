@@ -161,22 +161,22 @@ def first_step(environment, card, version, folder, *arguments):
 
 
 @pytest.mark.parametrize("version", oneapi.TESTED.values())
-@pytest.mark.parametrize("card", USUAL)
-def test_every_runtime_runs_the_wheels_native_code(installed, card, version, tmp_path):
-    assert not first_step(installed, card, version, tmp_path)
+@pytest.mark.parametrize("name", USUAL)
+def test_every_runtime_runs_the_wheels_native_code(installed, name, version, tmp_path):
+    assert not first_step(installed, name, version, tmp_path)
 
 
-@pytest.mark.parametrize("card", [card for card in CARDS if card not in USUAL])
-def test_every_card_runs_the_wheels_native_code(installed, card, tmp_path):
-    assert not first_step(installed, card, "2026.2", tmp_path)
+@pytest.mark.parametrize("name", [card for card in CARDS if card not in USUAL])
+def test_every_card_runs_the_wheels_native_code(installed, name, tmp_path):
+    assert not first_step(installed, name, "2026.2", tmp_path)
 
 
-@pytest.mark.parametrize("card", USUAL)
-def test_a_layer_of_granite_agrees_with_the_cpu(installed, card, tmp_path):
+@pytest.mark.parametrize("name", USUAL)
+def test_a_layer_of_granite_agrees_with_the_cpu(installed, name, tmp_path):
     from huggingface_hub import hf_hub_download
 
     weights = hf_hub_download("ibm-granite/granite-3.1-1b-a400m-instruct", "model.safetensors")
-    assert not first_step(installed, card, "2026.1", tmp_path, weights)
+    assert not first_step(installed, name, "2026.1", tmp_path, weights)
 
 
 def test_build_makes_native_code_for_one_card_and_spirv_for_the_rest(tmp_path_factory, monkeypatch):

@@ -150,13 +150,14 @@ def test_native_code_that_is_asked_for_needs_a_recent_ocloc(bare):
 
 
 def test_each_card_gets_native_code_for_its_own_engines_alone(tmp_path):
-    cards = [ARCHITECTURES[12, 56], ARCHITECTURES[20, 1], ARCHITECTURES[20, 4]]
+    cards = [ARCHITECTURES[12, 56], ARCHITECTURES[20, 1], ARCHITECTURES[20, 2]]
+    cards += [ARCHITECTURES[20, 4]]
     tools = Toolchain(fake_icpx(tmp_path / "icpx", "2026.0.0"))
     steps = sycl.for_gpus(Tree(tmp_path, tmp_path, tmp_path), tools, cards)
     assert {step.output.stem: step.action[-1].split()[1] for step in steps} == {
-        "libonednn_ops_sycl-2026.0-portable": "acm-g10,bmg-g21",
-        "libonednn_ops_sycl-2026.0-xe": "bmg-g21",
-        "libonednn_ops_sycl-2026.0-xe_hpg": "acm-g10",
+        "libonednn_ops_sycl-2026.0-portable": "bmg,dg2,lnl-m",
+        "libonednn_ops_sycl-2026.0-xe": "bmg,lnl-m",
+        "libonednn_ops_sycl-2026.0-xe_hpg": "dg2",
     }
     assert all("-fsycl-targets=spir64_gen,spir64" in step.action for step in steps)
 

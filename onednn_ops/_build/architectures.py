@@ -10,28 +10,28 @@ LEAST_DRIVER = 25, 35, 35096
 class Architecture(NamedTuple):
     name: str  # as `ocloc -device` takes it
     engine: str
-    binary: str  # the architecture whose native code this one runs too
+    binary: str  # the `ocloc -device` whose native code the driver picks for it
 
 
-# By the major and minor number of the graphics IP version. Which binaries are compatible is in
-# compute-runtime's third_party/aot_config_headers/platforms.h.
+# By the major and minor number of the graphics IP version. The driver looks for native code under
+# that version or the card's family name, so only chips of one family can share a binary.
 ARCHITECTURES = {
-    (12, 55): Architecture("acm-g10", "xe_hpg", "acm-g10"),
-    (12, 56): Architecture("acm-g11", "xe_hpg", "acm-g10"),
-    (12, 57): Architecture("acm-g12", "xe_hpg", "acm-g10"),
+    (12, 55): Architecture("acm-g10", "xe_hpg", "dg2"),
+    (12, 56): Architecture("acm-g11", "xe_hpg", "dg2"),
+    (12, 57): Architecture("acm-g12", "xe_hpg", "dg2"),
     (12, 60): Architecture("pvc", "xe", "pvc"),
     (12, 61): Architecture("pvc-vg", "portable", "pvc-vg"),
     (12, 70): Architecture("mtl-u", "portable", "mtl-u"),
-    (12, 71): Architecture("mtl-h", "portable", "mtl-u"),
+    (12, 71): Architecture("mtl-h", "portable", "mtl-h"),
     (12, 74): Architecture("arl-h", "xe_hpg", "arl-h"),
-    (20, 1): Architecture("bmg-g21", "xe", "bmg-g21"),
-    (20, 2): Architecture("bmg-g31", "xe", "bmg-g21"),
-    (20, 4): Architecture("lnl-m", "xe", "bmg-g21"),
-    (30, 0): Architecture("ptl-h", "xe", "ptl-h"),
-    (30, 1): Architecture("ptl-u", "xe", "ptl-h"),
-    (30, 3): Architecture("wcl", "xe", "ptl-h"),
-    (30, 4): Architecture("nvl-s", "xe", "ptl-h"),
-    (30, 5): Architecture("nvl-u", "xe", "ptl-h"),
+    (20, 1): Architecture("bmg-g21", "xe", "bmg"),
+    (20, 2): Architecture("bmg-g31", "xe", "bmg"),
+    (20, 4): Architecture("lnl-m", "xe", "lnl-m"),
+    (30, 0): Architecture("ptl-h", "xe", "ptl"),
+    (30, 1): Architecture("ptl-u", "xe", "ptl"),
+    (30, 3): Architecture("wcl", "xe", "ptl"),
+    (30, 4): Architecture("nvl-s", "xe", "nvl-s"),
+    (30, 5): Architecture("nvl-u", "xe", "nvl-u"),
     (35, 10): Architecture("nvl-p", "xe", "nvl-p"),
     (35, 11): Architecture("cri", "xe", "cri"),
 }
