@@ -58,8 +58,8 @@ def library(
         flags += [word for to in targets for word in (f"-Xspirv-translator={to}", _EXTENSIONS)]
     flags += ["-Xsycl-target-backend=spir64", OPTIONS if engine == "portable" else GPU_OPTIONS]
     if devices:
-        # icpx waits for ocloc in a busy loop, which would otherwise take half of the time.
-        flags += [f"-fsycl-max-parallel-link-jobs={min(2 * max_jobs(), 8)}"]
+        # Native code takes most of the build, and there are too few libraries to fill the cores.
+        flags += [f"-fsycl-max-parallel-link-jobs={min(max_jobs(), 8)}"]
         flags += ["-Xsycl-target-backend=spir64_gen"]
         flags += [f"-device {','.join(devices)} -options '{GPU_OPTIONS}'"]
     return tree.link(name, driver, objects, flags)
