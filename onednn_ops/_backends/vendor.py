@@ -104,18 +104,25 @@ def _best_engine(device: torch.device) -> str | None:
         return None
 
 
+def _has_aligned_rows(matrix: Tensor) -> bool:
+    """Dense rows that do not overlap, and start at multiples of 16 bytes from the first."""
+    *pitches, step = matrix.stride()
+    if min(matrix.shape[-2:]) < 2:  # the stride of such a dimension says nothing
+        return False
+    is_aligned = not any(pitch * matrix.itemsize % 16 for pitch in pitches)
+    return step == 1 and pitches[-1] >= matrix.shape[-1] and is_aligned
+
+
 def _suits_grouped_mm(p: Product, device: torch.device) -> bool:
-    """Only groups of rows are native there. It has no bias, and its lines are 16 bytes apart."""
+    """Only groups of rows are native there, and it takes no bias."""
     if device.type != "xpu" or p.ragged != Ragged.ROWS or p.bias is not None:
         return False
     a, b = p.tensors
-    if a.stride(1) != 1 or 1 not in b.stride()[1:] or min(*a.shape, *b.shape[1:]) < 2 or not len(b):
-        return False
-    pitches = a.stride(0), a.shape[1], b.stride(0), max(b.stride()[1:])
-    overlaps = a.stride(0) < a.shape[1] or max(b.stride()[1:]) < b.shape[b.stride().index(1, 1)]
     return (
-        not overlaps
-        and not any(pitch * a.itemsize % 16 for pitch in pitches)
+        len(b) > 0
+        and _has_aligned_rows(a)
+        and a.shape[1] * a.itemsize % 16 == 0  # so that a copy of its rows is aligned too
+        and (_has_aligned_rows(b) or _has_aligned_rows(b.mT))
         and _best_engine(device) not in XMX_ENGINES
         and torch._C._dispatch_has_kernel_for_dispatch_key("aten::_grouped_mm", "XPU")
     )
