@@ -35,7 +35,7 @@ test-cards: dev
 
 quick: dev
 	$(BIN)/python -m pytest -m "not slow" -k "not (baseline or on_avx2 or reference)" \
-		--ignore tests/test_transformers.py $(PYTEST_ARGS)
+		--ignore tests/models/test_transformers.py $(PYTEST_ARGS)
 
 # Arguments that name a target are for the host alone.
 fuzz: dev
@@ -47,7 +47,7 @@ fuzz: dev
 test-ipex: build/ipex/extras.done
 	build/ipex/bin/python scripts/build.py
 	build/ipex/bin/python -m pytest -p intel_extension_for_pytorch --assert=plain \
-		--deselect tests/test_quantize.py::test_equal_bits_with_torchao $(PYTEST_ARGS)
+		--deselect tests/ops/test_quantize.py::test_equal_bits_with_torchao $(PYTEST_ARGS)
 
 check-xe: dev
 	$(BIN)/python scripts/check_xe.py $(if $(ALL),--only .)

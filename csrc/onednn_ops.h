@@ -68,10 +68,10 @@ enum OnednnOpsAlgorithm {
   kHardsigmoid
 };
 
-/* The dimension of a product that the groups divide between them. */
-enum OnednnOpsRagged { kRaggedNone, kRaggedRows, kRaggedDepth };
+/* The dimension of a GEMM that the groups divide between them. */
+enum OnednnOpsRagged { kRaggedNone, kRaggedRows, kRaggedK };
 
-/* Where a gated product keeps each gate g and its linear term u among b's columns. */
+/* Where a gated GEMM keeps each gate g and its linear term u among b's columns. */
 enum OnednnOpsGateLayout { kGateNone, kGateHalves, kGateInterleaved };
 
 enum OnednnOpsEngine { kEngineAuto, kEnginePortable, kEngineHopper, kEngineXe, kEngineXeHpg };
@@ -125,7 +125,7 @@ typedef struct {
  * A matrix that has the ragged dimension is shared by the groups, so its group stride is 0.
  * `out` and `pre_activation` have dense rows. Their rows past the last group are set to zero.
  *
- * Only a `low_precision` product has types other than the three floats, or any field after that
+ * Only a `low_precision` GEMM has types other than the three floats, or any field after that
  * one. Its sums are multiplied by each of `sum_scales`, and its result is divided by `out_scale`
  * before `out_zero_point` is added. All broadcast, and only kColumnScale may change along a row.
  * With an `out_format`, `out` gets the elements, and `out_scales` a byte for each block of a row.
@@ -133,7 +133,7 @@ typedef struct {
 typedef struct {
   OnednnOpsMatrix a, b, bias, residual, out, pre_activation;
   OnednnOpsGroups groups;
-  const int32_t* a_rows; /* if not null, row i of the product is made from row a_rows[i] of a */
+  const int32_t* a_rows; /* if not null, row i of the GEMM is made from row a_rows[i] of a */
   int32_t* tile_counter; /* device memory for one integer, with any value; may be null */
   int64_t m, n, k;
   int32_t ragged;
@@ -148,7 +148,7 @@ typedef struct {
   int32_t out_format;
   OnednnOpsScaling a_scaling, b_scaling;
   OnednnOpsMatrix sum_scales[kSumScales], out_scale, out_zero_point, out_scales;
-} OnednnOpsProduct;
+} OnednnOpsGemm;
 
 /* out = grad * activation'(pre_activation). `out` has dense rows, and may be `pre_activation`. */
 typedef struct {
@@ -175,8 +175,8 @@ typedef struct {
   int32_t tokens, top_k, experts, chunks;
 } OnednnOpsRoute;
 
-/* out[i] = in[in_rows[i]]. `out` has dense rows. On a GPU this also expands a quantized `in`, for
- * which `in_rows` is null. */
+/* out[i] = in[in_rows[i]]. `out` has dense rows. On a GPU this also dequantizes a quantized `in`,
+ * for which `in_rows` is null. */
 typedef struct {
   OnednnOpsMatrix in, out;
   const int32_t* in_rows;
@@ -190,7 +190,7 @@ typedef struct {
   OnednnOpsMatrix in, out;
   const int32_t* row_of_slot;
   int64_t tokens, top_k, cols;
-} OnednnOpsSpread;
+} OnednnOpsPermute;
 
 /* out[token] = the sum over its slots, in their order, of weight * in[row]. Absent weights are 1.
  * `in` and `out` have dense rows. */
@@ -200,9 +200,9 @@ typedef struct {
   int64_t tokens, top_k, cols;
 } OnednnOpsCombine;
 
-/* Each slot's way back from an expert's second product to its first. `grad` is the token's row of
+/* Each slot's way back from an expert's second GEMM to its first. `grad` is the token's row of
  * `grad_out` times the second weight, without the routing weight. From it come
- * `grad_pre_activation` and `grad_weights`. `weighted` is the second product's input times the
+ * `grad_pre_activation` and `grad_weights`. `weighted` is the second GEMM's input times the
  * routing weight, and may be `grad`. Any result may be absent. Rows of no slot are left unset. */
 typedef struct {
   OnednnOpsMatrix pre_activation, grad, weights, grad_out, down_bias;
@@ -254,12 +254,12 @@ typedef struct {
 
 /* X(type, member) for each kind of problem. */
 #define ONEDNN_OPS_PROBLEMS(X)         \
-  X(Product, product)                  \
+  X(Gemm, gemm)                        \
   X(EltwiseBackward, eltwise_backward) \
   X(GroupSums, group_sums)             \
   X(Route, route)                      \
   X(Gather, gather)                    \
-  X(Spread, spread)                    \
+  X(Permute, permute)                  \
   X(Combine, combine)                  \
   X(GateBackward, gate_backward)       \
   X(Prelu, prelu)                      \
@@ -295,9 +295,9 @@ typedef struct {
  * are not `tested`, nothing runs, and `untested` names them. Those not `trusted` are passed over.
  */
 typedef struct {
-  void* stream;      /* a sycl::queue* or a CUstream */
-  void* xmx_product; /* an XMX engine's onednn_ops_product, or null */
-  const char* ran;   /* set by the call: the instruction set, or each product's engine and shape */
+  void* stream;    /* a sycl::queue* or a CUstream */
+  void* xmx_gemm;  /* an XMX engine's onednn_ops_gemm, or null */
+  const char* ran; /* set by the call: the instruction set, or each GEMM's engine and shape */
   uint64_t tested, trusted, untested;
   int32_t device;  /* CUDA ordinal */
   int32_t threads; /* CPU threads */
@@ -309,7 +309,7 @@ typedef struct {
   void* queue;
   const char* ran; /* set if it launched */
   uint64_t trusted;
-  uint64_t variant; /* set if it supports the product */
+  uint64_t variant; /* set if it supports the GEMM */
   int32_t shape;
 } OnednnOpsXmxCall;
 
@@ -318,7 +318,7 @@ ONEDNN_OPS_API const char* onednn_ops_run(const OnednnOpsProgram*, char* const* 
                                           OnednnOpsContext*);
 
 /* An XMX engine's library has this in place of onednn_ops_run. */
-ONEDNN_OPS_API const char* onednn_ops_product(const OnednnOpsProduct*, OnednnOpsXmxCall*);
+ONEDNN_OPS_API const char* onednn_ops_gemm(const OnednnOpsGemm*, OnednnOpsXmxCall*);
 
 /* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512,
  * 3 AVX-512 with products of bfloat16 pairs that are faster than float32, and 4 AMX. */

@@ -1,18 +1,22 @@
 """oneDNN's operators for PyTorch, from C++ and SYCL kernels of our own."""
 
 from . import nn
-from ._checkpoints import load, save
-from ._eltwise import Eltwise
-from ._gate import Gate
-from ._ops.dense import gemm, inner_product, linear
-from ._ops.grouped_gemm import grouped_gemm
-from ._ops.grouped_mm import grouped_mm
-from ._ops.inner_product_backward import inner_product_backward_data, inner_product_backward_weights
-from ._ops.moe import moe
-from ._ops.prelu import prelu, prelu_backward
-from ._ops.quantize import quantize
-from ._optimize import optimize
-from ._qtensor import QTensor
+from ._core.eltwise import Eltwise
+from ._core.gate import Gate
+from ._core.qtensor import QTensor
+from ._models import pickles as _pickles  # noqa: F401
+from ._models.checkpoints import load, save
+from ._models.optimize import optimize
+from ._ops.dense.api import gemm, inner_product, linear
+from ._ops.dense.inner_product_backward import (
+    inner_product_backward_data,
+    inner_product_backward_weights,
+)
+from ._ops.grouped.api import grouped_gemm
+from ._ops.grouped.grouped_mm import grouped_mm
+from ._ops.moe.api import moe
+from ._ops.prelu.api import prelu, prelu_backward
+from ._ops.quantize.api import quantize
 
 __all__ = [
     "Eltwise",

@@ -1,9 +1,9 @@
 import argparse
 import sys
 
-from ._backends.library import UnavailableError
 from ._build import BuildError
 from ._cli import bench, build, check, demo, info
+from ._runtime.library import UnavailableError
 
 
 def _main() -> int:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from onednn_ops._backends import runtime
+from onednn_ops._backends.sycl import runtime
 from onednn_ops._build import sycl, toolchain
 from onednn_ops._build.architectures import ARCHITECTURES
 from onednn_ops._build.steps import max_jobs, run_steps
@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build/xe"
 # Between them these use each kind of instruction: the weight gradient's tile, which stages a
 # through local memory; the quantized decode tile; and the routing kernel, with its atomics.
-SAMPLE = r"ProductKernel<.*,1,false,false>|LowPrecisionKernel<.*,8>,1,true>|PlaceKernel"
+SAMPLE = r"GemmKernel<.*,1,false,false>|LowPrecisionKernel<.*,8>,1,true>|PlaceKernel"
 
 
 class Job(NamedTuple):

@@ -21,7 +21,7 @@ SUBSET = (
 
 
 def expect_report(fault: str, report: str, environment: dict[str, str]) -> None:
-    command = [sys.executable, str(ROOT / "tests/planted_faults.py"), fault]
+    command = [sys.executable, str(ROOT / "tests/support/planted_faults.py"), fault]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if report not in result.stderr or result.returncode == 0:
         sys.exit(f"the planted fault {fault} was not caught:\n{result.stderr}")
@@ -29,7 +29,7 @@ def expect_report(fault: str, report: str, environment: dict[str, str]) -> None:
 
 
 def run_tests(selection: str, environment: dict[str, str]) -> None:
-    files = [str(ROOT / f"tests/test_{name}.py") for name in TESTS]
+    files = [str(next(ROOT.glob(f"tests/*/test_{name}.py"))) for name in TESTS]
     # A sanitizer ends the process, so its report must not wait in pytest's capture.
     command = [sys.executable, "-m", "pytest", "--capture=sys", "-m", "not slow", "--durations=5"]
     if subprocess.run([*command, "-k", selection, *files], env=environment, check=False).returncode:

@@ -10,10 +10,11 @@ from virtual_card import CARD, HAS_XPU
 from virtual_card.cards import CARDS
 
 from onednn_ops import _backends
-from onednn_ops._backends import buffers, library, tuning, xmx
-from onednn_ops._backends.buffers import Buffers
 from onednn_ops._backends.program import Program
+from onednn_ops._backends.sycl import tuning, xmx
 from onednn_ops._backends.targets import find_targets
+from onednn_ops._runtime import buffers, library
+from onednn_ops._runtime.buffers import Buffers
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -97,7 +98,7 @@ def run_on(found, monkeypatch):
         return ran
 
     monkeypatch.setattr(Buffers, "allocate", poisoned)
-    monkeypatch.setattr(buffers, "_MOST_POOLED_BYTES", 0)  # each type has its own poison
+    monkeypatch.setattr(buffers, "_MAX_POOLED_BYTES", 0)  # each type has its own poison
     monkeypatch.setattr(Program, "execute", watched)
     with found.forced(), warnings.catch_warnings():
         warnings.simplefilter("error", xmx.SelfTestWarning)

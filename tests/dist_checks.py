@@ -23,8 +23,8 @@ from virtual_card.cards import CARDS, USUAL
 from virtual_card.starting import output_of
 
 from onednn_ops import __version__
-from onednn_ops._backends import library
 from onednn_ops._build import oneapi
+from onednn_ops._runtime import library
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEEL = ROOT / f"dist/onednn_ops-{__version__}-py3-none-linux_{platform.machine()}.whl"

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from doc_examples import DOCS, run_examples
+from support.docs import DOCS, run_examples
 
 from onednn_ops import nn
 
@@ -16,7 +16,7 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 def _small_granite(tmp_path, monkeypatch):
     """A folder of the hub id's name is opened in its place."""
     pytest.importorskip("transformers", minversion="5.7")
-    from test_transformers import tiny_model
+    from support.models import tiny_model
 
     monkeypatch.chdir(tmp_path)
     tiny_model("granitemoe").save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")

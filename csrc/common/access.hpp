@@ -1,4 +1,4 @@
-// Moves a run of up to N elements between a matrix of any float type and float32 values.
+// Moves a vector of up to N elements between a matrix of any float type and float32 values.
 #pragma once
 #include <type_traits>
 
@@ -10,7 +10,7 @@ ONEDNN_OPS_INLINE int64_t offset_of(const Matrix& matrix, int64_t group, int64_t
   return group * matrix.group_stride + row * matrix.row_stride + col * matrix.col_stride;
 }
 
-// Which way a run of elements lies.
+// Whether a vector lies along a row or a column.
 enum class Along { kRow, kColumn };
 
 ONEDNN_OPS_INLINE int64_t stride_of(const Matrix& matrix, Along along) {
@@ -22,7 +22,7 @@ ONEDNN_OPS_INLINE char* address_of(const Matrix& matrix, int64_t offset) {
 }
 
 // Only NVIDIA's GPUs have been measured to gain.
-ONEDNN_OPS_INLINE void prefetch_run(const Matrix& matrix, int64_t row, int64_t col) {
+ONEDNN_OPS_INLINE void prefetch_vector(const Matrix& matrix, int64_t row, int64_t col) {
 #ifdef __NVPTX__
   asm volatile(
       "prefetch.global.L2 [%0];" ::"l"(address_of(matrix, offset_of(matrix, 0, row, col))));
@@ -31,9 +31,9 @@ ONEDNN_OPS_INLINE void prefetch_run(const Matrix& matrix, int64_t row, int64_t c
 
 // N elements as one access. A GPU needs that access to be aligned.
 template <class T, int N>
-struct Run {
+struct Vector {
 #ifdef __SYCL_DEVICE_ONLY__
-  static constexpr int kAlignment = lesser<int>(sizeof(T) * N, 16);
+  static constexpr int kAlignment = min<int>(sizeof(T) * N, 16);
   // A plain copy would be cut into narrower accesses.
   using Word = std::conditional_t<kAlignment % 4 == 0, uint32_t, unsigned char>;
   using Chunk __attribute__((ext_vector_type(kAlignment / sizeof(Word)), may_alias)) = Word;
@@ -89,11 +89,11 @@ struct Run {
 
 // Values from `count` on are zero, and their memory is not touched.
 template <class T, int N>
-ONEDNN_OPS_INLINE void load_run(const T* from, int64_t stride, int count, float (&values)[N]) {
-  if (count >= N && stride == 1 && Run<T, N>::fits(from)) {
-    Run<T, N> run;
-    run.read(from);
-    run.widen_to(values);
+ONEDNN_OPS_INLINE void load_vector(const T* from, int64_t stride, int count, float (&values)[N]) {
+  if (count >= N && stride == 1 && Vector<T, N>::fits(from)) {
+    Vector<T, N> vector;
+    vector.read(from);
+    vector.widen_to(values);
   } else {
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) values[i] = i < count ? widen(from[i * stride]) : 0.f;
@@ -101,59 +101,60 @@ ONEDNN_OPS_INLINE void load_run(const T* from, int64_t stride, int count, float 
 }
 
 template <int N>
-ONEDNN_OPS_INLINE void load_run(const Matrix& matrix, int64_t offset, int64_t stride, int count,
-                                float (&values)[N]) {
+ONEDNN_OPS_INLINE void load_vector(const Matrix& matrix, int64_t offset, int64_t stride, int count,
+                                   float (&values)[N]) {
   with_float_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-    load_run(static_cast<const decltype(type)*>(matrix.data) + offset, stride, count, values);
+    load_vector(static_cast<const decltype(type)*>(matrix.data) + offset, stride, count, values);
   });
 }
 
 ONEDNN_OPS_INLINE float load_one(const Matrix& matrix, int64_t offset) {
   float value[1];
-  load_run(matrix, offset, 1, 1, value);
+  load_vector(matrix, offset, 1, 1, value);
   return value[0];
 }
 
 template <int N>
-ONEDNN_OPS_INLINE void store_run(const Matrix& matrix, int64_t offset, int count,
-                                 const float (&values)[N], int64_t stride = 1) {
+ONEDNN_OPS_INLINE void store_vector(const Matrix& matrix, int64_t offset, int count,
+                                    const float (&values)[N], int64_t stride = 1) {
   with_float_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
-    Run<decltype(type), N> run;
-    run.narrow_from(values);
-    run.write(static_cast<decltype(type)*>(matrix.data) + offset, count, stride);
+    Vector<decltype(type), N> vector;
+    vector.narrow_from(values);
+    vector.write(static_cast<decltype(type)*>(matrix.data) + offset, count, stride);
   });
 }
 
-// Two ways for element-wise code to reach its matrices. This one takes any.
-struct AnyRuns {
+// Two accessors for element-wise kernels. This one takes any type, stride and alignment.
+struct AnyVectors {
   template <int N>
   ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t row, int64_t col, int count,
                                      float (&values)[N]) {
-    load_run(matrix, offset_of(matrix, 0, row, col), matrix.col_stride, count, values);
+    load_vector(matrix, offset_of(matrix, 0, row, col), matrix.col_stride, count, values);
   }
   template <int N>
   ONEDNN_OPS_INLINE static void store(const Matrix& matrix, int64_t row, int64_t col, int count,
                                       const float (&values)[N]) {
-    store_run(matrix, offset_of(matrix, 0, row, col), count, values);
+    store_vector(matrix, offset_of(matrix, 0, row, col), count, values);
   }
 };
 
-// For aligned rows of whole runs of T. With no branch between its loads, a GPU waits for them once.
+// For aligned rows of whole vectors of T. With no branch between its loads, a GPU waits for them
+// once.
 template <class T>
-struct WholeRuns {
+struct WholeVectors {
   template <int N>
   ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t row, int64_t col, int,
                                      float (&values)[N]) {
-    Run<T, N> run;
-    run.read(static_cast<const T*>(matrix.data) + row * matrix.row_stride + col);
-    run.widen_to(values);
+    Vector<T, N> vector;
+    vector.read(static_cast<const T*>(matrix.data) + row * matrix.row_stride + col);
+    vector.widen_to(values);
   }
   template <int N>
   ONEDNN_OPS_INLINE static void store(const Matrix& matrix, int64_t row, int64_t col, int,
                                       const float (&values)[N]) {
-    Run<T, N> run;
-    run.narrow_from(values);
-    run.write(static_cast<T*>(matrix.data) + row * matrix.row_stride + col);
+    Vector<T, N> vector;
+    vector.narrow_from(values);
+    vector.write(static_cast<T*>(matrix.data) + row * matrix.row_stride + col);
   }
 };
 

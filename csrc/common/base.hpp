@@ -40,17 +40,17 @@ ONEDNN_OPS_INLINE To bit_cast(From value) {
 
 // Both return `a` where either is NaN.
 template <class T>
-ONEDNN_OPS_INLINE constexpr T lesser(T a, T b) {
+ONEDNN_OPS_INLINE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 template <class T>
-ONEDNN_OPS_INLINE constexpr T greater(T a, T b) {
+ONEDNN_OPS_INLINE constexpr T max(T a, T b) {
   return b > a ? b : a;
 }
 
 template <class T>
 ONEDNN_OPS_INLINE constexpr T clamp(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+  return min(max(value, low), high);
 }
 
 template <class T, class Step>
@@ -69,7 +69,7 @@ struct Division {
   T quotient, remainder;
 };
 
-// For value >= 0 and a run-time divisor > 0. Intel's GPU compiler makes 64-bit division out of
+// For value >= 0 and a vector-time divisor > 0. Intel's GPU compiler makes 64-bit division out of
 // fp64, which some cards lack, so on a device the rare large case is long division.
 template <class T>
 ONEDNN_OPS_INLINE Division<T> divide(T value, T divisor) {

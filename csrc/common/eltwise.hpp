@@ -13,12 +13,12 @@ ONEDNN_OPS_INLINE float gelu_argument(float x) { return x * (kGeluLinear + kGelu
 // tanh(softplus(x)) = n / (n + 2). Above this limit it is 1, and n would soon overflow.
 inline constexpr float kMishLimit = 20;
 ONEDNN_OPS_INLINE float mish_numerator(float x) {
-  const float e = math::exp(lesser(x, kMishLimit));
+  const float e = math::exp(min(x, kMishLimit));
   return e * (e + 2);
 }
 
 // Intel's GPU compiler makes a bare clamp to [0, 1] a saturation, which turns NaN into 0.
-ONEDNN_OPS_INLINE float clamp_to_unit(float x) { return x != x ? x : clamp(x, 0.f, 1.f); }
+ONEDNN_OPS_INLINE float clamp_0_to_1(float x) { return x != x ? x : clamp(x, 0.f, 1.f); }
 
 inline constexpr int32_t kAny = -1;
 
@@ -96,10 +96,10 @@ ONEDNN_OPS_INLINE void select(const Eltwise& eltwise, Use use) {
                  OF_X(const float near = clamp(x, -200.f, kMishLimit), n = mish_numerator(near);
                       return (n + near * math::logistic(near) * (4 * (n + 1) / (n + 2))) / (n + 2)));
     case kHardswish:
-      return use(OF_X(return x * clamp_to_unit(a * x + b)),
+      return use(OF_X(return x * clamp_0_to_1(a * x + b)),
                  OF_X(const float v = a * x + b; return v <= 0 ? 0.f : v >= 1 ? 1.f : v + a * x));
     case kHardsigmoid:
-      return use(OF_X(return clamp_to_unit(a * x + b)),
+      return use(OF_X(return clamp_0_to_1(a * x + b)),
                  OF_X(const float v = a * x + b; return v > 0 && v < 1 ? a : 0.f));
   }
     // clang-format on

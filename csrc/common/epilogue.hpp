@@ -1,4 +1,5 @@
-// What happens to a product's float32 sums, a short run at a time.
+// The GEMM epilogue: bias, residual, activation or gate, and the store, for one short vector of
+// float32 accumulators at a time.
 #pragma once
 #include "common/access.hpp"
 #include "common/eltwise.hpp"
@@ -7,34 +8,34 @@
 
 namespace onednn_ops {
 
-ONEDNN_OPS_INLINE bool has_epilogue(const Product& p) {
+ONEDNN_OPS_INLINE bool has_epilogue(const Gemm& p) {
   return p.bias.data || p.residual.data || p.pre_activation.data ||
          p.activation.algorithm != kIdentity || p.gate.layout != kGateNone;
 }
 
-// How finish_run reaches its matrices. low_precision.hpp has the other way.
+// Loads and stores for the float epilogue. low_precision.hpp has those for narrow types.
 struct FloatsOnly {
   static constexpr bool kScales = false;
 
   template <int N>
   ONEDNN_OPS_INLINE static void load(const Matrix& matrix, int64_t offset, int64_t stride,
                                      int count, float (&values)[N]) {
-    load_run(matrix, offset, stride, count, values);
+    load_vector(matrix, offset, stride, count, values);
   }
   template <int N>
-  ONEDNN_OPS_INLINE static void store(const Product& p, int64_t offset, int count,
+  ONEDNN_OPS_INLINE static void store(const Gemm& p, int64_t offset, int count,
                                       const float (&values)[N], int64_t stride) {
-    store_run(p.out, offset, count, values, stride);
+    store_vector(p.out, offset, count, values, stride);
   }
 };
 
-// Finishes and stores N sums that start at (row, col) within the tile. What lies outside the tile
-// is dropped, so the caller needs no mask. XMX leaves each lane a run along a column.
-// Unless a run along a row has them interleaved, a gate's sums wait in `out` for the linear term's.
-// The same work-item must bring those later.
+// Finishes and stores N accumulators that start at (row, col) within the tile. What lies outside
+// the tile is dropped, so the caller needs no mask. XMX leaves each lane a vector along a column.
+// Unless a vector along a row has them interleaved, a gate's accumulators wait in `out` for the
+// linear term's. The same work-item must bring those later.
 template <Along Direction = Along::kRow, class Types = FloatsOnly, int N, class Index>
-ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int row, int col,
-                                  float (&sums)[N]) {
+ONEDNN_OPS_INLINE void finish_vector(const Gemm& p, const Tile<Index>& tile, int row, int col,
+                                     float (&acc)[N]) {
   constexpr bool kDown = Direction == Along::kColumn;
   if (row >= tile.rows || col >= tile.cols) return;
   const int count = kDown ? tile.rows - row : tile.cols - col;
@@ -47,19 +48,19 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
     float terms[N];
     Types::load(matrix, offset_in(matrix), stride_of(matrix, Direction), count, terms);
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) sums[i] = step(sums[i], terms[i]);
+    for (int i = 0; i < N; ++i) acc[i] = step(acc[i], terms[i]);
   };
   const auto add = [](float scale) ONEDNN_OPS_INLINE_LAMBDA {
     return [=](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum + scale * term; };
   };
-  // For a matrix that has one value for the whole run.
+  // For a matrix that has one value for the whole vector.
   const auto combine_one = [&](const Matrix& matrix, auto step) ONEDNN_OPS_INLINE_LAMBDA {
     if constexpr (Types::kScales) {
       static_assert(!kDown);
       if (!matrix.data || tile.padding) return;
       const float term = Types::load_one(matrix, offset_in(matrix));
       ONEDNN_OPS_EACH_LANE
-      for (int i = 0; i < N; ++i) sums[i] = step(sums[i], term);
+      for (int i = 0; i < N; ++i) acc[i] = step(acc[i], term);
     }
   };
   if constexpr (Types::kScales) {
@@ -72,7 +73,7 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
   combine(p.bias, add(1));
   combine(p.residual, add(p.residual_scale));
   if (const Matrix& kept = p.pre_activation; kept.data)
-    store_run(kept, offset_in(kept), count, sums, kDown ? kept.row_stride : 1);
+    store_vector(kept, offset_in(kept), count, acc, kDown ? kept.row_stride : 1);
 
   const bool gated = p.gate.layout != kGateNone, interleaved = p.gate.layout == kGateInterleaved;
   const bool paired = interleaved && !kDown;
@@ -82,33 +83,33 @@ ONEDNN_OPS_INLINE void finish_run(const Product& p, const Tile<Index>& tile, int
     float linear[N];
     if (paired) {
       float pairs[N];
-      __builtin_memcpy(pairs, sums, sizeof(pairs));
+      __builtin_memcpy(pairs, acc, sizeof(pairs));
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N / 2; ++i) {
-        sums[i] = pairs[2 * i], sums[N / 2 + i] = 0;
+        acc[i] = pairs[2 * i], acc[N / 2 + i] = 0;
         linear[i] = pairs[2 * i + 1], linear[N / 2 + i] = 0;
       }
     } else if (gated) {
-      __builtin_memcpy(linear, sums, sizeof(linear));
-      load_run(p.out, offset_in(p.out), kDown ? p.out.row_stride : 1, count, sums);
+      __builtin_memcpy(linear, acc, sizeof(linear));
+      load_vector(p.out, offset_in(p.out), kDown ? p.out.row_stride : 1, count, acc);
     }
     if (gated) {
       ONEDNN_OPS_EACH_LANE
-      for (int i = 0; i < N; ++i) sums[i] = gate_input(p.gate, sums[i]);
+      for (int i = 0; i < N; ++i) acc[i] = gate_input(p.gate, acc[i]);
     }
-    activate(p.activation, sums);
+    activate(p.activation, acc);
     if (gated) {
       ONEDNN_OPS_EACH_LANE
-      for (int i = 0; i < N; ++i) sums[i] *= linear_factor(p.gate, linear[i]);
+      for (int i = 0; i < N; ++i) acc[i] *= linear_factor(p.gate, linear[i]);
     }
   }
   combine_one(p.out_scale,
               [](float sum, float term) ONEDNN_OPS_INLINE_LAMBDA { return sum / term; });
   combine_one(p.out_zero_point, add(1));
-  if (!paired) return Types::store(p, offset_in(p.out), count, sums, kDown ? p.out.row_stride : 1);
+  if (!paired) return Types::store(p, offset_in(p.out), count, acc, kDown ? p.out.row_stride : 1);
   float results[N / 2];
-  __builtin_memcpy(results, sums, sizeof(results));
-  store_run(p.out, offset_in(p.out), count / 2, results);
+  __builtin_memcpy(results, acc, sizeof(results));
+  store_vector(p.out, offset_in(p.out), count / 2, results);
 }
 
 }  // namespace onednn_ops

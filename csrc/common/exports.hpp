@@ -34,8 +34,8 @@ inline std::vector<Step> with_addresses(const OnednnOpsProgram& program, char* c
   return steps;
 }
 
-// Calls `multiply(product, shape)`, which names what ran, or `solve(problem)`, for each step.
-// Returns the products' different names, joined by "+", or `name` if there is no product.
+// Calls `multiply(gemm, shape)`, which names what ran, or `solve(problem)`, for each step.
+// Returns the products' different names, joined by "+", or `name` if there is no GEMM.
 template <class Multiply, class Solve>
 const char* run_steps(const std::vector<Step>& steps, const char* name, Multiply multiply,
                       Solve solve) {
@@ -43,7 +43,7 @@ const char* run_steps(const std::vector<Step>& steps, const char* name, Multiply
   names.clear();
   for (const Step& step : steps) {
     const auto run = [&](const auto& problem) {
-      if constexpr (std::is_same_v<decltype(problem), const Product&>) {
+      if constexpr (std::is_same_v<decltype(problem), const Gemm&>) {
         const char* const ran = multiply(problem, step.shape);
         if (names.find(ran) == names.npos) names.append(names.empty() ? "" : "+").append(ran);
       } else {
@@ -71,9 +71,9 @@ const char* run_steps(const std::vector<Step>& steps, const char* name, Multiply
         [&] { run(onednn_ops::with_addresses(*program, buffers), *context); });     \
   }
 
-// `run(product, call)`
-#define ONEDNN_OPS_EXPORT_PRODUCT(run)                                                      \
-  ONEDNN_OPS_EXPORT_VERSION                                                                 \
-  const char* onednn_ops_product(const OnednnOpsProduct* product, OnednnOpsXmxCall* call) { \
-    return onednn_ops::guarded([&] { run(*product, *call); });                              \
+// `run(gemm, call)`
+#define ONEDNN_OPS_EXPORT_GEMM(run)                                                   \
+  ONEDNN_OPS_EXPORT_VERSION                                                           \
+  const char* onednn_ops_gemm(const OnednnOpsGemm* product, OnednnOpsXmxCall* call) { \
+    return onednn_ops::guarded([&] { run(*product, *call); });                        \
   }

@@ -67,7 +67,7 @@ ONEDNN_OPS_INLINE void narrow(float value, Float16& to) {
   const uint32_t normal = (bits - kFloat16Rebias + 0xfff + (bits >> 13 & 1)) >> 13;
   // Beside 0.5, float32 has float16's subnormal spacing, so the addition does the rounding.
   const uint32_t subnormal = bit_cast<uint32_t>(magnitude + 0.5f) - bit_cast<uint32_t>(0.5f);
-  const uint32_t number = magnitude < 0x1p-14f ? subnormal : lesser(normal, 0x7c00u);
+  const uint32_t number = magnitude < 0x1p-14f ? subnormal : min(normal, 0x7c00u);
   to.bits = (value != value ? 0x7e00 : number) | (bit_cast<uint32_t>(value) >> 16 & 0x8000);
 }
 

@@ -4,7 +4,7 @@
 
 namespace onednn_ops {
 
-ONEDNN_OPS_INLINE float gate_input(const Gate& gate, float g) { return lesser(g, gate.limit); }
+ONEDNN_OPS_INLINE float gate_input(const Gate& gate, float g) { return min(g, gate.limit); }
 
 ONEDNN_OPS_INLINE float linear_factor(const Gate& gate, float u) {
   return clamp(u, -gate.limit, gate.limit) + gate.linear_offset;

@@ -1,8 +1,8 @@
-// What a low-precision product adds to the epilogue: scales, narrow types, and `out_format`.
+// What a low-precision GEMM adds to the epilogue: scales, narrow types, and `out_format`.
 //
-// An engine hands each run along a row to finish_run<Along::kRow, LowPrecision>. With an out_format
-// that leaves the results in the run, and the engine then calls store_formatted for each 32
-// columns.
+// An engine hands each vector along a row to finish_vector<Along::kRow, LowPrecision>. With an
+// out_format that leaves the results in the vector, and the engine then calls store_formatted for
+// each 32 columns.
 #pragma once
 #include "common/epilogue.hpp"
 #include "common/recipes.hpp"
@@ -13,10 +13,10 @@ namespace onednn_ops {
 inline constexpr int kFormatCols = 32;
 
 // float32 would lose an integer sum's low bits, so one that is stored as it is travels as its bits.
-ONEDNN_OPS_INLINE float as_sum(const Product& p, int32_t sum) {
+ONEDNN_OPS_INLINE float as_sum(const Gemm& p, int32_t sum) {
   return p.exact ? bit_cast<float>(sum) : float(sum);
 }
-ONEDNN_OPS_INLINE float as_sum(const Product&, float sum) { return sum; }
+ONEDNN_OPS_INLINE float as_sum(const Gemm&, float sum) { return sum; }
 
 struct LowPrecision {
   static constexpr bool kScales = true;
@@ -32,7 +32,7 @@ struct LowPrecision {
   }
 
   template <int N>
-  ONEDNN_OPS_INLINE static void store(const Product& p, int64_t offset, int count,
+  ONEDNN_OPS_INLINE static void store(const Gemm& p, int64_t offset, int count,
                                       const float (&values)[N], int64_t stride) {
     Matrix out = p.out;
     if (p.exact) out.type = kFloat32;
@@ -43,9 +43,9 @@ struct LowPrecision {
 namespace detail {
 
 template <int Block, class Recipe, class Index, class Values>
-ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, int row, int col,
+ONEDNN_OPS_INLINE void store_block(const Gemm& p, const Tile<Index>& tile, int row, int col,
                                    Recipe recipe, Values values) {
-  const int count = lesser(Block, tile.cols - col);
+  const int count = min(Block, tile.cols - col);
   if (count <= 0) return;
   Range range;
 #pragma GCC unroll 1
@@ -57,16 +57,16 @@ ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, in
       p.out_scales.data)[offset_of(p.out_scales, tile.group, out_row, out_col / Block)] =
       scale.bits;
 
-  constexpr int kPerByte = 8 / Recipe::kBits, kBytes = 4, kRun = kBytes * kPerByte;
+  constexpr int kPerByte = 8 / Recipe::kBits, kBytes = 4, kVector = kBytes * kPerByte;
   uint8_t* to = static_cast<uint8_t*>(p.out.data) +
                 (offset_of(p.out, tile.group, out_row, out_col) >> (kPerByte - 1));
 #pragma GCC unroll 1
-  for (int done = 0; done < count; done += kRun, to += kBytes) {
+  for (int done = 0; done < count; done += kVector, to += kBytes) {
     uint32_t word = 0;
-    const int length = lesser(kRun, count - done);
+    const int length = min(kVector, count - done);
 #pragma GCC unroll 1
     for (int i = 0; i < length; ++i) word |= (encode(values[done + i]) & 0xff) << i * Recipe::kBits;
-    bit_cast<Run<uint8_t, kBytes>>(word).write(to, ceil_div(count - done, kPerByte), 1);
+    bit_cast<Vector<uint8_t, kBytes>>(word).write(to, ceil_div(count - done, kPerByte), 1);
   }
 }
 
@@ -75,7 +75,7 @@ ONEDNN_OPS_INLINE void store_block(const Product& p, const Tile<Index>& tile, in
 // Quantizes and stores the kFormatCols results from (row, col) within the tile, which are in
 // memory.
 template <class Index, class Values>
-ONEDNN_OPS_INLINE void store_formatted(const Product& p, const Tile<Index>& tile, int row, int col,
+ONEDNN_OPS_INLINE void store_formatted(const Gemm& p, const Tile<Index>& tile, int row, int col,
                                        Values values) {
   if (row >= tile.rows) return;
   if (p.out_format == kFormatMxFp8) {

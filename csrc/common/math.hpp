@@ -63,8 +63,8 @@ ONEDNN_OPS_INLINE float exp(float x) {
 
 #ifdef __NVPTX__
 
-// An epilogue holds up the matrix units, so these two use the hardware's own approximations.
-// They are good to two units in the last place, but give zero for a subnormal.
+// Tensor cores idle during an epilogue, so these two use the hardware's approximations. They are
+// good to two units in the last place, but give zero for a subnormal.
 ONEDNN_OPS_INLINE float decay(float x) {
   float near, power;
   asm("min.NaN.f32 %0, %1, 110.0;" : "=f"(near) : "f"(x));
@@ -155,7 +155,7 @@ ONEDNN_OPS_INLINE float tanh(float x) {
   return __builtin_copysignf(e / (2 + e), x);
 }
 
-ONEDNN_OPS_INLINE float softplus(float x) { return greater(x, 0.f) + log1p(exp(-abs(x))); }
+ONEDNN_OPS_INLINE float softplus(float x) { return max(x, 0.f) + log1p(exp(-abs(x))); }
 
 ONEDNN_OPS_INLINE float normal_density(float x) { return 0.398942280f * decay(0.5f * x * x); }
 

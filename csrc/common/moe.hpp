@@ -1,4 +1,4 @@
-// What an MoE layer does around its products, a short run of one row at a time.
+// What an MoE layer does around its products, a short vector of one row at a time.
 #pragma once
 #include "common/access.hpp"
 #include "common/eltwise.hpp"
@@ -14,26 +14,26 @@ ONEDNN_OPS_INLINE int32_t expert_of(const Route& p, int32_t token, int32_t choic
   return id >= 0 && id < p.experts ? id : kSkipped;
 }
 
-template <int N, class Runs = AnyRuns>
-ONEDNN_OPS_INLINE void gather_run(const Gather& p, int64_t row, int64_t col) {
-  const int count = lesser<int64_t>(N, p.cols - col);
+template <int N, class Vectors = AnyVectors>
+ONEDNN_OPS_INLINE void gather_vector(const Gather& p, int64_t row, int64_t col) {
+  const int count = min<int64_t>(N, p.cols - col);
   float values[N];
-  Runs::load(p.in, p.in_rows[row], col, count, values);
-  Runs::store(p.out, row, col, count, values);
+  Vectors::load(p.in, p.in_rows[row], col, count, values);
+  Vectors::store(p.out, row, col, count, values);
 }
 
-template <int N, class Runs = AnyRuns>
-ONEDNN_OPS_INLINE void spread_run(const Spread& p, int64_t token, int64_t col) {
-  const int count = lesser<int64_t>(N, p.cols - col);
+template <int N, class Vectors = AnyVectors>
+ONEDNN_OPS_INLINE void permute_vector(const Permute& p, int64_t token, int64_t col) {
+  const int count = min<int64_t>(N, p.cols - col);
   const int32_t* __restrict const rows = p.row_of_slot + token * p.top_k;
   float values[N];
-  Runs::load(p.in, token, col, count, values);
+  Vectors::load(p.in, token, col, count, values);
   for (int64_t choice = 0; choice < p.top_k; ++choice)
-    if (rows[choice] != kSkipped) Runs::store(p.out, rows[choice], col, count, values);
+    if (rows[choice] != kSkipped) Vectors::store(p.out, rows[choice], col, count, values);
 }
 
 // Adds `Slots` of a token's rows. A skipped slot reads row 0, so that no load waits on a branch.
-template <int Slots, class Runs, int N>
+template <int Slots, class Vectors, int N>
 ONEDNN_OPS_INLINE void add_slots(const Combine& p, int64_t token, int64_t first, int64_t col,
                                  int count, float (&sums)[N]) {
   int32_t rows[Slots];
@@ -41,9 +41,9 @@ ONEDNN_OPS_INLINE void add_slots(const Combine& p, int64_t token, int64_t first,
 #pragma GCC unroll 8
   for (int j = 0; j < Slots; ++j)
     rows[j] = p.row_of_slot[token * p.top_k + first + j], weights[j] = 1;
-  if (p.weights.data) AnyRuns::load(p.weights, token, first, Slots, weights);
+  if (p.weights.data) AnyVectors::load(p.weights, token, first, Slots, weights);
 #pragma GCC unroll 8
-  for (int j = 0; j < Slots; ++j) Runs::load(p.in, greater(rows[j], 0), col, count, values[j]);
+  for (int j = 0; j < Slots; ++j) Vectors::load(p.in, max(rows[j], 0), col, count, values[j]);
 #pragma GCC unroll 8
   for (int j = 0; j < Slots; ++j) {
     ONEDNN_OPS_EACH_LANE
@@ -52,22 +52,24 @@ ONEDNN_OPS_INLINE void add_slots(const Combine& p, int64_t token, int64_t first,
   }
 }
 
-template <int N, class Runs = AnyRuns>
-ONEDNN_OPS_INLINE void combine_run(const Combine& p, int64_t token, int64_t col) {
-  const int count = lesser<int64_t>(N, p.cols - col);
+template <int N, class Vectors = AnyVectors>
+ONEDNN_OPS_INLINE void combine_vector(const Combine& p, int64_t token, int64_t col) {
+  const int count = min<int64_t>(N, p.cols - col);
   float sums[N] = {};
   int64_t first = 0;
-  if constexpr (!std::is_same_v<Runs, AnyRuns>) {
-    for (; first + 8 <= p.top_k; first += 8) add_slots<8, Runs>(p, token, first, col, count, sums);
-    for (; first + 2 <= p.top_k; first += 2) add_slots<2, Runs>(p, token, first, col, count, sums);
+  if constexpr (!std::is_same_v<Vectors, AnyVectors>) {
+    for (; first + 8 <= p.top_k; first += 8)
+      add_slots<8, Vectors>(p, token, first, col, count, sums);
+    for (; first + 2 <= p.top_k; first += 2)
+      add_slots<2, Vectors>(p, token, first, col, count, sums);
   }
-  for (; first < p.top_k; ++first) add_slots<1, Runs>(p, token, first, col, count, sums);
-  Runs::store(p.out, token, col, count, sums);
+  for (; first < p.top_k; ++first) add_slots<1, Vectors>(p, token, first, col, count, sums);
+  Vectors::store(p.out, token, col, count, sums);
 }
 
 // One slot of a GateBackward. The gradient of its routing weight is <grad_out, expert's result>,
-// which equals <grad, second product's input> + <grad_out, down_bias>. So that result is not kept.
-template <class Runs = AnyRuns>
+// which equals <grad, second GEMM's input> + <grad_out, down_bias>. So that result is not kept.
+template <class Vectors = AnyVectors>
 class SlotBackward {
  public:
   ONEDNN_OPS_INLINE SlotBackward(const GateBackward& p, int64_t slot)
@@ -77,14 +79,15 @@ class SlotBackward {
 
   ONEDNN_OPS_INLINE bool skipped() const { return row_ == kSkipped; }
 
-  // Stores a run of the results, and adds its terms of the weight's gradient to `terms`.
+  // Stores a vector of the results, and adds its terms of the weight's gradient to `terms`.
   template <int N>
   ONEDNN_OPS_INLINE void run(int64_t col, float (&terms)[N]) const {
-    const int count = lesser<int64_t>(N, p_.cols - col);
+    const int count = min<int64_t>(N, p_.cols - col);
     const bool gated = p_.gate.layout != kGateNone;
     float g[N], u[N], grad[N], inputs[N], values[N], slopes[N];
     // Without `grad`, only `weighted` is wanted, and any values will do.
-    Runs::load(p_.grad.data ? Matrix(p_.grad) : Matrix(p_.pre_activation), row_, col, count, grad);
+    Vectors::load(p_.grad.data ? Matrix(p_.grad) : Matrix(p_.pre_activation), row_, col, count,
+                  grad);
     load_pre_activation(col, count, g, u);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) inputs[i] = gate_input(p_.gate, g[i]);
@@ -100,16 +103,16 @@ class SlotBackward {
       values[i] = weight_ * result;
     }
     if (p_.grad_pre_activation.data) store_grad_pre_activation(col, count, g, u);
-    if (p_.weighted.data) Runs::store(p_.weighted, row_, col, count, values);
+    if (p_.weighted.data) Vectors::store(p_.weighted, row_, col, count, values);
   }
 
-  // Starts to bring a later run's inputs into the cache.
+  // Starts to bring a later vector's inputs into the cache.
   ONEDNN_OPS_INLINE void prefetch(int64_t col) const {
     if (col >= p_.cols) return;
     const bool interleaved = p_.gate.layout == kGateInterleaved;
-    prefetch_run(p_.pre_activation, row_, col << interleaved);
-    if (p_.gate.layout == kGateHalves) prefetch_run(p_.pre_activation, row_, col + p_.cols);
-    if (p_.grad.data) prefetch_run(p_.grad, row_, col);
+    prefetch_vector(p_.pre_activation, row_, col << interleaved);
+    if (p_.gate.layout == kGateHalves) prefetch_vector(p_.pre_activation, row_, col + p_.cols);
+    if (p_.grad.data) prefetch_vector(p_.grad, row_, col);
   }
 
   ONEDNN_OPS_INLINE bool has_bias_terms() const {
@@ -129,17 +132,17 @@ class SlotBackward {
 
   template <int N>
   ONEDNN_OPS_INLINE void add_bias_terms(int64_t expert, int64_t col, float (&terms)[N]) const {
-    const int count = lesser<int64_t>(N, p_.out_cols - col);
+    const int count = min<int64_t>(N, p_.out_cols - col);
     float grad[N], bias[N];
-    AnyRuns::load(p_.grad_out, place_.quotient, col, count, grad);
-    AnyRuns::load(p_.down_bias, expert, col, count, bias);
+    AnyVectors::load(p_.grad_out, place_.quotient, col, count, grad);
+    AnyVectors::load(p_.down_bias, expert, col, count, bias);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) terms[i] += grad[i] * bias[i];
   }
 
   ONEDNN_OPS_INLINE void finish(float sum_of_terms) const {
     const float total[] = {sum_of_terms};
-    if (p_.grad_weights.data) store_run(p_.grad_weights, offset_in(p_.grad_weights), 1, total);
+    if (p_.grad_weights.data) store_vector(p_.grad_weights, offset_in(p_.grad_weights), 1, total);
     if (p_.row_weights && !skipped()) p_.row_weights[row_] = weight_;
   }
 
@@ -154,13 +157,13 @@ class SlotBackward {
     const Matrix& from = p_.pre_activation;
     if (p_.gate.layout == kGateInterleaved) {
       float pairs[2 * N];
-      Runs::load(from, row_, 2 * col, 2 * count, pairs);
+      Vectors::load(from, row_, 2 * col, 2 * count, pairs);
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N; ++i) g[i] = pairs[2 * i], u[i] = pairs[2 * i + 1];
       return;
     }
-    Runs::load(from, row_, col, count, g);
-    Runs::load(from, row_, p_.gate.layout == kGateHalves ? col + p_.cols : col, count, u);
+    Vectors::load(from, row_, col, count, g);
+    Vectors::load(from, row_, p_.gate.layout == kGateHalves ? col + p_.cols : col, count, u);
   }
 
   template <int N>
@@ -171,10 +174,10 @@ class SlotBackward {
       float pairs[2 * N];
       ONEDNN_OPS_EACH_LANE
       for (int i = 0; i < N; ++i) pairs[2 * i] = g[i], pairs[2 * i + 1] = u[i];
-      return Runs::store(to, row_, 2 * col, 2 * count, pairs);
+      return Vectors::store(to, row_, 2 * col, 2 * count, pairs);
     }
-    Runs::store(to, row_, col, count, g);
-    if (p_.gate.layout == kGateHalves) Runs::store(to, row_, col + p_.cols, count, u);
+    Vectors::store(to, row_, col, count, g);
+    if (p_.gate.layout == kGateHalves) Vectors::store(to, row_, col + p_.cols, count, u);
   }
 
   const GateBackward& p_;

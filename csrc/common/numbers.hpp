@@ -1,5 +1,5 @@
-// Moves runs of elements of any type, integers and the 8-bit and 4-bit floats too. It is far more
-// code than access.hpp, so only the low-precision kernels have it.
+// Moves vectors of elements of any type, integers and the 8-bit and 4-bit floats too. It is far
+// more code than access.hpp, so only the low-precision kernels have it.
 #pragma once
 #include "common/access.hpp"
 
@@ -37,34 +37,34 @@ ONEDNN_OPS_INLINE void with_type(int32_t type, Body body) {
 
 namespace detail {
 
-// Moving bits and converting them are kept apart, so that their cases add up and do not multiply.
+// Loading and converting are separate steps, so that their switch cases add up and do not multiply.
 // A device compiler takes minutes otherwise. Past `count`, the last element is read again.
 template <class T, int N>
 ONEDNN_OPS_INLINE void load_bits(const T* from, int64_t stride, int count, uint32_t (&bits)[N]) {
-  if (N > 1 && count >= N && stride == 1 && Run<T, N>::fits(from)) {
-    Run<T, N> run;
-    run.read(from);
+  if (N > 1 && count >= N && stride == 1 && Vector<T, N>::fits(from)) {
+    Vector<T, N> vector;
+    vector.read(from);
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) bits[i] = run.elements[i];
+    for (int i = 0; i < N; ++i) bits[i] = vector.elements[i];
   } else {
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) bits[i] = from[lesser(i, count - 1) * stride];
+    for (int i = 0; i < N; ++i) bits[i] = from[min(i, count - 1) * stride];
   }
 }
 
 template <int N>
 ONEDNN_OPS_INLINE void load_nibbles(const uint8_t* bytes, int64_t offset, int64_t stride, int count,
                                     uint32_t (&bits)[N]) {
-  using Packed = Run<uint8_t, ceil_div(N, 2)>;
+  using Packed = Vector<uint8_t, ceil_div(N, 2)>;
   if (N > 1 && count >= N && stride == 1 && !(offset & 1) && Packed::fits(bytes + (offset >> 1))) {
-    Packed run;
-    run.read(bytes + (offset >> 1));
+    Packed vector;
+    vector.read(bytes + (offset >> 1));
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) bits[i] = run.elements[i / 2] >> i % 2 * 4 & 15;
+    for (int i = 0; i < N; ++i) bits[i] = vector.elements[i / 2] >> i % 2 * 4 & 15;
   } else {
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) {
-      const int64_t at = offset + lesser(i, count - 1) * stride;
+      const int64_t at = offset + min(i, count - 1) * stride;
       bits[i] = bytes[at >> 1] >> (at & 1) * 4 & 15;
     }
   }
@@ -92,7 +92,7 @@ ONEDNN_OPS_INLINE void widen_bits(int32_t stored, const uint32_t (&bits)[N], flo
   }
 }
 
-// As load_run, but an int64 matrix is for load_integer alone.
+// As load_vector, but an int64 matrix is for load_integer alone.
 template <int N>
 ONEDNN_OPS_INLINE void load_numbers(const Matrix& matrix, int64_t offset, int64_t stride, int count,
                                     float (&values)[N]) {
@@ -135,17 +135,17 @@ ONEDNN_OPS_INLINE void store_numbers(const Matrix& matrix, int64_t offset, int c
   uint32_t bits[N];
   with_type(matrix.type, [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
     using T = decltype(type);
-    Run<T, N> run;
-    run.narrow_from(values);
+    Vector<T, N> vector;
+    vector.narrow_from(values);
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) bits[i] = bit_cast<detail::BitsOf<T>>(run.elements[i]);
+    for (int i = 0; i < N; ++i) bits[i] = bit_cast<detail::BitsOf<T>>(vector.elements[i]);
   });
   const auto store = [&](auto type) ONEDNN_OPS_INLINE_LAMBDA {
     using T = decltype(type);
-    Run<T, N> run;
+    Vector<T, N> vector;
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) run.elements[i] = bits[i];
-    run.write(static_cast<T*>(matrix.data) + offset, count, stride);
+    for (int i = 0; i < N; ++i) vector.elements[i] = bits[i];
+    vector.write(static_cast<T*>(matrix.data) + offset, count, stride);
   };
   const int size = bits_of(matrix.type);
   size == 8 ? store(uint8_t{}) : size == 16 ? store(uint16_t{}) : store(uint32_t{});

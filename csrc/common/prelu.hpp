@@ -40,12 +40,13 @@ ONEDNN_OPS_INLINE PreluOffsets start_of_group(const Prelu& p, int64_t group, int
   return at;
 }
 
-// As load_run, but a stride of 0 costs one load.
+// As load_vector, but a stride of 0 costs one load.
 template <int N>
 ONEDNN_OPS_INLINE void load_cols(const Matrix& matrix, int64_t row_start, int64_t col, int count,
                                  float (&values)[N]) {
   if (matrix.col_stride != 0)
-    return load_run(matrix, row_start + col * matrix.col_stride, matrix.col_stride, count, values);
+    return load_vector(matrix, row_start + col * matrix.col_stride, matrix.col_stride, count,
+                       values);
   const float value = load_one(matrix, row_start);
   ONEDNN_OPS_EACH_LANE
   for (int i = 0; i < N; ++i) values[i] = i < count ? value : 0.f;
@@ -53,8 +54,8 @@ ONEDNN_OPS_INLINE void load_cols(const Matrix& matrix, int64_t row_start, int64_
 
 // Takes `count` columns of a row, of any types and strides. `at` is where its group starts.
 template <bool Backward, int N>
-ONEDNN_OPS_INLINE void prelu_run(const Prelu& p, PreluOffsets at, int64_t row, int64_t col,
-                                 int count, const float* slopes, float* sums) {
+ONEDNN_OPS_INLINE void prelu_vector(const Prelu& p, PreluOffsets at, int64_t row, int64_t col,
+                                    int count, const float* slopes, float* sums) {
   row = move_along(p.inner_rows, row, at);
   float x[N], grad[N], out[N];
   load_cols(p.x, at.x + row * p.x.row_stride, col, count, x);
@@ -64,7 +65,7 @@ ONEDNN_OPS_INLINE void prelu_run(const Prelu& p, PreluOffsets at, int64_t row, i
     out[i] = prelu_scaled(x[i], Backward ? grad[i] : x[i], slopes[i]);
     if constexpr (Backward) sums[i] += prelu_term(x[i], grad[i]);
   }
-  if (p.out.data) store_run(p.out, at.out + row * p.out.row_stride + col, count, out);
+  if (p.out.data) store_vector(p.out, at.out + row * p.out.row_stride + col, count, out);
 }
 
 }  // namespace onednn_ops

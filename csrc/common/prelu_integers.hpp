@@ -12,15 +12,15 @@ ONEDNN_OPS_INLINE void prelu_integers(const Prelu& p, int64_t line, int64_t col)
   const auto [group, row_in_group] = divide(line, p.rows);
   PreluOffsets at = start_of_group(p, group, 0);
   const int64_t row = move_along(p.inner_rows, row_in_group, at);
-  const int count = lesser<int64_t>(N, p.cols - col);
+  const int count = min<int64_t>(N, p.cols - col);
   const T* from = static_cast<const T*>(p.x.data) + at.x + offset_of(p.x, 0, row, col);
 
-  Run<T, N> x, out;
+  Vector<T, N> x, out;
   if (count == N && p.x.col_stride == 1 && x.fits(from)) {
     x.read(from);
   } else {
     ONEDNN_OPS_EACH_LANE
-    for (int i = 0; i < N; ++i) x.elements[i] = from[lesser(i, count - 1) * p.x.col_stride];
+    for (int i = 0; i < N; ++i) x.elements[i] = from[min(i, count - 1) * p.x.col_stride];
   }
   float slopes[N];
   load_cols(p.weight, at.weight, col, count, slopes);

@@ -20,20 +20,20 @@ struct Range {
   static constexpr int32_t kInfinity = 0x7f800000;
 
   ONEDNN_OPS_INLINE void merge(Range other) {
-    above = greater(above, other.above);
-    below = greater(below, other.below);
+    above = max(above, other.above);
+    below = max(below, other.below);
   }
-  ONEDNN_OPS_INLINE bool finite() const { return greater(above, below) < kInfinity; }
+  ONEDNN_OPS_INLINE bool finite() const { return max(above, below) < kInfinity; }
   ONEDNN_OPS_INLINE float amax() const { return bit_cast<float>(above); }
 };
 
 struct SymmetricRecipe {
   ONEDNN_OPS_INLINE static void include(Range& range, float value) {
-    range.above = greater(range.above, bit_cast<int32_t>(value) & INT32_MAX);
+    range.above = max(range.above, bit_cast<int32_t>(value) & INT32_MAX);
   }
 };
 
-inline constexpr float kLeastScale = 0x1p-126f;
+inline constexpr float kMinScale = 0x1p-126f;
 
 // The correctly rounded quotient of many values by one scale. On a device, a quotient too small for
 // any element type may be inexact, and one of zero may lose its sign.
@@ -45,18 +45,18 @@ class Divisor {
   // A division costs a GPU about ten instructions. With the correctly rounded reciprocal, one
   // correction by the remainder gives the same result.
   ONEDNN_OPS_INLINE explicit Divisor(float scale)
-      : unit_(AnySize ? bit_cast<float>((254u << 23) - (bit_cast<uint32_t>(scale) & 0xffu << 23))
-                      : 1.f),
-        scale_(scale * unit_),
+      : factor_(AnySize ? bit_cast<float>((254u << 23) - (bit_cast<uint32_t>(scale) & 0xffu << 23))
+                        : 1.f),
+        scale_(scale * factor_),
         reciprocal_(1 / scale_) {}
 
   ONEDNN_OPS_INLINE float operator()(float value) const {
-    const float scaled = value * unit_, guess = scaled * reciprocal_;
+    const float scaled = value * factor_, guess = scaled * reciprocal_;
     return __builtin_fmaf(__builtin_fmaf(-guess, scale_, scaled), reciprocal_, guess);
   }
 
  private:
-  float unit_, scale_, reciprocal_;
+  float factor_, scale_, reciprocal_;
 #else
   ONEDNN_OPS_INLINE explicit Divisor(float scale) : scale_(scale) {}
   ONEDNN_OPS_INLINE float operator()(float value) const { return value / scale_; }
@@ -88,7 +88,7 @@ struct MxRecipe : SymmetricRecipe {
     const uint32_t largest = bit_cast<uint32_t>(Element::kLargest);
     const uint32_t carry = ceil ? ~largest & 0x7fffff : 0;
     const int32_t field = int32_t((range.above + carry) >> 23) - int32_t((largest >> 23) - 127);
-    return {uint8_t(range.finite() ? greater(field, 0) : kE8M0Nan)};
+    return {uint8_t(range.finite() ? max(field, 0) : kE8M0Nan)};
   }
 
   ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
@@ -101,7 +101,7 @@ struct MxRecipe : SymmetricRecipe {
 
 // amax / largest, as the formats with a float32 scale have it.
 ONEDNN_OPS_INLINE float float_scale(Range range, float largest) {
-  const float scale = greater(range.amax() / largest, kLeastScale);
+  const float scale = max(range.amax() / largest, kMinScale);
   return range.above == 0 ? 1.f : range.finite() ? scale : math::kNan;
 }
 
@@ -111,7 +111,7 @@ struct NvRecipe : SymmetricRecipe {
   static constexpr int kBits = 4;
 
   ONEDNN_OPS_INLINE Scale scale(Range range) const {
-    const float wanted = at_most(greater(range.amax() / E2M1::kLargest, 0x1p-6f), E4M3::kLargest);
+    const float wanted = at_most(max(range.amax() / E2M1::kLargest, 0x1p-6f), E4M3::kLargest);
     const uint32_t code = E4M3::round(range.above == 0 ? 1.f : wanted);
     return {uint8_t(range.finite() ? code : kFloat8Nan)};
   }
@@ -131,7 +131,7 @@ struct TensorScaleRecipe {
 
   ONEDNN_OPS_INLINE static void include(Range& range, float value) {
     const int32_t magnitude = bit_cast<int32_t>(value) & INT32_MAX;
-    range.above = greater(range.above, magnitude < Range::kInfinity ? magnitude : 0);
+    range.above = max(range.above, magnitude < Range::kInfinity ? magnitude : 0);
   }
   ONEDNN_OPS_INLINE static float scale(Range range) {
     return float_scale(range, E4M3::kLargest * E2M1::kLargest);
@@ -198,8 +198,8 @@ struct Int4Recipe {
   ONEDNN_OPS_INLINE Scale scale(Range range) const {
     const float above = bit_cast<float>(range.above), below = bit_cast<float>(range.below);
     // Halving keeps the width of a huge block finite, and changes nothing else.
-    const float unit = above + below < math::kInfinity ? 1.f : 0.5f;
-    const float wanted = greater((above * unit + below * unit) / (15 * unit), kLeastScale);
+    const float factor = above + below < math::kInfinity ? 1.f : 0.5f;
+    const float wanted = max((above * factor + below * factor) / (15 * factor), kMinScale);
     const uint32_t rounded_up = (bit_cast<uint32_t>(wanted) + 0xffff) & 0xffff0000;
     const float step = (range.above | range.below) == 0 ? 1.f : bit_cast<float>(rounded_up);
     const int32_t zero_point = math::nearest(below / step).integer;

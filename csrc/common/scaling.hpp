@@ -19,7 +19,7 @@ ONEDNN_OPS_INLINE int64_t offset_of(const Blocks& blocks, int64_t group, int64_t
   return offset_of(blocks.values, group, block_of(row, blocks.rows), block_of(col, blocks.cols));
 }
 
-// The value of each element's block, for a run of count > 0 elements. `load(matrix, offset)`.
+// The value of each element's block, for a vector of count > 0 elements. `load(matrix, offset)`.
 template <bool InOneBlock, class T, int N, class Load>
 ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t row, int64_t col,
                                    Along along, int count, T (&values)[N], Load load) {
@@ -29,7 +29,7 @@ ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t 
   const int64_t row_block = block_of(row, blocks.rows), col_block = block_of(col, blocks.cols);
   int64_t offset = offset_of(blocks.values, group, row_block, col_block);
   int64_t left = size - (first - (down ? row_block : col_block) * size);
-  if (InOneBlock || left >= lesser(count, N)) {
+  if (InOneBlock || left >= min(count, N)) {
     const T value = load(blocks.values, offset);
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) values[i] = value;
@@ -46,12 +46,13 @@ ONEDNN_OPS_INLINE void load_blocks(const Blocks& blocks, int64_t group, int64_t 
   }
 }
 
-// (element - zero point) * scale, for a run that starts at (row, col). T is float, or int32_t for
-// integers that have no scale. Values from `count` on are zero, and their memory is not touched.
+// (element - zero point) * scale, for a vector that starts at (row, col). T is float, or int32_t
+// for integers that have no scale. Values from `count` on are zero, and their memory is not
+// touched.
 template <bool InOneBlock = false, class T, int N>
-ONEDNN_OPS_INLINE void expand_run(const Matrix& matrix, const Scaling& scaling, int64_t group,
-                                  int64_t row, int64_t col, Along along, int count,
-                                  T (&values)[N]) {
+ONEDNN_OPS_INLINE void dequantize_vector(const Matrix& matrix, const Scaling& scaling,
+                                         int64_t group, int64_t row, int64_t col, Along along,
+                                         int count, T (&values)[N]) {
   float elements[N];
   load_numbers(matrix, offset_of(matrix, group, row, col), stride_of(matrix, along), count,
                elements);

@@ -38,17 +38,17 @@ struct SmallFloat {
 
   // For a finite code without its sign.
   ONEDNN_OPS_INLINE static float magnitude(uint32_t code) {
-    const float as_normal = bit_cast<float>((code << kDropped) + ((kLeastField - 1) << 23));
+    const float as_normal = bit_cast<float>((code << kDropped) + ((kMinField - 1) << 23));
     // The second is the value of a subnormal code, and is the smaller for those alone.
-    return at_most(as_normal, 2 * as_normal - bit_cast<float>(kLeastField << 23));
+    return at_most(as_normal, 2 * as_normal - bit_cast<float>(kMinField << 23));
   }
 
   // For a magnitude in [0, kLargest]. The code is the low 16 bits of the result.
   ONEDNN_OPS_INLINE static uint32_t round(float magnitude) {
     // The addend's spacing is this type's at `magnitude`, so the addition does the rounding.
     // Its low bits hold the code's exponent, into which the mantissa may carry.
-    const uint32_t field = greater(bit_cast<uint32_t>(magnitude) >> 23, kLeastField);
-    const uint32_t addend = ((field + kDropped) << 23) + ((field - kLeastField) << MantissaBits);
+    const uint32_t field = max(bit_cast<uint32_t>(magnitude) >> 23, kMinField);
+    const uint32_t addend = ((field + kDropped) << 23) + ((field - kMinField) << MantissaBits);
     return bit_cast<uint32_t>(magnitude + bit_cast<float>(addend));
   }
 
@@ -63,7 +63,7 @@ struct SmallFloat {
 
  private:
   static constexpr int kDropped = 23 - MantissaBits;
-  static constexpr uint32_t kLeastField = 128 - Bias;  // of the least normal value, as a float32
+  static constexpr uint32_t kMinField = 128 - Bias;  // of the least normal value, as a float32
 };
 
 using E4M3 = SmallFloat<8, 3, 7, 448>;

@@ -1,4 +1,4 @@
-// How a product is cut into tiles. The CPU threads and every SYCL engine walk this order.
+// How a GEMM is cut into tiles. The CPU threads and every SYCL engine walk this order.
 #pragma once
 #include "common/base.hpp"
 
@@ -10,11 +10,11 @@ struct Span {
   Index begin, end;
 };
 
-// out[row : row + rows, col : col + cols] of one group, summed over k in [k, k + depth).
-// The rows past the last group are padding: they come as one more group, of depth 0.
+// out[row : row + rows, col : col + cols] of one group, summed over k in [k, k + k_size).
+// The rows past the last group are padding: they come as one more group, of k_size 0.
 template <class Index>
 struct Tile {
-  Index group, row, col, k, depth;
+  Index group, row, col, k, k_size;
   int32_t rows, cols;
   bool padding;
 };
@@ -32,20 +32,21 @@ ONEDNN_OPS_INLINE int64_t stored_end(const Groups& groups, int64_t group, int64_
       size);
 }
 
-// The row of `a` that a row of the product is made from.
-ONEDNN_OPS_INLINE int64_t row_of_a(const Product& p, int64_t row) {
+// The row of `a` that a row of the GEMM is made from.
+ONEDNN_OPS_INLINE int64_t row_of_a(const Gemm& p, int64_t row) {
   return p.a_rows ? p.a_rows[row] : row;
 }
 
-// Where a gate has b in halves, the tiles cover the first, and each stands for two passes.
-ONEDNN_OPS_INLINE int64_t tiled_cols(const Product& p) {
+// With a gate in halves, tiles cover only the first half of b's columns, and each takes two passes:
+// one for the gate, and one for the linear term.
+ONEDNN_OPS_INLINE int64_t tiled_cols(const Gemm& p) {
   return p.n >> (p.gate.layout == kGateHalves);
 }
 
 // Calls `body(pass)`: for the tile, and then for its twin in b's second half, if there is one.
 // One work-item finishes the same place in both, so the first can leave its sums in `out`.
 template <class Index, class Body>
-ONEDNN_OPS_INLINE void for_each_pass(const Product& p, Tile<Index> tile, Body body,
+ONEDNN_OPS_INLINE void for_each_pass(const Gemm& p, Tile<Index> tile, Body body,
                                      bool both_at_once = false) {
 #pragma GCC unroll 1
   do {
@@ -54,11 +55,9 @@ ONEDNN_OPS_INLINE void for_each_pass(const Product& p, Tile<Index> tile, Body bo
   } while (tile.col < p.n && !both_at_once);
 }
 
-ONEDNN_OPS_INLINE int64_t ragged_size(const Product& p) {
-  return p.ragged == kRaggedRows ? p.m : p.k;
-}
+ONEDNN_OPS_INLINE int64_t ragged_size(const Gemm& p) { return p.ragged == kRaggedRows ? p.m : p.k; }
 
-ONEDNN_OPS_INLINE int64_t groups_with_padding(const Product& p) {
+ONEDNN_OPS_INLINE int64_t groups_with_padding(const Gemm& p) {
   return p.groups.count + (p.ragged == kRaggedRows);
 }
 
@@ -69,57 +68,56 @@ struct Tiling {
   // cache.
   Index band = 16;
 
-  ONEDNN_OPS_INLINE Span<Index> row_span(const Product& p, Span<Index> span) const {
+  ONEDNN_OPS_INLINE Span<Index> row_span(const Gemm& p, Span<Index> span) const {
     return p.ragged == kRaggedRows ? span : Span<Index>{0, Index(p.m)};
   }
 
-  ONEDNN_OPS_INLINE Index count(const Product& p, Span<Index> span) const {
+  ONEDNN_OPS_INLINE Index count(const Gemm& p, Span<Index> span) const {
     const Span<Index> all = row_span(p, span);
     return ceil_div(all.end - all.begin, rows) * ceil_div(Index(tiled_cols(p)), cols);
   }
 
   // Tile `index` of the count(p, span) that a group has.
-  ONEDNN_OPS_INLINE Tile<Index> tile(const Product& p, Index group, Span<Index> span,
+  ONEDNN_OPS_INLINE Tile<Index> tile(const Gemm& p, Index group, Span<Index> span,
                                      Index index) const {
     const Span<Index> all = row_span(p, span);
     const Index width = tiled_cols(p);
     Index tile_row = 0, tile_col = index;
-    if (all.end - all.begin > rows) {  // a GPU that decodes would feel these divisions
-      // Equal bands, because a thin last one would read all of b again for little work.
+    if (all.end - all.begin > rows) {  // skips two divisions, which matter at decode sizes
       const Index tile_rows = ceil_div(all.end - all.begin, rows);
-      const Index bands = greater<Index>((tile_rows + band / 2) / band, 1);
+      const Index bands = max<Index>((tile_rows + band / 2) / band, 1);
       const Index full = divide<Index>(tile_rows + bands - 1, bands).quotient;
       const Division<Index> in_band = divide<Index>(index, full * ceil_div(width, cols));
       const Index first = in_band.quotient * full;
-      const Division<Index> in_column = divide(in_band.remainder, lesser(full, tile_rows - first));
+      const Division<Index> in_column = divide(in_band.remainder, min(full, tile_rows - first));
       tile_row = first + in_column.remainder, tile_col = in_column.quotient;
     }
-    const Span<Index> sum = p.ragged == kRaggedDepth ? span : Span<Index>{0, Index(p.k)};
+    const Span<Index> sum = p.ragged == kRaggedK ? span : Span<Index>{0, Index(p.k)};
 
     Tile<Index> tile;
     tile.padding = group == p.groups.count;
     tile.group = tile.padding ? 0 : group;
     tile.row = all.begin + tile_row * rows;
     tile.col = tile_col * cols;
-    tile.rows = lesser<Index>(rows, all.end - tile.row);
-    tile.cols = lesser<Index>(cols, width - tile.col);
+    tile.rows = min<Index>(rows, all.end - tile.row);
+    tile.cols = min<Index>(cols, width - tile.col);
     tile.k = sum.begin;
-    tile.depth = tile.padding ? 0 : sum.end - sum.begin;
+    tile.k_size = tile.padding ? 0 : sum.end - sum.begin;
     return tile;
   }
 
   // No routing gives more tiles than this.
-  int64_t most(const Product& p) const {
+  int64_t max_tiles(const Gemm& p) const {
     const int64_t even = ceil_div(p.m, rows);
     const int64_t row_tiles =
-        p.ragged == kRaggedRows ? lesser(p.m, even + p.groups.count) : even * p.groups.count;
+        p.ragged == kRaggedRows ? min(p.m, even + p.groups.count) : even * p.groups.count;
     return row_tiles * ceil_div(tiled_cols(p), cols);
   }
 };
 
-// What the host can know of the groups without reading their ends: their mean height.
-inline int64_t typical_rows(const Product& p) {
-  return p.ragged == kRaggedRows ? ceil_div(p.m, greater<int64_t>(p.groups.count, 1)) : p.m;
+// The mean rows of a group, which the host knows without reading the offsets.
+inline int64_t typical_rows(const Gemm& p) {
+  return p.ragged == kRaggedRows ? ceil_div(p.m, max<int64_t>(p.groups.count, 1)) : p.m;
 }
 
 }  // namespace onednn_ops

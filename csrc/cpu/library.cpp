@@ -3,14 +3,14 @@
 #include "common/exports.hpp"
 #include "cpu/huge_pages.hpp"
 #include "cpu/operators.hpp"
-#include "cpu/processor.hpp"
+#include "cpu/simd/processor.hpp"
 
 namespace onednn_ops::cpu {
 namespace {
 
 void run_all(const std::vector<Step>& steps, Context& context) {
   const auto solve = [&](const auto& problem) { run(problem, context.threads); };
-  const auto multiply = [&](const Product& p, int32_t) { return solve(p), ONEDNN_OPS_ISA; };
+  const auto multiply = [&](const Gemm& p, int32_t) { return solve(p), ONEDNN_OPS_ISA; };
   context.ran = run_steps(steps, ONEDNN_OPS_ISA, multiply, solve);
 }
 

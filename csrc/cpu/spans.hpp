@@ -10,7 +10,7 @@ namespace onednn_ops::cpu {
 inline std::vector<Span<int64_t>> spans_of(const Groups& groups, int64_t count, int64_t size) {
   std::vector<Span<int64_t>> spans(count);
   for (int64_t group = 0, begin = 0; group < count; ++group) {
-    spans[group] = {begin, greater(begin, stored_end(groups, group, size))};
+    spans[group] = {begin, max(begin, stored_end(groups, group, size))};
     begin = spans[group].end;
   }
   return spans;

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch._C import _get_mkldnn_enabled
 from torch._C._dynamo.guards import TensorGuards
 
-from . import choice, tuning
+from .._runtime.problems import Plan
+from . import choice
 from .choice import environment
-from .problems import Plan
 from .program import Program
+from .sycl import tuning
 
 _Key = tuple[Any, ...]
 _Planner = Callable[..., Plan]
@@ -19,7 +20,7 @@ Runnable = Callable[[list[Tensor]], list[Tensor]]
 
 # Planning takes far longer than a small kernel. A program holds no tensor and no address.
 _programs: dict[_Key, Program] = {}
-_MOST_PROGRAMS = 4096
+_MAX_PROGRAMS = 4096
 # The last program for tensors of these sizes, behind Dynamo's guard on their shapes, strides, types
 # and dispatch keys. It takes a tenth of the time that Python needs to read those.
 _recent: dict[_Key, tuple[TensorGuards, Runnable]] = {}
@@ -32,7 +33,7 @@ def forget_programs() -> None:
 
 
 def _keep(cache: dict[_Key, Any], key: _Key, value: object) -> None:
-    if len(cache) >= _MOST_PROGRAMS:
+    if len(cache) >= _MAX_PROGRAMS:
         cache.clear()
     cache[key] = value
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from . import abi, cpu, sycl
-from .library import UnavailableError
+from .._runtime import abi
+from .._runtime.library import UnavailableError
+from . import cpu, sycl
 
 _BACKENDS = ("auto", "cpu", "sycl", "reference")
 _ENGINES = (*abi.ENGINES, *cpu.VARIANTS)

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import abi, library
-from .buffers import Runner
-from .encode import Encoded, Locate
-from .problems import Problem
+from .._runtime import abi, library
+from .._runtime.buffers import Runner
+from .._runtime.encode import Encoded, Locate
+from .._runtime.problems import Problem
 
 # Each variant with the level of onednn_ops_cpu_level that it needs, best last.
 VARIANTS = {"baseline": 0, "avx512_on_avx2": 1, "avx2": 1, "avx512": 2}
-_FAST_BF16_PAIRS, _MATRIX_UNIT = 3, 4
+_FAST_BF16_PAIRS, _AMX = 3, 4
 _OMP_PAUSE_SOFT = 1
 
 
@@ -41,9 +41,9 @@ def multiplies_bf16_pairs() -> bool:
     return _level() == _FAST_BF16_PAIRS
 
 
-def uses_matrix_unit() -> bool:
+def uses_amx() -> bool:
     """Whether the kernels multiply bf16 on AMX."""
-    return _level() == _MATRIX_UNIT
+    return _level() == _AMX
 
 
 @functools.cache

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from . import choice, cpu, fitting, reference, sycl, vendor
-from .buffers import Buffers, Runner, extent, tensors_of
-from .problems import Copy, Plan, Problem, Product, addressable
+from .._runtime.buffers import Buffers, Runner, extent, tensors_of
+from .._runtime.problems import Copy, Gemm, Plan, Problem, addressable
+from . import choice, cpu, reference, sycl, vendor
+from .sycl import prepare_operands
 
 
 class _Part(NamedTuple):
@@ -60,7 +61,7 @@ class Program:
         self._parts = self._divide(problems, settings)
         self._log = None
         if settings.verbose:
-            main = [p for p in problems if isinstance(p, Product)] or problems
+            main = [p for p in problems if isinstance(p, Gemm)] or problems
             self._log = operator, _describe(main[0]) if main else ""
 
     def _divide(self, problems: Sequence[Problem], settings: choice.Settings) -> list[_Part]:
@@ -73,10 +74,12 @@ class Program:
             if may_hand_over and vendor.is_faster(problem, device):
                 steps.append(("vendor", problem))
                 continue
-            fitted = [problem]
+            prepared = [problem]
             if self.backend == "sycl":
-                fitted = fitting.fit(problem, device, sycl.choose_engine(device, engine))
-            steps += [("copy" if isinstance(p, Copy) else self.backend, p) for p in fitted]
+                prepared = prepare_operands.prepare(
+                    problem, device, sycl.choose_engine(device, engine)
+                )
+            steps += [("copy" if isinstance(p, Copy) else self.backend, p) for p in prepared]
         native = all(backend in ("cpu", "sycl") for backend, _ in steps)
         buffers.add_workspaces((problem for _, problem in steps), may_pool=native)
 

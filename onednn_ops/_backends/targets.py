@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
+from .._runtime.library import UnavailableError
 from . import cpu, sycl
 from .choice import variables_set
-from .library import UnavailableError
 
 _RENDER_NODES, _INTEL = Path("/sys/class/drm"), "0x8086"
 

@@ -19,16 +19,18 @@ import torch
 from torch import Tensor
 
 from .._build.sycl import XMX_ENGINES
-from .._eltwise import resolve
-from . import cpu, scaling, sycl, tuning
-from .buffers import Buffers, Runner, tensors_of
-from .library import UnavailableError
-from .problems import Problem, Product, Ragged
+from .._core.eltwise import resolve
+from .._runtime import scaling
+from .._runtime.buffers import Buffers, Runner, tensors_of
+from .._runtime.library import UnavailableError
+from .._runtime.problems import Gemm, Problem, Ragged
+from . import cpu, sycl
 from .reference.eltwise import split
-from .reference.product import dense_products, finish
+from .reference.gemm import dense_products, finish
+from .sycl import tuning
 
 # The mean rows of a group from which torch was measured to be faster; see docs/performance.md.
-_LARGE_GROUP = {Ragged.NONE: 32, Ragged.ROWS: 32, Ragged.DEPTH: 128}
+_LARGE_GROUP = {Ragged.NONE: 32, Ragged.ROWS: 32, Ragged.K: 128}
 _LARGE_MATRIX = 256 * 256  # below this, the loop's own cost would undo the gain
 # A dense weight of this size is worth handing over as soon as our kernel would have to pack it.
 _HUGE_MATRIX, _STREAMED_ROWS = 1024 * 1024, 12
@@ -61,35 +63,35 @@ def has_matrix_hardware() -> bool:
     )
 
 
-def _mixes_rows(p: Product) -> bool:
+def _mixes_rows(p: Gemm) -> bool:
     """On AMX, torch pads a row of a with what follows it, and a NaN there reaches its sums."""
     a = p.tensors[0]
     is_transposed = a.stride(-2) == 1 and a.stride(-1) != 1
-    has_whole_steps = p.ragged != Ragged.DEPTH and a.shape[-1] % _AMX_STEP == 0
+    has_whole_steps = p.ragged != Ragged.K and a.shape[-1] % _AMX_STEP == 0
     return torch.cpu._is_amx_tile_supported() and not is_transposed and not has_whole_steps
 
 
-def _is_faster_on_cpu(p: Product) -> bool:
+def _is_faster_on_cpu(p: Gemm) -> bool:
     a, b = p.tensors
     if not (a.dtype == torch.bfloat16 and has_matrix_hardware() and torch.backends.mkldnn.enabled):
         return False
     mean_rows = p.out.shape[-2] // (1 if p.offsets is None else max(len(p.offsets), 1))
-    if cpu.uses_matrix_unit():
+    if cpu.uses_amx():
         # Ours gains more by its epilogue, or by transposing a, than torch by its product.
         bare = not p.activation[0] and p.a_rows is None and a.stride(-1) == 1
         large = mean_rows >= _ROWS_AGAINST_AMX and min(p.b.shape[-2:]) >= _SIDE_AGAINST_AMX
-        return p.ragged != Ragged.DEPTH and bare and large
+        return p.ragged != Ragged.K and bare and large
     if cpu.multiplies_bf16_pairs():
         if a.stride(-1) == b.stride(-2) == 1:  # ours reads such weights in place
             return False
         least_side = min(mean_rows, *p.b.shape[-2:])
         # torch's activation gives no pre-activation, which would take a second product.
         twice = p.activation in _POST_OPS and p.pre_activation is not None and p.a_rows is None
-        return p.ragged != Ragged.DEPTH and not twice and least_side >= _SIDE_AGAINST_PAIRS
+        return p.ragged != Ragged.K and not twice and least_side >= _SIDE_AGAINST_PAIRS
     if p.offsets is None:
         if min(p.out.shape[-2:]) > _STREAMED_ROWS and p.b.shape[-2:].numel() >= _HUGE_MATRIX:
             return True
-        # A weight's gradient is thin in its depth, so the smallest side stands for the rows.
+        # A weight's gradient is thin in its k, so the smallest side stands for the rows.
         rows, *matrix = sorted((*p.out.shape[-2:], p.a.shape[-1]))
         return rows >= _LARGE_GROUP[p.ragged] and matrix[0] * matrix[1] >= _LARGE_MATRIX
     rows, stack = (len(p.out), b) if p.ragged == Ragged.ROWS else (len(b), p.out)
@@ -113,7 +115,7 @@ def _has_aligned_rows(matrix: Tensor) -> bool:
     return step == 1 and pitches[-1] >= matrix.shape[-1] and is_aligned
 
 
-def _suits_grouped_mm(p: Product, device: torch.device) -> bool:
+def _suits_grouped_mm(p: Gemm, device: torch.device) -> bool:
     """Only groups of rows are native there, and it takes no bias."""
     if device.type != "xpu" or p.ragged != Ragged.ROWS or p.bias is not None:
         return False
@@ -128,7 +130,7 @@ def _suits_grouped_mm(p: Product, device: torch.device) -> bool:
     )
 
 
-def _is_faster_on_gpu(p: Product, device: torch.device) -> bool:
+def _is_faster_on_gpu(p: Gemm, device: torch.device) -> bool:
     if p.offsets is not None:
         return _suits_grouped_mm(p, device)
     # Matrix engines load lines that are a multiple of 16 bytes apart.
@@ -144,7 +146,7 @@ def _is_one_row(bias: Tensor) -> bool:
     return bias.shape[-2] == 1 or not bias.stride(-2)
 
 
-def _rounds_once(p: Product, device: torch.device) -> bool:
+def _rounds_once(p: Gemm, device: torch.device) -> bool:
     if device.type != "cpu":
         # A GPU adds any other bias to the rounded product.
         has_fused_bias = p.bias is None or (p.out.dim() == 2 and _is_one_row(p.bias))
@@ -159,7 +161,7 @@ def _rounds_once(p: Product, device: torch.device) -> bool:
 
 
 def is_faster(p: Problem, device: torch.device) -> bool:
-    if not isinstance(p, Product) or p.residual is not None or scaling.is_low_precision(p):
+    if not isinstance(p, Gemm) or p.residual is not None or scaling.is_low_precision(p):
         return False
     if any(t is not None and t.dtype != p.out.dtype for t in (*p.tensors, p.bias)):
         return False
@@ -171,7 +173,7 @@ def is_faster(p: Problem, device: torch.device) -> bool:
     return p.out.dtype != torch.float64 and _is_faster_on_gpu(p, device)
 
 
-def _call_for(p: Product) -> tuple[Callable[..., Tensor], list[Tensor]]:
+def _call_for(p: Gemm) -> tuple[Callable[..., Tensor], list[Tensor]]:
     """torch's function for a dense product, with its arguments."""
     a, b = p.tensors
     if p.bias is None:
@@ -182,14 +184,14 @@ def _call_for(p: Product) -> tuple[Callable[..., Tensor], list[Tensor]]:
     return torch.addmm, [p.bias[0] if _is_one_row(p.bias) else p.bias, a, b]
 
 
-def _fused_linear(p: Product) -> Tensor:
+def _fused_linear(p: Gemm) -> Tensor:
     post_op, algorithm = _POST_OPS[p.activation]
     bias = None if p.bias is None else p.bias[0].contiguous()
     a, b = p.tensors
     return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, post_op, [], algorithm)
 
 
-def _gate(p: Product, value: Tensor) -> None:
+def _gate(p: Gemm, value: Tensor) -> None:
     """SwiGLU takes a third of the passes over memory that the general gate does."""
     if p.activation != _SILU or p.gate[0] == "none" or p.gate[1:] != (math.inf, 0):
         finish(p._replace(pre_activation=None), value.float())
@@ -198,7 +200,7 @@ def _gate(p: Product, value: Tensor) -> None:
     p.out.copy_(torch.nn.functional.silu(g.float(), inplace=True).mul_(u.float()))
 
 
-def _solve_by_grouped_mm(p: Product) -> None:
+def _solve_by_grouped_mm(p: Gemm) -> None:
     """Like our kernels, it clamps the offsets, zeroes the unused rows, and never syncs."""
     assert p.offsets is not None
     a, b = p.tensors
@@ -217,7 +219,7 @@ def _solve_by_grouped_mm(p: Product) -> None:
     p.out.masked_fill_(unused, 0)
 
 
-def solve(problem: Product) -> None:
+def solve(problem: Gemm) -> None:
     if problem.offsets is not None and not problem.out.is_cpu:
         _solve_by_grouped_mm(problem)
         return

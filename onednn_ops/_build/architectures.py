@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # compute-runtime 25.35 was the first with IGC 2.18. Earlier compilers miscompile our inline
 # assembly, and before February 2025 they end the process at a SPIR-V extension that we use.
-LEAST_DRIVER = 25, 35, 35096
+MIN_DRIVER = 25, 35, 35096
 
 
 class Architecture(NamedTuple):
@@ -46,4 +46,4 @@ def identify(sycl_architecture: int) -> Architecture | None:
 def is_recent_driver(version: str) -> bool:
     """Level Zero says "1.6.35096+9" and ocloc "25.35.35096.9". The third number always grows."""
     numbers = version.replace("+", ".").split(".")
-    return len(numbers) > 2 and numbers[2].isdecimal() and int(numbers[2]) >= LEAST_DRIVER[2]
+    return len(numbers) > 2 and numbers[2].isdecimal() and int(numbers[2]) >= MIN_DRIVER[2]

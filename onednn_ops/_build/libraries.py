@@ -33,8 +33,8 @@ def cpu_library(tree: Tree, cxx: list[str], variant: str, lanes: int, flags: lis
     defines = [f"-DONEDNN_OPS_LANES={lanes}", f'-DONEDNN_OPS_ISA="{variant}"']
     command = [*cxx, "-c", *COMPILE, *_CPU, *flags, *defines]
     objects = [
-        tree.compile(f"{variant}_{source.stem}.o", command, f"cpu/{source.name}")
-        for source in sorted((tree.sources / "cpu").glob("*.cpp"))
+        tree.compile(f"{variant}_{source.stem}.o", command, str(source.relative_to(tree.sources)))
+        for source in sorted((tree.sources / "cpu").rglob("*.cpp"))
     ]
     return tree.link(f"cpu_{variant}", cxx, objects, [*flags, "-l:libgomp.so.1"])
 
@@ -60,7 +60,7 @@ def cuda_library(tree: Tree, cxx: list[str], icpx: Path) -> list[Step]:
     # This vectoriser gains nothing on a GPU, and would take nine tenths of the build.
     scalar = "-fno-slp-vectorize"
     command = [str(icpx), *sycl.SYCL, *device, *COMPILE, scalar]
-    bitcode = tree.compile("kernels.bc", command, "sycl/cuda/kernels.cpp")
+    bitcode = tree.compile("kernels.bc", command, "sycl/launch/cuda/kernels.cpp")
 
     lower = [str(clang), "--target=nvptx64-nvidia-cuda", "-march=sm_90a", "--cuda-feature=+ptx85"]
     lower += ["-O3", scalar, "-S", "-mllvm", "-enable-global-offset=false"]
@@ -68,7 +68,7 @@ def cuda_library(tree: Tree, cxx: list[str], icpx: Path) -> list[Step]:
     text = Step(tree.objects / "kernels.ptx", lower, [bitcode])
     source = Step(tree.objects / "kernels_ptx.cpp", partial(ptx.embed, text.output), [text])
     table = Step(tree.objects / "kernels_ptx.o", [*cxx, "-c", "-fPIC", source.output], [source])
-    launcher = tree.compile("cuda.o", [*cxx, "-c", *COMPILE, *_CPU], "sycl/cuda/library.cpp")
+    launcher = tree.compile("cuda.o", [*cxx, "-c", *COMPILE, *_CPU], "sycl/launch/cuda/library.cpp")
     return [tree.link("cuda", cxx, [launcher, table], ["-ldl"])]
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from .steps import BuildError
 
 _ENTRY = re.compile(r"^(?:\.\w+ )?\.entry (\w+)\(.*?^}$", re.MULTILINE | re.DOTALL)
-# The name by which csrc/sycl/hopper/ptx.hpp finds the kernel's parameters.
+# The name by which csrc/sycl/gemm/hopper/ptx.hpp finds the kernel's parameters.
 _PARAMETERS = "onednn_ops_parameters"
-# Lets launches overlap. csrc/sycl/cuda/library.cpp takes it out again for GPUs before Hopper.
+# Lets launches overlap. csrc/sycl/launch/cuda/library.cpp takes it out again for GPUs before Hopper.
 _FOLLOW = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
 
 

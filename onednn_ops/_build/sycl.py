@@ -47,11 +47,12 @@ def library(
         headers = runtime.prefix / "include"
         compiler += ["-isystem", str(headers / "sycl/stl_wrappers"), "-isystem", str(headers)]
         flags += [f"-L{runtime.prefix / 'lib'}"]
-    source = source or f"sycl/{'queue' if engine == 'portable' else engine}/library.cpp"
+    folder = "launch/queue" if engine == "portable" else f"gemm/{engine}"
+    source = source or f"sycl/{folder}/library.cpp"
     objects = [tree.compile(f"{name}-{'-'.join(targets)}.o", compiler, source)]
     if toolchain.release[0] > toolchain.compiler_release[0]:
         plain = [str(toolchain.icpx), "-c", *COMPILE]
-        objects += [tree.compile("device_images.o", plain, "sycl/queue/device_images.cpp")]
+        objects += [tree.compile("device_images.o", plain, "sycl/launch/queue/device_images.cpp")]
         flags += ["-Wl,--wrap=__sycl_register_lib,--wrap=__sycl_unregister_lib"]
 
     if engine != "portable":

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import torch
 
-from .._backends import library, runtime
+from .._backends.sycl import runtime
 from .._build import BuildError, oneapi, sycl, toolchain
-from .._build.architectures import ARCHITECTURES, LEAST_DRIVER, Architecture, identify
+from .._build.architectures import ARCHITECTURES, MIN_DRIVER, Architecture, identify
 from .._build.steps import run_steps
 from .._build.tree import Tree
+from .._runtime import library
 
 _BY_NAME = {card.name: card for card in ARCHITECTURES.values()}
 _NO_OCLOC = (
-    f"native code needs Intel's offline GPU compiler on PATH, ocloc {LEAST_DRIVER[0]}."
-    f"{LEAST_DRIVER[1]} or later: install the package intel-ocloc"
+    f"native code needs Intel's offline GPU compiler on PATH, ocloc {MIN_DRIVER[0]}."
+    f"{MIN_DRIVER[1]} or later: install the package intel-ocloc"
 )
 
 

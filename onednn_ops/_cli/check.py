@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import tuning
 from .._backends.choice import variables_set
-from .._backends.intel import SlowCardWarning
+from .._backends.sycl import tuning
+from .._backends.sycl.intel import SlowCardWarning
+from .._backends.sycl.xmx import SelfTestWarning
 from .._backends.targets import Target, find_targets
-from .._backends.xmx import SelfTestWarning
 from .check_cases import CHECKS, Call, Check
 from .hardware import describe
 from .info import versions

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import Gate, gemm, grouped_gemm, grouped_mm, inner_product, linear, moe, prelu, quantize
-from .._formats import FORMATS
-from .._qtensor import QTensor, take_apart
+from .._core.formats import FORMATS
+from .._core.qtensor import QTensor, flatten
 
 
 class Call(NamedTuple):
@@ -115,7 +115,7 @@ def _moe(dtype: torch.dtype) -> Iterator[Call]:
 
 
 def _as_bytes(result: Tensor | QTensor) -> list[Tensor]:
-    parts = take_apart(result)
+    parts = flatten(result)
     return [part.flatten().view(torch.uint8) for part in parts if isinstance(part, Tensor)]
 
 

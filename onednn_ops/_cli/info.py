@@ -7,8 +7,8 @@ import platform
 import torch
 
 from .. import __version__
-from .._backends import library
 from .._backends.targets import find_targets
+from .._runtime import library
 from .hardware import describe
 
 

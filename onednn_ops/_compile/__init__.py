@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .._compile_cache import tag_compile_cache
+from .._runtime.compile_cache import tag_compile_cache
 from .rewrites import rewrite
 
 

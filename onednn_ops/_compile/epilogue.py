@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from .._eltwise import Activation, resolve
+from .._core.eltwise import Activation, resolve
 from .nodes import arguments_of, is_written, laid_out_alike, name_of, suit_our_kernels, value_of
 
 _Spelling = tuple[str, float | None, float | None]

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from .._backends import choice
-from .._checks import floats_beside
+from .._core.checks import floats_beside
 
 _NAMESPACES = (torch, torch.nn.functional, torch._C._nn, operator)
 

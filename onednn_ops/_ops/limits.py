@@ -3,9 +3,9 @@
 from torch import Tensor
 
 # Within these, an offset in bits and a count of tiles fit 64 bits.
-MOST_LENGTH, MOST_ELEMENTS = 2**40, 2**48
+MAX_LENGTH, MAX_ELEMENTS = 2**40, 2**48
 # Groups and an MoE layer's rows are numbered in 32 bits, with room to step past the last.
-MOST_GROUPS = MOST_SLOTS = 2**30
+MAX_GROUPS = MAX_SLOTS = 2**30
 
 
 def check_count(name: str, count: int, unit: str, most: int) -> None:
@@ -15,5 +15,5 @@ def check_count(name: str, count: int, unit: str, most: int) -> None:
 
 def check_size(name: str, tensor: Tensor) -> None:
     name = f"{name}, of shape {list(tensor.shape)},"
-    check_count(name, max(tensor.shape, default=0), "elements along a dimension", MOST_LENGTH)
-    check_count(name, tensor.numel(), "elements", MOST_ELEMENTS)
+    check_count(name, max(tensor.shape, default=0), "elements along a dimension", MAX_LENGTH)
+    check_count(name, tensor.numel(), "elements", MAX_ELEMENTS)

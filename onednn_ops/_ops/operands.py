@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from .. import _checks as checks
-from .._backends.problems import Operand
-from .._checks import FLOATS, INTEGERS
-from .._formats import E4M3, E5M2, FORMATS
-from .._qtensor import PARTS, QTensor, from_parts, schema, take_apart
-from .blocks import as_qtensor, new_blocks
-from .quantize import quantize
+from .._core import checks
+from .._core.checks import FLOATS, INTEGERS
+from .._core.formats import E4M3, E5M2, FORMATS
+from .._core.qtensor import PARTS, QTensor, flatten, schema, unflatten
+from .._runtime.problems import Operand
+from .quantize.api import quantize
+from .quantize.blocks import as_qtensor, new_blocks
 from .registry import composite, save_for_backward
 
 BYTES = (torch.int8, torch.uint8, E4M3, E5M2)
@@ -39,7 +39,7 @@ def as_float(operand: Operand, dtype: torch.dtype) -> Tensor:
 def taking_operands(count: int, function: Callable[..., Any]) -> Callable[..., Any]:
     """For a schema that begins with `count` operands, each taken apart."""
     starts, end = range(0, count * WIDTH, WIDTH), count * WIDTH
-    return lambda *args: function(*[from_parts(*args[i : i + WIDTH]) for i in starts], *args[end:])
+    return lambda *args: function(*[unflatten(*args[i : i + WIDTH]) for i in starts], *args[end:])
 
 
 def composite_of_parts(
@@ -52,7 +52,7 @@ def composite_of_parts(
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling() or has_torch_function(args):
             return operator(
-                *[part for each in args[:count] for part in take_apart(each)], *args[count:]
+                *[part for each in args[:count] for part in flatten(each)], *args[count:]
             )
         return function(*args)
 
@@ -80,7 +80,7 @@ def from_keywords(name: str, data: Tensor, keywords: dict[str, Any]) -> Operand:
 
 def default_dtype(a: Operand, b: Operand) -> torch.dtype:
     def is_bare_integer(operand: Operand) -> bool:
-        data, scale, _, tensor_scale, _ = take_apart(operand)
+        data, scale, _, tensor_scale, _ = flatten(operand)
         return data.dtype in INTEGERS and scale is None and tensor_scale is None
 
     first, second = data_of(a).dtype, data_of(b).dtype
@@ -96,7 +96,7 @@ def check_operands(operands: dict[str, Operand]) -> Sequence[torch.dtype]:
     wide = any(data_of(operand).dtype == torch.float64 for operand in operands.values())
     floats = checks.floats_beside(torch.float64 if wide else torch.float32)
     for name, operand in operands.items():
-        data, scale, *_ = take_apart(operand)
+        data, scale, *_ = flatten(operand)
         checks.check_dtype(name, data.dtype, (*floats, *BYTES))
         if not wide and scale is not None and scale.dtype == torch.float64:
             raise TypeError(
@@ -148,7 +148,7 @@ def new_results(
     out_format: str | None,
     keep: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """A Product's out and out_scales, and if `keep` its pre_activation."""
+    """A Gemm's out and out_scales, and if `keep` its pre_activation."""
     like = data_of(a)
     if out_format is not None:
         _check_not_scalar(shape)
@@ -193,7 +193,7 @@ def check_frozen(**inputs: Operand | None) -> None:
     for name, value in inputs.items():
         if value is None or is_float(value):
             continue
-        for part, tensor in zip(PARTS, take_apart(value), strict=False):
+        for part, tensor in zip(PARTS, flatten(value), strict=False):
             if tensor is not None and tensor.requires_grad:
                 what = f"{name}'s {part}" if isinstance(value, QTensor) else name
                 raise RuntimeError(
@@ -222,7 +222,6 @@ def restored(ctx: Any, saved: Sequence[Any]) -> list[Any]:
     """The saved operands, and then the other tensors."""
     step = len(PARTS)
     operands = [
-        from_parts(*saved[i * step : (i + 1) * step], layout)
-        for i, layout in enumerate(ctx.layouts)
+        unflatten(*saved[i * step : (i + 1) * step], layout) for i, layout in enumerate(ctx.layouts)
     ]
     return [*operands, *saved[len(operands) * step :]]

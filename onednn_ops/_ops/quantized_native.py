@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .. import _checks as checks
-from .._backends.problems import Operand, Plan, Product, copied, dense, with_data
-from .._qtensor import from_parts, schema, take_apart
+from .._core import checks
+from .._core.qtensor import flatten, schema, unflatten
+from .._runtime.problems import Gemm, Operand, Plan, copied, dense, with_data
 from . import operands
-from .batches import over_batches
-from .dense_forms import FORMS
-from .native import check_offsets, dense_offsets
+from .dense.forms import FORMS
+from .grouped.plan import check_offsets, dense_offsets
+from .lowering.batches import over_batches
 from .operands import WIDTH, data_of, taking_operands
 from .registry import native
 
@@ -83,7 +83,7 @@ def _plan_dense(
         tensors = tree_map_only(Tensor, lambda t: t[None] if t.dim() == 1 else t.mT, tensors)
     tensors |= tree_map_only(Tensor, lambda value: value.view(()), scaling)
     options = {"activation": (algorithm, alpha, beta), "residual_scale": residual_scale}
-    yield from over_batches(Product(a=left, b=right, out_format=out_format, **tensors | options))
+    yield from over_batches(Gemm(a=left, b=right, out_format=out_format, **tensors | options))
 
 
 DENSE = {
@@ -119,13 +119,13 @@ def _plan_grouped(
 
     offsets = yield from dense_offsets("offsets", offsets)
     bias = None if bias is None else bias.unsqueeze(1)
-    p = Product(out, x, weight, offsets, bias, kept, (algorithm, alpha, beta))
+    p = Gemm(out, x, weight, offsets, bias, kept, (algorithm, alpha, beta))
     yield p._replace(out_format=out_format, out_scales=out_scales)
 
 
 def _check_offsets(*arguments: Any) -> None:
     weight = arguments[WIDTH]  # its rank is all that counts
-    check_offsets("offsets", from_parts(*arguments[:WIDTH]), weight, arguments[2 * WIDTH])
+    check_offsets("offsets", unflatten(*arguments[:WIDTH]), weight, arguments[2 * WIDTH])
 
 
 grouped = native(
@@ -140,9 +140,9 @@ def _plan_gradient(b: Operand, grad: Tensor, offsets: Tensor | None, dtype: torc
     out = grad.new_empty(*grad.shape[:-1], b.shape[-1], dtype=dtype)
     yield [out]
     if offsets is None:
-        yield from over_batches(Product(out, grad, b))
+        yield from over_batches(Gemm(out, grad, b))
     else:
-        yield Product(out, grad, b, (yield from dense(offsets)))
+        yield Gemm(out, grad, b, (yield from dense(offsets)))
 
 
 _gradient = native(
@@ -155,4 +155,4 @@ def gradient(
     operator: str, grad: Tensor, b: Operand, offsets: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """`grad @ b`, for each group. grad has all the batch dimensions."""
-    return _gradient(operator, *take_apart(b), grad, offsets, dtype)[0]
+    return _gradient(operator, *flatten(b), grad, offsets, dtype)[0]

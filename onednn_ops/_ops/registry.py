@@ -21,9 +21,9 @@ from torch.overrides import has_torch_function
 
 from .. import _backends
 from .._backends import Runnable
-from .._backends.problems import Operand, Plan
-from .._checks import FLOATS, check_placement
-from .._compile_cache import tag_compile_cache
+from .._core.checks import FLOATS, check_placement
+from .._runtime.compile_cache import tag_compile_cache
+from .._runtime.problems import Operand, Plan
 from . import limits
 
 _LIBRARY = torch.library.Library("onednn_ops", "DEF")

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from .. import _backends
 from .._backends import Runnable
 from .._backends.choice import is_set
-from .._qtensor import QTensor, take_apart
+from .._core.qtensor import QTensor, flatten
 from .registry import RecordedCall, is_observed, recorded_calls
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -81,7 +81,7 @@ def shortcut(operands: int) -> Callable[[_Function], _Function]:
             key, tensors = [function, is_grad_enabled(), *args[operands:], *map(type, args)], []
             for operand in args[:operands]:
                 if type(operand) is QTensor:
-                    data, scale, zero_point, tensor_scale, layout = take_apart(operand)
+                    data, scale, zero_point, tensor_scale, layout = flatten(operand)
                     key += layout, scale is None, zero_point is None, tensor_scale is None
                     for part in data, scale, zero_point, tensor_scale:
                         if part is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, functional
 
-from .._ops.dense import linear as fused_linear
+from .._ops.dense.api import linear as fused_linear
 from ..nn import Linear
 
 _UNFUSED: dict[str, Callable[[Tensor], Tensor]] = {

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._checks import FLOATS, check_dtype, check_python_types, check_shape
-from .._experts import Groups, routed_experts
-from .._formats import E4M3, E5M2
-from .._ops.grouped_gemm import grouped_gemm
-from .._ops.moe import moe
-from .._qtensor import QTensor
+from .._core.checks import FLOATS, check_dtype, check_python_types, check_shape
+from .._core.formats import E4M3, E5M2
+from .._core.qtensor import QTensor
+from .._ops.grouped.api import grouped_gemm
+from .._ops.moe.api import moe
+from .._ops.moe.unfused import Groups, routed_experts
 
 
 def _scores(logits: Tensor, scoring_func: str) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _experts
-from .._ops.grouped_gemm import grouped_gemm
-from .._ops.moe import moe
+from .._ops.grouped.api import grouped_gemm
+from .._ops.moe import unfused as _experts
+from .._ops.moe.api import moe
 from ..nn._packed import PackedWeight
 from ._transformers_gates import fusion_of
 

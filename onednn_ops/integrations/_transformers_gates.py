@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .._eltwise import Eltwise
-from .._gate import Gate
+from .._core.eltwise import Eltwise
+from .._core.gate import Gate
 
 # moe's `activation` and `gate`. An activation of None is one that it lacks.
 Fusion = tuple[Eltwise | str | None, Gate | None]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._eltwise import Eltwise
+from .._core.eltwise import Eltwise
 from ._construction import check_activation, check_sizes, initialise_as_linear
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._eltwise import Eltwise, as_arguments, resolve_optional
+from .._core.eltwise import Eltwise, as_arguments, resolve_optional
 
 
 def check_sizes(**sizes: int) -> None:

@@ -3,10 +3,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _gate
-from .._eltwise import Eltwise
-from .._gate import Gate
-from .._ops.moe import moe
+from .._core import gate as _gate
+from .._core.eltwise import Eltwise
+from .._core.gate import Gate
+from .._ops.moe.api import moe
 from ._construction import check_activation, check_sizes, initialise_as_linear
 from ._tokens import as_rows, check_routing, check_tokens
 

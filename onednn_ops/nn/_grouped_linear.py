@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from .._eltwise import Eltwise
-from .._ops.grouped_gemm import grouped_gemm
+from .._core.eltwise import Eltwise
+from .._ops.grouped.api import grouped_gemm
 from ._affine import Affine
 
 

@@ -3,8 +3,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._eltwise import Eltwise
-from .._ops.dense import inner_product
+from .._core.eltwise import Eltwise
+from .._ops.dense.api import inner_product
 from ._affine import Affine
 from ._construction import check_sizes, initialise_as_linear
 

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from .._eltwise import Eltwise
-from .._ops.dense import linear
+from .._core.eltwise import Eltwise
+from .._ops.dense.api import linear
 from ._affine import Affine
 
 

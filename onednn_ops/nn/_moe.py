@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from .._eltwise import Eltwise
-from .._gate import Gate
+from .._core.eltwise import Eltwise
+from .._core.gate import Gate
 from ._experts import PLAIN_GATE, Experts
 from ._router import Router, Routing, token_counts
 

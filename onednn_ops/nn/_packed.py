@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import FLOATS, check_dtype
-from .._formats import ALL, FORMATS, UINT4, Block, check_block, count_blocks, find_format
-from .._qtensor import PARTS, QTensor, put_together, take_apart
+from .._core.checks import FLOATS, check_dtype
+from .._core.formats import ALL, FORMATS, UINT4, Block, check_block, count_blocks, find_format
+from .._core.qtensor import PARTS, QTensor, flatten, unflatten_qtensor
 
 VERSION = 1
 HEADER = "_extra_state"  # torch's name, which its distributed checkpoints know
@@ -98,7 +98,7 @@ class PackedWeight(torch.nn.Module):
         """`quantized` is laid out as `quantize` lays it out."""
         super().__init__()
         check_dtype("dtype", dtype, FLOATS)
-        *tensors, self._layout = take_apart(quantized)
+        *tensors, self._layout = flatten(quantized)
         for name, tensor in zip(PARTS, tensors, strict=True):
             self.register_buffer(name, _as_stored(tensor))
         self._types = tuple(
@@ -149,7 +149,7 @@ class PackedWeight(torch.nn.Module):
         buffers: dict[str, Any] = self._buffers  # far quicker than the attributes
         data, scale = buffers["data"], buffers["scale"]
         data_type, scale_type = self._types
-        return put_together(
+        return unflatten_qtensor(
             data if data_type is None else data.view(data_type),
             scale if scale_type is None else scale.view(scale_type),
             buffers["zero_point"],

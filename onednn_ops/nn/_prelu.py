@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from .._ops.prelu import prelu
+from .._ops.prelu.api import prelu
 from ._construction import check_sizes
 
 

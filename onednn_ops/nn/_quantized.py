@@ -7,9 +7,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from .._ops.dense import linear
-from .._ops.grouped_gemm import grouped_gemm
-from .._ops.quantize import quantize
+from .._ops.dense.api import linear
+from .._ops.grouped.api import grouped_gemm
+from .._ops.quantize.api import quantize
 from ._experts import Experts
 from ._grouped_linear import GroupedLinear
 from ._linear import Linear

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._checks import check_dtype, check_python_types
+from .._core.checks import check_dtype, check_python_types
 from ._construction import check_sizes, initialise_as_linear
 from ._tokens import check_tokens
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._checks import FLOATS, check_dtype, check_python_types
+from .._core.checks import FLOATS, check_dtype, check_python_types
 
 
 def check_tokens(x: Tensor, hidden: int) -> None:

@@ -6,13 +6,13 @@ from itertools import combinations
 from unittest import mock
 
 import torch
-from quantized_support import MATRIX_ENGINES
 from support import FLOATS
+from support.quantized import MATRIX_ENGINES
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from onednn_ops._backends import fitting
-from onednn_ops._backends.buffers import Buffers
 from onednn_ops._backends.program import Program
+from onednn_ops._backends.sycl import prepare_operands
+from onednn_ops._runtime.buffers import Buffers
 
 from .memory import POISONS, Guarded
 
@@ -39,7 +39,7 @@ class Case(random.Random):
         if target is not None and target.engine in MATRIX_ENGINES and self.chance(0.8):
             self.aligned, self.dtype = True, self.choice(FLOATS[1:])  # or `portable` would run
         self.repeats = self.chance(0.1)  # whether strides may be 0
-        self._align_from = 0 if seed % 2 else fitting._ALIGN_FROM  # no case is that large
+        self._align_from = 0 if seed % 2 else prepare_operands._ALIGN_FROM  # no case is that large
         self._most_pooled = 1 << 20 if seed % 4 == 0 else 0  # a pool has no guards inside it
 
     @property
@@ -144,8 +144,8 @@ class Case(random.Random):
         with (
             mock.patch.object(Buffers, "allocate", allocate),
             mock.patch.object(Program, "execute", watched),
-            mock.patch.object(fitting, "_ALIGN_FROM", self._align_from),
-            mock.patch("onednn_ops._backends.buffers._MOST_POOLED_BYTES", self._most_pooled),
+            mock.patch.object(prepare_operands, "_ALIGN_FROM", self._align_from),
+            mock.patch("onednn_ops._runtime.buffers._MAX_POOLED_BYTES", self._most_pooled),
         ):
             results = call()
         for buffer in buffers:

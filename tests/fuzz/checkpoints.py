@@ -16,8 +16,8 @@ from unittest import mock
 
 import safetensors.torch
 import torch
-from publisher import publish
-from test_load_published import AWQ, FP8, GPTQ, MXFP4, model_of
+from support.published import AWQ, FP8, GPTQ, MXFP4, model_of
+from support.publisher import publish
 
 from onednn_ops import load, optimize, save
 from onednn_ops.nn._packed import PackedWeight

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onednn_ops._backends.reference import recipes
 from onednn_ops._backends.reference.eltwise import activate
-from onednn_ops._formats import E2M1, FORMATS, spread, widen_e2m1
+from onednn_ops._core.formats import E2M1, FORMATS, spread, widen_e2m1
 
 
 def _rounded(values, dtype):

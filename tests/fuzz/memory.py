@@ -5,7 +5,7 @@ import mmap
 
 import torch
 
-from onednn_ops._backends.buffers import extent
+from onednn_ops._runtime.buffers import extent
 
 GUARD = 512  # bytes; it keeps the alignment of torch's allocators
 # All ones is NaN in every float type. The other is huge, both as a float and as an index.

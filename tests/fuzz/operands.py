@@ -1,11 +1,11 @@
 """Random operands, on the CPU: floats, bytes, and QTensors by `quantize` or by hand."""
 
 import torch
-from quantized_support import BYTES, E4M3, elements, uneven
 from support import FLOATS
+from support.quantized import BYTES, E4M3, elements, uneven
 
 from onednn_ops import QTensor, quantize
-from onednn_ops._formats import E8M0, FORMATS, count_blocks
+from onednn_ops._core.formats import E8M0, FORMATS, count_blocks
 
 _BLOCK_SIDES = 1, 1, 1, -1, -1, 2, 3, 8, 16, 32, 32, 64, 128
 

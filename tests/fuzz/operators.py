@@ -1,18 +1,18 @@
-"""The cases of moe, prelu and quantize, and the list of all."""
+"""The cases of moe as moe_support, prelu and quantize, and the list of all."""
 
 import math
 from functools import partial
 
-import moe_support
 import torch
-from quantized_support import values
+from support import moe as moe_support
 from support import summing_error, with_gradients
-from test_quantize import RECIPES, assert_follows_recipe, wild
+from support.quantized import values
+from support.recipes import RECIPES, assert_follows_recipe, wild
 from torch.utils._pytree import tree_leaves
 
 import onednn_ops
 from onednn_ops import Gate
-from onednn_ops._checks import INTEGERS
+from onednn_ops._core.checks import INTEGERS
 
 from . import products
 from .intervals import Interval

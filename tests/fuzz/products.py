@@ -6,13 +6,14 @@ from functools import partial, reduce
 from unittest import mock
 
 import torch
-from quantized_support import BYTES, OUT_FORMATS, is_float, values
 from support import FLOATS, ends, loop, spans, summing_error
+from support.quantized import BYTES, OUT_FORMATS, is_float, values
 
 import onednn_ops
 from onednn_ops import Eltwise
-from onednn_ops._eltwise import ALGORITHMS, as_arguments, resolve_optional
-from onednn_ops._ops import native, quantized_native
+from onednn_ops._core.eltwise import ALGORITHMS, as_arguments, resolve_optional
+from onednn_ops._ops import quantized_native
+from onednn_ops._ops.grouped import plan as native
 from onednn_ops._ops.operands import data_of, default_dtype
 
 from .intervals import Interval
@@ -302,12 +303,12 @@ def grouped_mm(case):
     group_ends, offs, context = _offsets(case, groups, sizes.get(ragged, 0))
     tail, empty = _unread(group_ends)
 
-    def by_depth(a, b):
+    def by_k(a, b):
         return torch.stack([a[:, part] @ b[part] for part in spans(group_ends)])
 
     shapes, unread, oracle = {
         "M": (([m, k], [groups, k, n]), (tail, empty), lambda a, b: loop(a, b, group_ends)),
-        "K": (([m, k], [k, n]), ((..., tail), tail), by_depth),
+        "K": (([m, k], [k, n]), ((..., tail), tail), by_k),
         "N": (
             ([groups, m, k], [k, n]),
             (empty, (..., tail)),

@@ -11,8 +11,8 @@ import torch
 from conftest import TARGETS as ALL_TARGETS
 from virtual_card import CARD
 
+from onednn_ops._backends.sycl.xmx import SelfTestWarning
 from onednn_ops._backends.targets import Target
-from onednn_ops._backends.xmx import SelfTestWarning
 
 from .case import Case
 from .operators import OPERATORS

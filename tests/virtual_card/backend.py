@@ -2,8 +2,10 @@
 
 import functools
 
-from onednn_ops._backends import encode, intel, library, sycl, xmx
-from onednn_ops._backends.buffers import extent, tensors_of
+from onednn_ops._backends import sycl
+from onednn_ops._backends.sycl import intel, xmx
+from onednn_ops._runtime import encode, library
+from onednn_ops._runtime.buffers import extent, tensors_of
 
 from . import HAS_XPU, device
 

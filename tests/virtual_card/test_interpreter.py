@@ -74,7 +74,7 @@ def test_an_operator_that_is_told_of_too_many_columns(card, monkeypatch):
     class OneColumnTooMany(sycl.Encoded):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            self.steps[0].problem.product.n += 1
+            self.steps[0].problem.gemm.n += 1
 
     monkeypatch.setattr(sycl, "Encoded", OneColumnTooMany)
     with Target("sycl", "cpu").forced(), raises("outside the call's tensors"):

@@ -3,7 +3,7 @@
 It reads the offsets on the host, so on a GPU it syncs.
 """
 
-from . import moe, prelu, product, quantize
+from . import gemm, moe, prelu, quantize
 from .base import solve
 
-__all__ = ["moe", "prelu", "product", "quantize", "solve"]
+__all__ = ["gemm", "moe", "prelu", "quantize", "solve"]

@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from ..problems import Copy, Problem
+from ..._runtime.problems import Copy, Problem
 
 
 def wide(tensor: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._eltwise import Activation
-from ..._gate import Gating
+from ..._core.eltwise import Activation
+from ..._core.gate import Gating
 
 _Formula = Callable[[Tensor, float, float], Tensor]
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..problems import Combine, GateBackward, Route, Spread
+from ..._runtime.problems import Combine, GateBackward, Permute, Route
 from .base import solve, wide
 from .eltwise import activate_gated, gated_gradient
 
@@ -21,7 +21,7 @@ def _route(p: Route) -> None:
 
 
 @solve.register
-def _spread(p: Spread) -> None:
+def _permute(p: Permute) -> None:
     tokens, choices = (p.row_of_slot >= 0).nonzero(as_tuple=True)
     p.out[p.row_of_slot[tokens, choices]] = p.tokens[tokens]
 

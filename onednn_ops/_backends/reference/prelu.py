@@ -2,7 +2,7 @@
 
 import torch
 
-from ..problems import Prelu
+from ..._runtime.problems import Prelu
 from .base import solve, wide
 from .recipes import narrow
 

@@ -1,6 +1,6 @@
 """Quantizing a stack of matrices."""
 
-from ..problems import Quantize
+from ..._runtime.problems import Quantize
 from . import recipes
 from .base import solve
 

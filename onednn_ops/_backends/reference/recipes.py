@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._formats import ALL, E2M1, E4M3, E8M0, FORMATS, UINT4, Block, count_blocks, spread
+from ..._core.formats import ALL, E2M1, E4M3, E8M0, FORMATS, UINT4, Block, count_blocks, spread
 
-_LEAST_SCALE = 2.0**-126
+_MIN_SCALE = 2.0**-126
 # The midpoints between e2m1's magnitudes.
 _E2M1_TIES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
@@ -78,14 +78,14 @@ def fp_scale(amax: Tensor) -> Tensor:
 
 
 def float_scale(amax: Tensor, largest_element: float) -> Tensor:
-    return _unless_special(_divide(amax, largest_element).clamp(min=_LEAST_SCALE), amax)
+    return _unless_special(_divide(amax, largest_element).clamp(min=_MIN_SCALE), amax)
 
 
 def int4_scale(above: Tensor, below: Tensor) -> Tensor:
     """For blocks that reach from -below to above. The result is a bfloat16 value, in float32."""
     step = _divide(above + below, 15)
     step = torch.where(step.isinf(), _divide(above / 2 + below / 2, 7.5), step)
-    bits = step.clamp(min=_LEAST_SCALE).view(torch.int32)
+    bits = step.clamp(min=_MIN_SCALE).view(torch.int32)
     return _unless_special(((bits + 0xFFFF) & ~0xFFFF).view(torch.float32), above.maximum(below))
 
 

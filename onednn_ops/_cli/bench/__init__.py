@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..._formats import FORMATS
-from ..._progress import progress
+from ..._core.formats import FORMATS
+from ..._core.progress import progress
 from ..hardware import default_device, device_name, make_current
 from ..info import versions
 from ..options import output_file, parse_device, positive

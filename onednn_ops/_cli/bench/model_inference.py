@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ... import optimize
-from ..._formats import FORMATS
-from ..._progress import progress
+from ..._core.formats import FORMATS
+from ..._core.progress import progress
 from ...nn._packed import PackedWeight
 from ..hardware import synchronize
 from .measure import OURS, WrongResultError

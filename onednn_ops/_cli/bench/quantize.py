@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ... import quantize
 from ..._backends.reference import recipes
-from ..._formats import E8M0, FORMATS
-from ..._qtensor import take_apart
+from ..._core.formats import E8M0, FORMATS
+from ..._core.qtensor import flatten
 from .layers import rotated_copies
 from .measure import OURS, Case, Contender, WrongResultError
 
@@ -21,7 +21,7 @@ def _as_bytes(*tensors: Tensor) -> list[Tensor]:
 
 
 def _ours(format: str, two_levels: bool, x: Tensor) -> list[Tensor]:
-    return _as_bytes(*take_apart(quantize(x, format, tensor_scale=two_levels))[:2])
+    return _as_bytes(*flatten(quantize(x, format, tensor_scale=two_levels))[:2])
 
 
 def _oracle(format: str, two_levels: bool, x: Tensor) -> list[Tensor]:

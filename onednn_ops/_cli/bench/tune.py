@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._backends import abi, sycl, tuning
+from ..._backends import sycl
+from ..._backends.sycl import tuning
 from ..._backends.targets import Target
-from ..._progress import progress
+from ..._core.progress import progress
+from ..._runtime import abi
 from ..hardware import device_name
 from .dense import LinearRow
 from .grouped_gemm import Row

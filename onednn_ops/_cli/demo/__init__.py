@@ -8,7 +8,7 @@ import torch
 
 from ..hardware import default_device, make_current
 from ..options import parse_device, positive
-from . import ways
+from . import implementations
 from .agreement import report_agreement
 from .model import EXPERTS, LAYERS, TOP_K, LanguageModel
 from .speed import report_speed
@@ -67,7 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
         print("FAILED: onednn_ops disagrees with stock PyTorch")
         return 1
 
-    sample = model.generate(PROMPT, _SAMPLE_BYTES, ways.with_onednn_ops)
+    sample = model.generate(PROMPT, _SAMPLE_BYTES, implementations.with_onednn_ops)
     printable = "".join(chr(byte) if 32 <= byte < 127 else "?" for byte in sample)
     print("\nSample\n" + textwrap.indent(textwrap.fill(printable, 76), "  "), flush=True)
 

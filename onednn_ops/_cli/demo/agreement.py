@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import ways
+from . import implementations
 from .model import LanguageModel, Run
 from .training import predict
 
@@ -25,8 +25,8 @@ def _difference(ours: Tensor, stock: Tensor) -> Tensor:
 def report_agreement(model: LanguageModel, batch: Tensor, dtype: torch.dtype) -> bool:
     # Both sides use one choice of experts: at a near tie, a last bit would change it.
     choices: dict[int, Tensor] = {}
-    stock = _results(model, batch, Run(ways.with_loop, choices=choices))
-    ours = _results(model, batch, Run(ways.with_onednn_ops, choices=choices))
+    stock = _results(model, batch, Run(implementations.with_loop, choices=choices))
+    ours = _results(model, batch, Run(implementations.with_onednn_ops, choices=choices))
     print("\nAgreement with stock PyTorch: the largest difference over a tensor's largest value")
     verdicts, tolerance = [], _TOLERANCES[dtype]
     for name in stock:

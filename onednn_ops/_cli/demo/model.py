@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...nn import MoE, Routing
-from .ways import Way
+from .implementations import Implementation
 
 BYTES = 256
 # The MoE layer is Granite 3.1 1B-A400M's, at a quarter of its width.
@@ -24,7 +24,7 @@ LONGEST_TEXT = 256
 class Run:
     """What a pass through the model needs besides the text. The tables are keyed by layer."""
 
-    way: Way
+    implementation: Implementation
     # Given a table, attention continues from the keys and values in it, and adds to them.
     cache: dict[int, Tensor] | None = None
     # Given a table, the routers repeat the choices in it, or else record theirs.
@@ -65,7 +65,7 @@ class Layer(torch.nn.Module):
             routing = Routing(ids, routing.logits.gather(1, ids).softmax(1), routing.logits)
         if torch.is_grad_enabled():
             run.imbalances.append(self.moe.balancing_loss(routing))
-        return run.way(self.moe.experts, x, routing.expert_ids, routing.expert_weights)
+        return run.implementation(self.moe.experts, x, routing.expert_ids, routing.expert_weights)
 
 
 def _causal_distance_bias() -> Tensor:
@@ -95,11 +95,13 @@ class LanguageModel(torch.nn.Module):
         return self.head(self.norm(x)).float()
 
     @torch.no_grad()
-    def generate(self, prompt: bytes, length: int, way: Way, temperature: float = 0.6) -> bytes:
+    def generate(
+        self, prompt: bytes, length: int, implementation: Implementation, temperature: float = 0.6
+    ) -> bytes:
         """The prompt and `length` bytes more. The random draws are the same on every call."""
         device = self.attention_bias.device
         generator = torch.Generator(device).manual_seed(0)
-        run = Run(way, cache={})
+        run = Run(implementation, cache={})
         pieces = [torch.tensor([list(prompt)], device=device)]
         for _ in range(length):
             odds = (self(pieces[-1], run)[:, -1] / temperature).softmax(-1)

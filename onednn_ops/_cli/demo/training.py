@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..._progress import progress
-from . import ways
+from ..._core.progress import progress
+from . import implementations
+from .implementations import Implementation
 from .model import LanguageModel, Run
 from .text import BATCH, windows
-from .ways import Way
 
 _PEAK_LEARNING_RATE = 4e-3
 _BALANCING_WEIGHT = 0.01
@@ -20,7 +20,7 @@ def predict(model: LanguageModel, batch: Tensor, run: Run) -> tuple[Tensor, Tens
 
 @torch.no_grad()
 def evaluate(model: LanguageModel, batch: Tensor) -> float:
-    return predict(model, batch, Run(ways.with_onednn_ops))[0].item()
+    return predict(model, batch, Run(implementations.with_onednn_ops))[0].item()
 
 
 def new_optimizer(model: LanguageModel, learning_rate: float) -> torch.optim.Optimizer:
@@ -28,9 +28,12 @@ def new_optimizer(model: LanguageModel, learning_rate: float) -> torch.optim.Opt
 
 
 def take_step(
-    model: LanguageModel, optimizer: torch.optim.Optimizer, batch: Tensor, way: Way
+    model: LanguageModel,
+    optimizer: torch.optim.Optimizer,
+    batch: Tensor,
+    implementation: Implementation,
 ) -> Tensor:
-    run = Run(way)
+    run = Run(implementation)
     loss, _ = predict(model, batch, run)
     optimizer.zero_grad()
     (loss + _BALANCING_WEIGHT * sum(run.imbalances)).backward()
@@ -50,5 +53,7 @@ def train(model: LanguageModel, text: Tensor, steps: int) -> None:
         return f"training, loss {losses[-1]:.2f}" if losses else "training"
 
     for _ in progress(range(steps), label):
-        losses.append(take_step(model, optimizer, windows(text, BATCH), ways.with_onednn_ops))
+        losses.append(
+            take_step(model, optimizer, windows(text, BATCH), implementations.with_onednn_ops)
+        )
         schedule.step()

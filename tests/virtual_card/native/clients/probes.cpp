@@ -1,6 +1,6 @@
 // Small kernels for the card's own tests. Most commit one fault, if they are told to.
+#include "sycl/gemm/xmx/intrinsics.hpp"
 #include "sycl/local_memory.hpp"
-#include "sycl/xmx/intrinsics.hpp"
 
 namespace {
 

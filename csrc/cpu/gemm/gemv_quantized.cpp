@@ -1,0 +1,443 @@
+#include "cpu/gemm/gemv_quantized.hpp"
+
+#include "cpu/dequantize/dequantizers.hpp"
+#include "cpu/dequantize/lane_dequantizers.hpp"
+
+namespace onednn_ops::cpu::gemv_quantized {
+namespace {
+
+using gemv::PackedA;
+
+// float32 holds a sum of 256 products of 8-bit integers exactly, and no lane gets more.
+constexpr int kBlockK = min(gemv::kBlockK, 256 * kLanes);
+// Columns far apart make long streams, which the hardware prefetches best.
+constexpr int kStreams = 4;
+// They are also fetched into L2 this far ahead, which lasts while a batch's scales are widened.
+constexpr int kBytesAhead = 3072;
+
+// Where columns are split before their products, this much of each at a time. The parts stay in L1.
+constexpr int kSplitK = kLanes == 16 ? 512 : kBlockK;
+
+// The rows for which a weight is dequantized once. Their accumulators fill the registers.
+constexpr int kRowsAtOnce = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
+
+// Many rows of a outgrow L1, so where there are registers for it, two columns share each load.
+constexpr int columns_to_a_load(int rows) { return kLanes == 16 && rows > 2 ? 2 : 1; }
+
+// The zero points or the scales of a batch, as floats.
+struct BatchValues {
+  static constexpr int kMax = 768, kApart = kMax + kLanes;
+  // The columns that are left over from the streams are one batch, even in the shortest blocks.
+  static_assert(kMax >= (kStreams - 1) * kBlockK / (kStep / 2));
+  alignas(kCacheLine) float streams[kStreams * kApart];
+  int pitch, shift;
+
+  // The most columns for which there is room.
+  static int room(const Blocks& blocks, int k_size) {
+    return kMax / ceil_div<int64_t>(k_size, block_width(blocks));
+  }
+
+  void fill(int stream, const Blocks& blocks, const Part& columns, float absent) {
+    float* const to = streams + stream * kApart;
+    const bool shared = block_height(blocks) != 1;
+    float few[kApart];
+    const BlockValues values(blocks, columns, absent, shared ? few : to);
+    pitch = values.pitch();
+    shift = __builtin_ctzll(min<int64_t>(block_width(blocks), kBlockK));
+    if (!blocks.values.data) return void(*to = absent);
+    if (shared) {
+      for (int i = 0; i < columns.rows; ++i)
+        for (int j = 0; j < pitch; j += kLanes)
+          store(to + i * pitch + j, load(values.of_row(i) + j));
+      return;
+    }
+
+    // The next batch's values, which are a stream of their own.
+    const int bytes = bits_of(blocks.values.type) / 8;
+    const char* const next =
+        static_cast<const char*>(blocks.values.data) +
+        offset_of(blocks, columns.group, columns.row + columns.rows, columns.col) * bytes;
+    for (int at = 0; at < columns.rows * pitch * bytes; at += kCacheLine)
+      __builtin_prefetch(next + at, 0, 2);
+  }
+};
+
+// The scales and zero points of one column of each stream.
+struct ColumnValues {
+  const float* first;
+  int shift;
+  Words block_of_lane;
+
+  ONEDNN_OPS_INLINE ColumnValues(const BatchValues& values, int stream, int col, int step)
+      : first(values.streams + stream * BatchValues::kApart + col * values.pitch),
+        shift(values.shift),
+        block_of_lane(each_lane<Words>([](uint32_t i) { return i; }) * (step / kLanes) >> shift) {}
+
+  ONEDNN_OPS_INLINE const float* at(int stream, int64_t k) const {
+    const float* values = first + (k >> shift);
+    // Otherwise the compiler spends a register and an addition on each stream.
+    asm("" : "+r"(values));
+    return values + stream * BatchValues::kApart;
+  }
+  ONEDNN_OPS_INLINE auto of_each_element(int stream) const {
+    return [this, stream](int64_t k) ONEDNN_OPS_INLINE_LAMBDA { return *at(stream, k); };
+  }
+  ONEDNN_OPS_INLINE Vec of_each_lane(int stream, int64_t k) const {
+    return look_up_few(at(stream, k), block_of_lane);
+  }
+};
+
+// Some neighbouring columns from each stream.
+struct Batch {
+  BatchValues points, scales;
+  const uint8_t* bytes;
+  int64_t column_bytes, stream_bytes, bytes_ahead;
+  int cols, k_size;
+  bool gemm_int32;
+};
+
+// Adds one step of `Cols` streams' products with each row. `x` is a's first row, from the step on.
+// `together` gives Cols, and `has_step_acc` whether a step needs registers for accumulators of its
+// own.
+template <class Dequantizer>
+struct FloatSteps {
+  static constexpr int kBits = Dequantizer::kBits, kStep = cpu::kStep, kFloatsOfA = kStep;
+  static constexpr int kHeight = kRowsAtOnce;
+  static constexpr float kDivisor = Dequantizer::kDivisor;
+  static constexpr int together(int rows) { return columns_to_a_load(rows); }
+  static constexpr bool has_step_acc(int rows) { return rows == 1 && Dequantizer::kMultiplies; }
+  static constexpr bool splits_first(int) { return false; }
+  static constexpr bool met_nan() { return false; }
+
+  template <int Cols, int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t apart, int stream,
+                             int64_t k, const ColumnValues& points, const ColumnValues& scales,
+                             Vec (*columns)[Rows]) const {
+    Vec(&acc)[Rows] = columns[0];
+    if constexpr (has_step_acc(Rows)) {
+      // With one row, scaling the accumulator takes fewer multiplications than scaling the weights.
+      Vec unscaled = {};
+      dequantize_step<Dequantizer>(
+          bytes, k, points.of_each_element(stream), [](int64_t) { return 1.f; },
+          [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+            unscaled = at ? unscaled + load(x + at) * weights : load(x) * weights;
+          });
+      return void(acc[0] += unscaled * *scales.at(stream, k));
+    }
+    const auto dequantize_next = [&](int j, auto body) ONEDNN_OPS_INLINE_LAMBDA {
+      dequantize_step<Dequantizer>(bytes + j * apart, k, points.of_each_element(stream + j),
+                                   scales.of_each_element(stream + j), body);
+    };
+    Vec second[kStep / kLanes];
+    if constexpr (Cols == 2)
+      dequantize_next(
+          1, [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA { second[at / kLanes] = weights; });
+    dequantize_next(0, [&](int at, Vec weights) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+        const float* const from = x + i * PackedA::kPitch + at;
+        const Vec values = Cols == 2 ? Vec(load_once(from)) : load(from);
+        acc[i] += values * weights;
+        if constexpr (Cols == 2) columns[1][i] += values * second[at / kLanes];
+      }
+    });
+  }
+};
+
+template <class Dequantizer>
+struct LaneSteps {
+  static constexpr int kBits = Dequantizer::kBits, kStep = Dequantizer::kStep;
+  static constexpr int kFloatsOfA = Dequantizer::kVecs * kLanes;
+  // Pairs need a second set of accumulators, for the scale.
+  static constexpr int kHeight = Dequantizer::kPairs ? kRowsAtOnce / 2 : kRowsAtOnce;
+  static constexpr float kDivisor = Dequantizer::kDivisor;
+  Dequantizer dequantizer;
+
+  static constexpr int together(int rows) {
+    // The processor does not look far enough ahead to overlap two columns' additions by itself.
+    if (kLanes == 8 && rows <= 2) return 4 / rows;
+    return Dequantizer::kPairs ? 1 : columns_to_a_load(rows);
+  }
+  // The scale goes on the accumulators or on float weights, whichever are fewer.
+  static constexpr bool has_step_acc(int rows) {
+    return Dequantizer::kScaled && (Dequantizer::kPairs || rows < Dequantizer::kVecs);
+  }
+  // Whether columns are split ahead of their products, so that many rows do not wait for a split.
+  static constexpr bool splits_first(int rows) { return Dequantizer::kReloads && rows > 2; }
+  ONEDNN_OPS_INLINE bool met_nan() const { return dequantizer.met_nan(); }
+
+  template <int Cols>
+  ONEDNN_OPS_INLINE void split(const uint8_t* bytes, int64_t apart, int stream, int64_t k,
+                               const ColumnValues& points, Words (&parts)[Cols][2]) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Cols; ++j)
+      dequantizer.split(load_once(bytes + j * apart), Bytes(points.of_each_lane(stream + j, k)),
+                        parts[j]);
+  }
+
+  template <int Cols, int Rows>
+  ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t apart, int stream,
+                             int64_t k, const ColumnValues& points, const ColumnValues& scales,
+                             Vec (*acc)[Rows]) {
+    Words parts[Cols][2];
+    split(bytes, apart, stream, k, points, parts);
+    if constexpr (Dequantizer::kReloads) asm("" : "+m"(parts));
+    add_parts<Cols>(x, parts, stream, k, scales, acc);
+  }
+
+  template <int Cols, int Rows>
+  ONEDNN_OPS_INLINE void add_parts(const float* x, const Words (*parts)[2], int stream, int64_t k,
+                                   const ColumnValues& scales, Vec (*acc)[Rows]) const {
+    constexpr bool kStepAccumulators = has_step_acc(Rows);
+    const auto scale = [&](int j) ONEDNN_OPS_INLINE_LAMBDA {
+      if (kStep > cpu::kStep) return scales.of_each_lane(stream + j, k);
+      return *scales.at(stream + j, k) - Vec{};  // in every lane
+    };
+    Vec step_acc[Cols][Rows];
+#pragma GCC unroll 8
+    for (int v = 0; v < Dequantizer::kVecs; ++v) {
+      Vec values[Rows];
+#pragma GCC unroll 4
+      for (int j = 0; j < Cols; ++j) {
+        auto weights = dequantizer.weights(parts[j], v);
+        if constexpr (Dequantizer::kScaled && !kStepAccumulators) weights *= scale(j);
+#pragma GCC unroll 8
+        for (int i = 0; i < Rows; ++i) {
+          const float* const from = x + i * PackedA::kPitch + v * kLanes;
+          if (j == 0) values[i] = Cols > 1 ? Vec(load_once(from)) : load(from);
+          Vec& sum = kStepAccumulators ? step_acc[j][i] : acc[j][i];
+          sum = kStepAccumulators && v == 0 ? Dequantizer::multiply(values[i], weights)
+                                            : Dequantizer::multiply_add(sum, values[i], weights);
+          keep_in_order(sum);
+        }
+      }
+    }
+    if constexpr (kStepAccumulators)
+#pragma GCC unroll 16
+      for (int i = 0; i < Cols * Rows; ++i)
+        acc[i / Rows][i % Rows] += step_acc[i / Rows][i % Rows] * scale(i / Rows);
+  }
+};
+
+// Gives the dot products of each row with a column of `Cols` streams, as vectors whose lanes are
+// still to be added.
+template <int Cols, class Steps, int Rows>
+ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& batch, int col,
+                                    int first_stream, Vec (&acc)[Rows][kStreams]) {
+  constexpr int kStepBytes = Steps::kStep * Steps::kBits / 8;
+  const ColumnValues points(batch.points, first_stream, col, Steps::kStep);
+  const ColumnValues scales(batch.scales, first_stream, col, Steps::kStep);
+  const int64_t apart = batch.stream_bytes, ahead = batch.bytes_ahead, k_size = batch.k_size;
+  const uint8_t* bytes = batch.bytes + col * batch.column_bytes + first_stream * apart;
+  constexpr int kTogether = Steps::together(Rows);
+  static_assert(Cols % kTogether == 0);
+  Vec partial[Cols][Rows];
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * Cols; ++i) partial[i / Rows][i % Rows] = Vec{};
+
+  constexpr int kSplitSteps = kSplitK / Steps::kStep;
+  [[maybe_unused]] Words parts[kSplitSteps][Cols][2];
+
+#pragma GCC unroll 1
+  for (int64_t k = 0; k < k_size; k += Steps::kStep, bytes += kStepBytes, a += Steps::kFloatsOfA) {
+    if constexpr (Steps::splits_first(Rows))
+      if (k % kSplitK == 0)
+        for (int64_t step = 0; step < min<int64_t>(kSplitSteps, (k_size - k) / Steps::kStep);
+             ++step)
+          steps.split(bytes + step * kStepBytes, apart, 0, k + step * Steps::kStep, points,
+                      parts[step]);
+    // Where a cache line covers several steps, the streams prefetch in turn, unless the counter
+    // would cost more than it saves.
+    constexpr int kTurns = kLanes == 8 && kStepBytes > 16 ? 1 : min(Cols, kCacheLine / kStepBytes);
+#pragma GCC unroll 4
+    for (int j = 0; j < Cols; j += kTurns)
+      __builtin_prefetch(bytes + ahead + (j + uint64_t(k) / Steps::kStep % kTurns) * apart, 0, 2);
+#pragma GCC unroll 4
+    for (int j = 0; j < Cols; j += kTogether) {
+      // Reading a again is better than the copies that the compiler would keep and spill.
+      if (Rows * Steps::kFloatsOfA / kLanes > kRegisters / 4) asm volatile("" : "+r"(a));
+      if constexpr (Steps::splits_first(Rows))
+        steps.template add_parts<kTogether>(a, parts[uint64_t(k) / Steps::kStep % kSplitSteps] + j,
+                                            j, k, scales, partial + j);
+      else
+        steps.template add<kTogether>(a, bytes + j * apart, apart, j, k, points, scales,
+                                      partial + j);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * Cols; ++i)
+    acc[i % Rows][first_stream + i / Rows] = partial[i / Rows][i % Rows] * Steps::kDivisor;
+}
+
+// Accumulates a batch of columns. Its streams' accumulators are `apart` from each other. Returns
+// false if the fast dequantizer read an e4m3 NaN as a number.
+template <class Steps, int Rows>
+bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) {
+  constexpr int kFewerCols = Rows > 4 && Steps::has_step_acc(Rows) ? 1 : 2;
+  constexpr int kCols = Rows * kStreams <= kRegisters / 2 ? kStreams : kFewerCols;
+  static const Steps tables{};
+  Steps steps = tables;
+  for (int col = 0; col < batch.cols; ++col) {
+    Vec lanes[Rows][kStreams];
+#pragma GCC unroll 1
+    for (int first = 0; first < kStreams; first += kCols)
+      dot_products<kCols>(steps, a, batch, col, first, lanes);
+
+    const auto add = [&](auto type, Vec(&row)[kStreams], float* to) ONEDNN_OPS_INLINE_LAMBDA {
+      using T = decltype(type);
+      T totals[kStreams] = {};
+      reduce_lanes(row, totals);
+#pragma GCC unroll 4
+      for (int j = 0; j < kStreams; ++j) reinterpret_cast<T*>(to)[j * apart] += totals[j];
+    };
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      if (!batch.gemm_int32) {
+        add(float{}, lanes[i], acc.at(i, col));
+        continue;
+      }
+#pragma GCC unroll 4
+      for (Vec& vector : lanes[i]) vector = Vec(to_integers(vector));
+      add(uint32_t{}, lanes[i], acc.at(i, col));
+    }
+  }
+  return !steps.met_nan();
+}
+
+// The packed rows of a, and what multiplies each number of them.
+struct Kernels {
+  decltype(&add_batch<FloatSteps<UInt4Dequantizer>, 1>) of_height[kRowsAtOnce];
+  int tallest;
+  PackedA a;
+
+  template <class Steps>
+  static Kernels of(PackedA a) {
+    return of<Steps>(a, std::make_integer_sequence<int, Steps::kHeight>{});
+  }
+  template <class Steps, int... I>
+  static Kernels of(PackedA a, std::integer_sequence<int, I...>) {
+    return {{add_batch<Steps, I + 1>...}, Steps::kHeight, a};
+  }
+};
+
+// The rows of `b` are the GEMM's columns. `floats` is the general path, used without `lanes` or
+// where that cannot take the zero points. Returns false if an e4m3 NaN was read as a number.
+bool add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Part& b,
+                 bool gemm_int32, Accumulators acc) {
+  const Scaling& scaling = b.scaling;
+  const int bits = bits_of(b.matrix.type);
+  Batch batch;
+  batch.k_size = b.cols, batch.gemm_int32 = gemm_int32;
+  batch.column_bytes = b.matrix.row_stride * bits / 8;
+  batch.bytes_ahead = ceil_div(kBytesAhead, b.cols * bits / 8) * batch.column_bytes;
+
+  bool right = true;
+  const auto add = [&](int col, int cols, int apart, int acc_apart) {
+    const auto fill = [&](BatchValues& values, const Blocks& blocks, float absent) {
+      for (int j = 0; j < kStreams; ++j)
+        values.fill(j, blocks, b.piece(col + j * apart, 0, cols, b.cols), absent);
+    };
+    batch.bytes = b.bytes(col), batch.cols = cols, batch.stream_bytes = apart * batch.column_bytes;
+    fill(batch.scales, scaling.scale, 1);
+    fill(batch.points, scaling.zero_point, 0);
+    for (int j = 0; lanes && j < kStreams; ++j)
+      if (!points_to_bytes(batch.points.streams + j * BatchValues::kApart,
+                           cols * batch.points.pitch)) {
+        lanes = nullptr;
+        fill(batch.points, scaling.zero_point, 0);
+      }
+    const Kernels& kernels = lanes ? *lanes : floats;
+    for (int row = 0, left = ceil_div(rows, kernels.tallest); left > 0; --left) {
+      const int height = (rows - row) / left;
+      right &= kernels.of_height[height - 1](kernels.a.at(row, 0), batch,
+                                             {acc.at(row, col), acc.pitch}, acc_apart);
+      row += height;
+    }
+  };
+  // With more rows, a batch is read again, and must stay in the cache.
+  const int batch_cols = min(min(BatchValues::room(scaling.scale, b.cols), 32),
+                             BatchValues::room(scaling.zero_point, b.cols));
+  const int apart = b.rows / kStreams, left_over = b.rows % kStreams;
+  for (int col = 0; col < apart; col += batch_cols)
+    add(col, min(batch_cols, apart - col), apart, apart);
+  // Every stream reads these, and the accumulators of all but the first fall in the row's padding.
+  if (left_over) add(b.rows - left_over, left_over, 0, left_over);
+  return right;
+}
+
+template <class Dequantizer>
+struct AsDequantized {
+  static constexpr int of(int lane) { return Dequantizer::element_in(lane); }
+};
+
+// Puts packed floats in the order of the part's dequantizer.
+Kernels prepare_floats(const Part& b, PackedA a, int rows) {
+  Kernels kernels;
+  with_dequantizer(b, [&](auto* dequantizer) {
+    using Dequantizer = std::remove_pointer_t<decltype(dequantizer)>;
+    if constexpr (Dequantizer::element_in(1) != 1)
+      for (int row = 0; row < rows; ++row)
+        for (int at = 0; at < b.cols; at += kLanes)
+          store(a.at(row, at), permute<AsDequantized<Dequantizer>>(load(a.at(row, at))));
+    kernels = Kernels::of<FloatSteps<Dequantizer>>(a);
+  });
+  return kernels;
+}
+
+// Repacks a for the lane dequantizer. Returns how many leading elements of a row stay exact.
+int prepare_lanes(const Gemm& p, const Part& b, PackedA a, int rows, PackedA to, Kernels& kernels) {
+  int k_size = 0;
+  with_lane_dequantizer(p, b, [&](auto* dequantizer) {
+    using Dequantizer = std::remove_pointer_t<decltype(dequantizer)>;
+    using Steps = LaneSteps<Dequantizer>;
+    const int steps = b.cols / Steps::kStep;
+    for (int row = 0; row < rows; ++row)
+      for (int step = 0; step < steps; ++step)
+        if (!Dequantizer::pack_a(a.at(row, step * Steps::kStep),
+                                 to.at(row, step * Steps::kFloatsOfA)))
+          return;
+    k_size = steps * Steps::kStep;
+    kernels = Kernels::of<Steps>(to);
+  });
+  return k_size;
+}
+
+// False if the lane dequantizer missed a NaN, which leaves the accumulators unfinished.
+bool multiply_with(bool lane_dequantizer, const Gemm& p, const CpuTile& tile, Scratch& scratch,
+                   float* acc_data) {
+  const PackedA a{scratch.a}, a_lanes{scratch.lanes};
+  const Accumulators acc = Accumulators::zeroed(acc_data, tile);
+  const bool gemm_int32 = p.arithmetic == kInt32;
+  for (int64_t k = 0; k < tile.k_size; k += kBlockK) {
+    const int k_size = min<int64_t>(kBlockK, tile.k_size - k);
+    const Part b = Part::of_b(p, tile, k, k_size).transposed();
+    pack_values(Part::of_a(p, tile, k, k_size), a);
+    Kernels lanes;
+    const int in_lanes = lane_dequantizer ? prepare_lanes(p, b, a, tile.rows, a_lanes, lanes) : 0;
+    Kernels floats = prepare_floats(b, a, tile.rows);
+    if (in_lanes &&
+        !add_columns(floats, &lanes, tile.rows, b.piece(0, 0, b.rows, in_lanes), gemm_int32, acc))
+      return false;
+    floats.a = {a.at(0, in_lanes)};
+    if (in_lanes < k_size)
+      add_columns(floats, nullptr, tile.rows, b.piece(0, in_lanes, b.rows, k_size), gemm_int32,
+                  acc);
+  }
+  finish(p, tile, 0, 0, tile.rows, tile.cols, acc);
+  return true;
+}
+
+}  // namespace
+
+bool suits(const Gemm& p, const CpuTile& tile) {
+  if (!p.low_precision || tile.rows > kMaxRows || tile.k != 0 || tile.k_size % kStep) return false;
+  const Part columns = Part::of_b(p, tile, 0, kStep).transposed();
+  return has_dequantizer(columns) && dequantizer_applies_scales(columns);
+}
+
+void multiply(const Gemm& p, const CpuTile& tile, Scratch& scratch, float* acc_data) {
+  if (!multiply_with(true, p, tile, scratch, acc_data))
+    multiply_with(false, p, tile, scratch, acc_data);
+}
+
+}  // namespace onednn_ops::cpu::gemv_quantized

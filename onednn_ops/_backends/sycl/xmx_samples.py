@@ -1,0 +1,99 @@
+"""The self-test's products for the low-precision kernels of the XMX engines.
+
+Their operands are exact in 16 bits, and their sums in any order.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..._core import eltwise as _eltwise
+from ..._core import gate as _gate
+from ..._core.formats import E4M3, E5M2, E8M0
+from ..._core.qtensor import QTensor
+from ..._runtime.problems import Gemm, Operand
+
+DEFAULT_GATE = _gate.resolve(*_gate.as_arguments(_gate.Gate()))
+
+
+def with_default_gate(sample: Gemm) -> Gemm:
+    """SwiGLU, as `moe` has it unless it is told otherwise."""
+    out = sample.out[..., ::2].contiguous()
+    return sample._replace(
+        out=out, activation=_eltwise.resolve("silu", None, None), gate=DEFAULT_GATE
+    )
+
+
+def _bytes(*shape: int) -> Tensor:
+    """No generator is used, so the random state stays."""
+    index = torch.arange(math.prod(shape), device="cpu")
+    return ((index * index // 7 + index) % 257).to(torch.uint8).view(shape)
+
+
+def _floats(dtype: torch.dtype, *shape: int) -> Tensor:
+    return (_bytes(*shape) % 11).to(dtype) - 5
+
+
+def _scales(dtype: torch.dtype, block: int, *shape: int) -> Tensor:
+    exponents = _bytes(*shape[:-1], -(-shape[-1] // block)) % 3 + 4
+    return (exponents + 127).view(E8M0) if dtype == E8M0 else (2**exponents).to(dtype)
+
+
+def _fp8(dtype: torch.dtype, *shape: int) -> Tensor:
+    """The least codes, with the subnormal ones."""
+    return (_bytes(*shape) & 0x8F).view(dtype)
+
+
+def _weights(*shape: int) -> Iterator[QTensor]:
+    """Each type of element and of scale, in blocks along the last dimension."""
+    nibbles, block = _bytes(*shape[:-1], shape[-1] // 2), (1, 32)
+    scale = _scales(torch.bfloat16, 32, *shape)
+    points = _bytes(*scale.shape)
+    yield QTensor(nibbles, scale, points % 16, format="int4", block=block)
+    yield QTensor(nibbles, _scales(E4M3, 16, *shape), format="nvfp4")
+    yield QTensor(_fp8(E4M3, *shape), _scales(E8M0, 32, *shape), block=block)
+    yield QTensor(_fp8(E5M2, *shape), scale.half(), block=block)
+    yield QTensor(_bytes(*shape).view(torch.int8), scale.float(), block=block)
+    # These lie across their blocks, so they are read an element at a time.
+    yield QTensor(_bytes(*shape).mT.contiguous().mT, scale, points, block=block)
+
+
+def _pairs(
+    dtype: torch.dtype, rows: int, groups: int, k: int, cols: int, dense_n: bool
+) -> Iterator[tuple[Operand, Operand]]:
+    shape = (groups, k, cols) if dense_n else (groups, cols, k)
+    if dtype == torch.int8:
+        a, b = _bytes(rows, k), _bytes(*shape) if dense_n else _bytes(*shape).mT
+        yield QTensor(a, None, _bytes(rows, 1)), QTensor(b, None, _bytes(groups, 1, cols))
+        yield a.view(dtype), b.view(dtype)
+        return
+    for weight in _weights(*shape):
+        yield _floats(dtype, rows, k), weight if dense_n else weight.mT
+    plain = _floats(dtype, *shape)
+    yield _fp8(E4M3, rows, k), plain if dense_n else plain.mT
+
+
+def low_precision_samples(
+    dtype: torch.dtype, decode: bool, dense_n: bool, device: torch.device
+) -> Iterator[Gemm]:
+    """`dtype` is what dpas multiplies. k ends within a step, after more than one."""
+    k = 544 if decode else 96
+
+    def products(ends: list[int], cols: int) -> Iterator[Gemm]:
+        rows, offsets = ends[-1] + 7, torch.tensor(ends, dtype=torch.int32, device=device)
+        out = torch.empty(rows, cols, dtype=torch.float32, device=device)
+        for a, b in _pairs(dtype, rows, len(ends), k, cols, dense_n):
+            yield Gemm(out, a.to(device), b.to(device), offsets)
+
+    yield from products([11], 48)
+    if dtype != torch.int8:  # a gate takes float rows
+        yield with_default_gate(next(products([11], 96)))
+    # Odd ends, an empty group, unused rows, and more than one tile each way.
+    many = next(products([5, 5, 18], 80) if decode else products([5, 5, 270], 272))
+    yield many
+    rows, cols = many.out.shape
+    out, scales = (many.out.new_empty(rows, n, dtype=torch.uint8) for n in (cols, -(-cols // 32)))
+    bias = _floats(torch.float32, 3, 1, cols).to(device)
+    yield many._replace(out=out, bias=bias, out_format="mxfp8", out_scales=scales)

@@ -1,0 +1,1 @@
+"""The values that every layer shares: formats, activations, gates, QTensor and argument checks."""

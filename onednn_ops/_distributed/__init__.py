@@ -1,1 +1,0 @@
-"""Expert parallelism: where the weights lie, and how tokens reach them."""

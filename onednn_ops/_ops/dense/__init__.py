@@ -1,0 +1,1 @@
+"""gemm, linear and inner_product."""
