@@ -10,7 +10,7 @@ EACH_CARD := PYTHONPATH=tests $(BIN)/python -m virtual_card.each $(if $(ALL),--a
 NONE_SELECTED := [ $$? = 5 -a -n "$(if $(PYTEST_ARGS),narrowed)" ]
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
 
-.PHONY: demo xpu-torch dev test test-host test-cards test-ipex quick fuzz check-xe sanitize dist test-dist lint format clean
+.PHONY: demo xpu-torch dev test test-host test-cards test-ipex test-newest quick fuzz check-xe sanitize dist test-dist lint format clean
 
 demo: $(if $(filter xpu%,$(DEVICE)),xpu-torch) .venv/package.done
 	$(BIN)/python scripts/build.py
@@ -48,6 +48,14 @@ test-ipex: build/ipex/extras.done
 	build/ipex/bin/python scripts/build.py
 	build/ipex/bin/python -m pytest -p intel_extension_for_pytorch --assert=plain \
 		--deselect tests/ops/test_quantize.py::test_equal_bits_with_torchao $(PYTEST_ARGS)
+
+# An environment of its own, since the newest torch is a download of gigabytes.
+test-newest:
+	$(PYTHON) -m venv build/newest
+	build/newest/bin/python -m pip install --quiet --upgrade torch transformers peft \
+		--editable ".[transformers,plot,test]"
+	build/newest/bin/python scripts/build.py
+	build/newest/bin/python -m pytest -k "not sycl" $(PYTEST_ARGS)
 
 check-xe: dev
 	$(BIN)/python scripts/check_xe.py $(if $(ALL),--only .)

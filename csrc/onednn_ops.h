@@ -1,4 +1,4 @@
-/* The C ABI of every kernel library. It is private to the package: onednn_ops/_backends/abi.py
+/* The C ABI of every kernel library. It is private to the package: onednn_ops/_runtime/abi.py
  * mirrors it, and ONEDNN_OPS_ABI_VERSION goes up with each change.
  *
  * The caller checks arguments and allocates. Strides count elements. A function that returns a
@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-#define ONEDNN_OPS_ABI_VERSION 2
+#define ONEDNN_OPS_ABI_VERSION 3
 #define ONEDNN_OPS_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -157,7 +157,8 @@ typedef struct {
   OnednnOpsEltwise activation;
 } OnednnOpsEltwiseBackward;
 
-/* Row g of `out`, which has dense rows, is the sum of group g's rows of `in`. */
+/* Row g of `out`, which has dense rows, is the sum of group g's rows of `in`. Without `ends`, the
+ * library sets the groups' `step` to an even share of the rows. */
 typedef struct {
   OnednnOpsMatrix in, out;
   OnednnOpsGroups groups;
@@ -278,16 +279,18 @@ typedef struct {
   int32_t kind, shape;
 } OnednnOpsStep;
 
-/* The pointer at byte `at` of the steps holds an offset into a buffer that each call names. */
+/* Each call adds `factor` times one of its arguments to the field at byte `at` of the steps. The
+ * arguments are the number of rows, and then the buffers' addresses. */
 typedef struct {
-  int32_t at, buffer;
-} OnednnOpsAddress;
+  int64_t factor;
+  int32_t at, bytes, argument;
+} OnednnOpsPatch;
 
-/* An operator's steps for one set of shapes, strides and types. */
+/* An operator's steps for one layout of its tensors, and a range of row counts. */
 typedef struct {
   const OnednnOpsStep* steps;
-  const OnednnOpsAddress* addresses;
-  int32_t step_count, address_count;
+  const OnednnOpsPatch* patches;
+  int32_t step_count, patch_count;
 } OnednnOpsProgram;
 
 /* Where and how a call runs.
@@ -314,11 +317,14 @@ typedef struct {
 } OnednnOpsXmxCall;
 
 ONEDNN_OPS_API int32_t onednn_ops_abi_version(void);
-ONEDNN_OPS_API const char* onednn_ops_run(const OnednnOpsProgram*, char* const* buffers,
+ONEDNN_OPS_API const char* onednn_ops_run(const OnednnOpsProgram*, const int64_t* arguments,
                                           OnednnOpsContext*);
 
 /* An XMX engine's library has this in place of onednn_ops_run. */
 ONEDNN_OPS_API const char* onednn_ops_gemm(const OnednnOpsGemm*, OnednnOpsXmxCall*);
+
+/* The XMX and CUDA libraries: whether their matrix engine takes a GEMM. It reads no memory. */
+ONEDNN_OPS_API int32_t onednn_ops_engine_takes(const OnednnOpsGemm*);
 
 /* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512,
  * 3 AVX-512 with products of bfloat16 pairs that are faster than float32, and 4 AMX. */

@@ -12,8 +12,7 @@ from ._ops.dense.inner_product_backward import (
     inner_product_backward_data,
     inner_product_backward_weights,
 )
-from ._ops.grouped.api import grouped_gemm
-from ._ops.grouped.grouped_mm import grouped_mm
+from ._ops.grouped.api import grouped_gemm, grouped_mm
 from ._ops.moe.api import moe
 from ._ops.prelu.api import prelu, prelu_backward
 from ._ops.quantize.api import quantize

@@ -9,12 +9,11 @@ import torch
 from virtual_card import CARD, HAS_XPU
 from virtual_card.cards import CARDS
 
-from onednn_ops import _backends
-from onednn_ops._backends.program import Program
 from onednn_ops._backends.sycl import tuning, xmx
 from onednn_ops._backends.targets import find_targets
-from onednn_ops._runtime import buffers, library
+from onednn_ops._runtime import buffers, cache, library
 from onednn_ops._runtime.buffers import Buffers
+from onednn_ops._runtime.program import Program
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -84,15 +83,15 @@ def run_on(found, monkeypatch):
     running = Running(found.backend, found.device, found.engine)
     allocate, execute = Buffers.allocate, Program.execute
 
-    def poisoned(planned):
+    def poisoned(planned, rows):
         # As an index this is far out of range, and as two 4-bit elements it is not zeros.
         return [
             t.fill_(torch.nan if t.is_floating_point() else torch.iinfo(t.dtype).max // 3 * 2)
-            for t in allocate(planned)
+            for t in allocate(planned, rows)
         ]
 
-    def watched(program, tensors):
-        ran = execute(program, tensors)
+    def watched(program, *arguments):
+        ran = execute(program, *arguments)
         assert {backend for backend, _ in ran} <= {found.backend}
         running.ran += [name for _, names in ran for name in names.split("+")]
         return ran
@@ -174,7 +173,7 @@ def operator_infos():
 def _clean_state(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "FOLDER", tmp_path / "tuning")
     tuning._load.cache_clear()
-    _backends.forget_programs()
+    cache.clear()
     for variable in "BACKEND", "ENGINE", "VERBOSE", "CHECK":
         monkeypatch.delenv(f"ONEDNN_OPS_{variable}", raising=False)
     torch.manual_seed(0)

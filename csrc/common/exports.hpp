@@ -21,16 +21,21 @@ const char* guarded(Body body) noexcept {
   }
 }
 
-inline std::vector<Step> with_addresses(const OnednnOpsProgram& program, char* const* buffers) {
+inline std::vector<Step> with_arguments(const OnednnOpsProgram& program, const int64_t* arguments) {
   std::vector<Step> steps(program.steps, program.steps + program.step_count);
-  for (int i = 0; i < program.address_count; ++i) {
-    const OnednnOpsAddress address = program.addresses[i];
-    char* const at = reinterpret_cast<char*>(steps.data()) + address.at;
-    std::uintptr_t pointer;
-    __builtin_memcpy(&pointer, at, sizeof(pointer));
-    pointer += reinterpret_cast<std::uintptr_t>(buffers[address.buffer]);
-    __builtin_memcpy(at, &pointer, sizeof(pointer));
+  for (int i = 0; i < program.patch_count; ++i) {
+    const OnednnOpsPatch patch = program.patches[i];
+    const auto add = [&](auto field) {
+      char* const at = reinterpret_cast<char*>(steps.data()) + patch.at;
+      __builtin_memcpy(&field, at, sizeof(field));
+      field += patch.factor * arguments[patch.argument];
+      __builtin_memcpy(at, &field, sizeof(field));
+    };
+    patch.bytes == 4 ? add(uint32_t{}) : add(uint64_t{});
   }
+  for (Step& step : steps)
+    if (GroupSums& p = step.problem.group_sums; step.kind == kKindGroupSums)
+      p.groups.step = ceil_div(p.rows, p.groups.count);
   return steps;
 }
 
@@ -63,17 +68,21 @@ const char* run_steps(const std::vector<Step>& steps, const char* name, Multiply
   int32_t onednn_ops_abi_version() { return ONEDNN_OPS_ABI_VERSION; }
 
 // `run(steps, context)`
-#define ONEDNN_OPS_EXPORT_RUN(run)                                                  \
-  ONEDNN_OPS_EXPORT_VERSION                                                         \
-  const char* onednn_ops_run(const OnednnOpsProgram* program, char* const* buffers, \
-                             OnednnOpsContext* context) {                           \
-    return onednn_ops::guarded(                                                     \
-        [&] { run(onednn_ops::with_addresses(*program, buffers), *context); });     \
+#define ONEDNN_OPS_EXPORT_RUN(run)                                                      \
+  ONEDNN_OPS_EXPORT_VERSION                                                             \
+  const char* onednn_ops_run(const OnednnOpsProgram* program, const int64_t* arguments, \
+                             OnednnOpsContext* context) {                               \
+    return onednn_ops::guarded(                                                         \
+        [&] { run(onednn_ops::with_arguments(*program, arguments), *context); });       \
   }
 
-// `run(gemm, call)`
-#define ONEDNN_OPS_EXPORT_GEMM(run)                                                   \
-  ONEDNN_OPS_EXPORT_VERSION                                                           \
-  const char* onednn_ops_gemm(const OnednnOpsGemm* product, OnednnOpsXmxCall* call) { \
-    return onednn_ops::guarded([&] { run(*product, *call); });                        \
+// `run(gemm, call)`. With no variant trusted it launches nothing, and only names the variant.
+#define ONEDNN_OPS_EXPORT_GEMM(run)                                                \
+  ONEDNN_OPS_EXPORT_VERSION                                                        \
+  const char* onednn_ops_gemm(const OnednnOpsGemm* gemm, OnednnOpsXmxCall* call) { \
+    return onednn_ops::guarded([&] { run(*gemm, *call); });                        \
+  }                                                                                \
+  int32_t onednn_ops_engine_takes(const OnednnOpsGemm* gemm) {                     \
+    OnednnOpsXmxCall call{};                                                       \
+    return !onednn_ops_gemm(gemm, &call) && call.variant;                          \
   }

@@ -85,7 +85,12 @@ def _automatic(device: torch.device) -> str:
 def backend_for(device: torch.device, float64: bool, settings: Settings) -> str:
     forced = settings.backend
     if forced == "auto":
-        return "reference" if float64 else _automatic(device)
+        backend = "reference" if float64 else _automatic(device)
+        if backend == "reference" and not float64 and settings.engine != "auto":
+            raise UnavailableError(
+                f"ONEDNN_OPS_ENGINE={settings.engine} cannot run on {device}, which has no kernels"
+            )
+        return backend
     if forced != "reference" and float64:
         raise UnavailableError(f"ONEDNN_OPS_BACKEND={forced} has no float64: unset the variable")
     if forced == "cpu" and device.type != "cpu":

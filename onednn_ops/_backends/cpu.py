@@ -64,17 +64,17 @@ def prefer_huge_pages(result: Tensor) -> None:
 
 def runner(problems: Sequence[Problem], locate: Locate, engine: str) -> Runner:
     available = variants()
-    if engine not in VARIANTS:
+    if engine == "auto":
         engine = available[-1]
     elif engine not in available:
         raise library.UnavailableError(
-            f"ONEDNN_OPS_ENGINE={engine} cannot run here; choose from {', '.join(available)}"
+            f"ONEDNN_OPS_ENGINE={engine} cannot run on this CPU; choose from {', '.join(available)}"
         )
     kernels, steps = library.load(f"cpu_{engine}"), Encoded(problems, locate)
 
-    def run(buffers: Sequence[Tensor]) -> str:
+    def run(buffers: Sequence[Tensor], rows: int) -> str:
         context = abi.Context()
         context.threads = torch.get_num_threads()
-        return kernels.run(steps, [*map(Tensor.data_ptr, buffers)], context)
+        return kernels.run(steps, [rows, *map(Tensor.data_ptr, buffers)], context)
 
     return run

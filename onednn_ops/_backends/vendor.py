@@ -19,17 +19,19 @@ import torch
 from torch import Tensor
 
 from .._build.sycl import XMX_ENGINES
+from .._core import torch_private
 from .._core.eltwise import resolve
 from .._runtime import scaling
-from .._runtime.buffers import Buffers, Runner, tensors_of
+from .._runtime.buffers import Buffers, Runner
 from .._runtime.library import UnavailableError
 from .._runtime.problems import Gemm, Problem, Ragged
-from . import cpu, sycl
+from . import cpu, reference, sycl
 from .reference.eltwise import split
 from .reference.gemm import dense_products, finish
 from .sycl import tuning
+from .sycl.eligibility import engine_takes
 
-# The mean rows of a group from which torch was measured to be faster; see docs/performance.md.
+# The mean rows of a group from which torch was measured to be faster.
 _LARGE_GROUP = {Ragged.NONE: 32, Ragged.ROWS: 32, Ragged.K: 128}
 _LARGE_MATRIX = 256 * 256  # below this, the loop's own cost would undo the gain
 # A dense weight of this size is worth handing over as soon as our kernel would have to pack it.
@@ -56,47 +58,44 @@ _SILU = resolve("silu", None, None)
 @functools.cache
 def has_matrix_hardware() -> bool:
     """Whether torch multiplies bf16 as it is. ONEDNN_MAX_CPU_ISA may forbid that."""
-    return (
-        torch.backends.mkldnn.is_available()
-        and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    return torch_private.multiplies_bf16()
 
 
 def _mixes_rows(p: Gemm) -> bool:
     """On AMX, torch pads a row of a with what follows it, and a NaN there reaches its sums."""
     a = p.tensors[0]
     is_transposed = a.stride(-2) == 1 and a.stride(-1) != 1
-    has_whole_steps = p.ragged != Ragged.K and a.shape[-1] % _AMX_STEP == 0
-    return torch.cpu._is_amx_tile_supported() and not is_transposed and not has_whole_steps
+    if is_transposed or not torch_private.has_amx():
+        return False
+    return p.ragged == Ragged.K or a.shape[-1] % _AMX_STEP != 0
 
 
 def _is_faster_on_cpu(p: Gemm) -> bool:
     a, b = p.tensors
     if not (a.dtype == torch.bfloat16 and has_matrix_hardware() and torch.backends.mkldnn.enabled):
         return False
-    mean_rows = p.out.shape[-2] // (1 if p.offsets is None else max(len(p.offsets), 1))
+    rows, groups = p.out.shape[-2], 1 if p.offsets is None else max(len(p.offsets), 1)
     if cpu.uses_amx():
         # Ours gains more by its epilogue, or by transposing a, than torch by its product.
-        bare = not p.activation[0] and p.a_rows is None and a.stride(-1) == 1
-        large = mean_rows >= _ROWS_AGAINST_AMX and min(p.b.shape[-2:]) >= _SIDE_AGAINST_AMX
+        bare = not p.activation.algorithm and p.a_rows is None and a.stride(-1) == 1
+        large = rows >= _ROWS_AGAINST_AMX * groups and min(p.b.shape[-2:]) >= _SIDE_AGAINST_AMX
         return p.ragged != Ragged.K and bare and large
     if cpu.multiplies_bf16_pairs():
         if a.stride(-1) == b.stride(-2) == 1:  # ours reads such weights in place
             return False
-        least_side = min(mean_rows, *p.b.shape[-2:])
+        large = rows >= _SIDE_AGAINST_PAIRS * groups and min(b.shape[-2:]) >= _SIDE_AGAINST_PAIRS
         # torch's activation gives no pre-activation, which would take a second product.
         twice = p.activation in _POST_OPS and p.pre_activation is not None and p.a_rows is None
-        return p.ragged != Ragged.K and not twice and least_side >= _SIDE_AGAINST_PAIRS
+        return p.ragged != Ragged.K and not twice and large
     if p.offsets is None:
-        if min(p.out.shape[-2:]) > _STREAMED_ROWS and p.b.shape[-2:].numel() >= _HUGE_MATRIX:
+        if min(p.out.shape[-2:]) > _STREAMED_ROWS and math.prod(b.shape[-2:]) >= _HUGE_MATRIX:
             return True
         # A weight's gradient is thin in its k, so the smallest side stands for the rows.
         rows, *matrix = sorted((*p.out.shape[-2:], p.a.shape[-1]))
         return rows >= _LARGE_GROUP[p.ragged] and matrix[0] * matrix[1] >= _LARGE_MATRIX
-    rows, stack = (len(p.out), b) if p.ragged == Ragged.ROWS else (len(b), p.out)
+    rows, stack = (p.out.shape[0], b) if p.ragged == Ragged.ROWS else (b.shape[0], p.out)
     enough_rows = _LARGE_GROUP[p.ragged] * len(p.offsets)
-    return rows >= enough_rows and stack.shape[1:].numel() >= _LARGE_MATRIX
+    return rows >= enough_rows and math.prod(stack.shape[1:]) >= _LARGE_MATRIX
 
 
 def _best_engine(device: torch.device) -> str | None:
@@ -126,20 +125,22 @@ def _suits_grouped_mm(p: Gemm, device: torch.device) -> bool:
         and a.shape[1] * a.itemsize % 16 == 0  # so that a copy of its rows is aligned too
         and (_has_aligned_rows(b) or _has_aligned_rows(b.mT))
         and _best_engine(device) not in XMX_ENGINES
-        and torch._C._dispatch_has_kernel_for_dispatch_key("aten::_grouped_mm", "XPU")
+        and torch_private.has_xpu_grouped_mm()
     )
 
 
 def _is_faster_on_gpu(p: Gemm, device: torch.device) -> bool:
     if p.offsets is not None:
         return _suits_grouped_mm(p, device)
-    # Matrix engines load lines that are a multiple of 16 bytes apart.
-    if any(stride != 1 and stride % 8 for t in p.tensors for stride in t.stride()):
-        return True
     engine = _best_engine(device)
-    if device.type == "xpu":
-        return not engine or not tuning.is_ahead_of_torch(p, device, engine)
-    return engine == "portable" or p.out.dtype == torch.float32
+    if engine is None:
+        return True
+    if device.type == "cuda":
+        return not engine_takes(p, engine)
+    if not tuning.is_ahead_of_torch(p, device, engine):
+        return True
+    was_tuned_on_xmx = engine != "portable" and p.out.dtype != torch.float32
+    return was_tuned_on_xmx and not engine_takes(p, engine)
 
 
 def _is_one_row(bias: Tensor) -> bool:
@@ -150,14 +151,16 @@ def _rounds_once(p: Gemm, device: torch.device) -> bool:
     if device.type != "cpu":
         # A GPU adds any other bias to the rounded product.
         has_fused_bias = p.bias is None or (p.out.dim() == 2 and _is_one_row(p.bias))
-        return not p.activation[0] and (has_fused_bias or p.out.dtype == torch.float32)
-    if not p.activation[0]:
+        return not p.activation.algorithm and (has_fused_bias or p.out.dtype == torch.float32)
+    if not p.activation.algorithm:
         return True
     # The fused linear is slow on a weight with gaps.
     a, b = p.tensors
     dense_weight = b.stride()[-2:] in ((b.shape[-1], 1), (1, b.shape[-2]))
     is_linear = a.dim() == 2 and dense_weight and (p.bias is None or _is_one_row(p.bias))
-    return p.activation == _RELU or (p.activation in _POST_OPS and is_linear)
+    return p.activation == _RELU or (
+        p.activation in _POST_OPS and is_linear and bool(torch_private.fused_linear)
+    )
 
 
 def is_faster(p: Problem, device: torch.device) -> bool:
@@ -184,16 +187,20 @@ def _call_for(p: Gemm) -> tuple[Callable[..., Tensor], list[Tensor]]:
     return torch.addmm, [p.bias[0] if _is_one_row(p.bias) else p.bias, a, b]
 
 
-def _fused_linear(p: Gemm) -> Tensor:
+def _fused_linear(p: Gemm) -> None:
     post_op, algorithm = _POST_OPS[p.activation]
     bias = None if p.bias is None else p.bias[0].contiguous()
     a, b = p.tensors
-    return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, post_op, [], algorithm)
+    p.out.copy_(torch_private.fused_linear(a, b.T, bias, post_op, [], algorithm))
+    if post_op == "gelu" and p.out.amax().isnan():  # torch's turns infinity into NaN
+        exact = torch.empty_like(p.out)
+        reference.solve(p._replace(out=exact, pre_activation=None))
+        torch.where(p.out.isnan(), exact, p.out, out=p.out)
 
 
 def _gate(p: Gemm, value: Tensor) -> None:
     """SwiGLU takes a third of the passes over memory that the general gate does."""
-    if p.activation != _SILU or p.gate[0] == "none" or p.gate[1:] != (math.inf, 0):
+    if p.activation != _SILU or p.gate.layout == "none" or p.gate[1:] != (math.inf, 0):
         finish(p._replace(pre_activation=None), value.float())
         return
     g, u = split(value, p.gate)
@@ -209,7 +216,7 @@ def _solve_by_grouped_mm(p: Gemm) -> None:
     a, b = (t.clone() if t.data_ptr() % 16 else t for t in (a, b))
     ends = p.offsets.clamp(0, len(a)).cummax(0).values.int()
     unused = (torch.arange(len(a), device=a.device) >= ends[-1]).unsqueeze(1)
-    value = torch._grouped_mm(a, b, ends).masked_fill_(unused, 0)
+    value = torch_private.grouped_mm(a, b, offs=ends).masked_fill_(unused, 0)
     if p.a_rows is None:
         p.out.copy_(value)
         return
@@ -230,33 +237,30 @@ def solve(problem: Gemm) -> None:
         function, arguments = _call_for(p)
         if problem.a_rows is not None:
             _gate(p, function(*arguments, out=p.pre_activation))
-        elif not p.activation[0]:
+        elif not p.activation.algorithm:
             function(*arguments, out=p.out)
         elif p.activation == _RELU:
             value = p.out if p.pre_activation is None else p.pre_activation
             torch.clamp(function(*arguments, out=value), min=0, out=p.out)
         else:
-            p.out.copy_(_fused_linear(p))
+            _fused_linear(p)
             if p.pre_activation is not None:  # two of torch's products take no longer than ours
                 function(*arguments, out=p.pre_activation)
 
 
 def runner(problems: Sequence[Any], buffers: Buffers) -> Runner:
-    """Dense products may be small, so all that can be is settled before they run."""
+    """Dense GEMMs may be small, so all that can be is settled before they run."""
+    if any(p.offsets is not None or p.activation.algorithm for p in problems):
+        return buffers.in_torch(problems, solve)
     calls = []
     for p in problems:
-        is_one_call = p.offsets is None and not p.activation[0]
-        if not is_one_call or any(t.storage_offset() for t in tensors_of(p).values()):
-            return buffers.in_torch(problems, solve)
         function, arguments = _call_for(p)
-        views = [(buffers.locate(t)[0], tuple(t.shape), t.stride()) for t in (p.out, *arguments)]
-        calls.append((function, views))
+        calls.append((function, buffers.viewer([p.out, *arguments])))
 
-    def run(real: Sequence[Tensor]) -> str:
-        # Autocast leaves calls with `out` alone.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            for function, views in calls:
-                out, *arguments = [real[i].as_strided(shape, steps) for i, shape, steps in views]
+    def run(real: Sequence[Tensor], rows: int) -> str:
+        with torch_private.without_views_tracked():  # autocast leaves calls with `out` alone
+            for function, make_real in calls:
+                out, *arguments = make_real(real, rows)
                 if out.is_cpu:
                     cpu.prefer_huge_pages(out)
                 function(*arguments, out=out)

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from . import ptx, sycl
@@ -66,7 +65,9 @@ def cuda_library(tree: Tree, cxx: list[str], icpx: Path) -> list[Step]:
     lower += ["-O3", scalar, "-S", "-mllvm", "-enable-global-offset=false"]
     lower += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(builtins), str(bitcode.output)]
     text = Step(tree.objects / "kernels.ptx", lower, [bitcode])
-    source = Step(tree.objects / "kernels_ptx.cpp", partial(ptx.embed, text.output), [text])
+    script = Path(ptx.__file__)
+    embed = [sys.executable, str(script), str(text.output)]
+    source = Step(tree.objects / "kernels_ptx.cpp", embed, [text], reads=[script])
     table = Step(tree.objects / "kernels_ptx.o", [*cxx, "-c", "-fPIC", source.output], [source])
     launcher = tree.compile("cuda.o", [*cxx, "-c", *COMPILE, *_CPU], "sycl/launch/cuda/library.cpp")
     return [tree.link("cuda", cxx, [launcher, table], ["-ldl"])]

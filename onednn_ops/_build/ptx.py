@@ -1,9 +1,11 @@
-"""Cuts the compiler's PTX into a module for each kernel, and embeds them in a C++ source."""
+"""Cuts the compiler's PTX into a module for each kernel, and embeds them in a C++ source.
+
+python ptx.py PTX -o SOURCE
+"""
 
 import re
+import sys
 from pathlib import Path
-
-from .steps import BuildError
 
 _ENTRY = re.compile(r"^(?:\.\w+ )?\.entry (\w+)\(.*?^}$", re.MULTILINE | re.DOTALL)
 # The name by which csrc/sycl/gemm/hopper/ptx.hpp finds the kernel's parameters.
@@ -14,7 +16,7 @@ _FOLLOW = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
 
 def split_kernels(ptx: str) -> dict[str, str]:
     if undefined := re.findall(r"^\.extern \.func.*", ptx, re.MULTILINE):
-        raise BuildError(f"the CUDA kernels call functions that nothing defines: {undefined}")
+        raise RuntimeError(f"the CUDA kernels call functions that nothing defines: {undefined}")
     shared = _ENTRY.sub("", ptx)
     modules = {}
     for entry in _ENTRY.finditer(ptx):
@@ -34,3 +36,7 @@ def embed(ptx_file: Path, source: Path) -> None:
     modules = split_kernels(ptx_file.read_text())
     pairs = "".join(f'"{name}", R"ptx({module})ptx",\n' for name, module in modules.items())
     source.write_text(f"extern const char* const onednn_ops_ptx[] = {{\n{pairs}nullptr}};\n")
+
+
+if __name__ == "__main__":
+    embed(Path(sys.argv[1]), Path(sys.argv[3]))

@@ -17,11 +17,11 @@ class Tree:
     relocatable: bool = False  # the libraries go into a wheel, so they name no folder of this machine
 
     def compile(self, name: str, command: Sequence[str], source: str) -> Step:
-        action = [*command, f"-I{self.sources}", str(self.sources / source)]
-        return Step(self.objects / name, action, compiles=True)
+        words = [*command, f"-I{self.sources}", str(self.sources / source)]
+        return Step(self.objects / name, words, compiles=True)
 
     def link(
         self, name: str, linker: Sequence[str], objects: Sequence[Step], flags: Sequence[str]
     ) -> Step:
-        action = [*linker, "-shared", *(str(step.output) for step in objects), *flags]
-        return Step(self.libraries / f"libonednn_ops_{name}.so", action, objects)
+        words = [*linker, "-shared", *(str(step.output) for step in objects), *flags]
+        return Step(self.libraries / f"libonednn_ops_{name}.so", words, objects)

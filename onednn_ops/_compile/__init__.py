@@ -7,9 +7,9 @@ training.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
+from .._core import torch_private
 from .._runtime.compile_cache import tag_compile_cache
 from .rewrites import rewrite
 
@@ -21,7 +21,7 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    inductor = torch_private.inductor(mode, options)
     rewrite(module)
     tag_compile_cache()
     return inductor(module, example_inputs)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
@@ -14,9 +13,10 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from .._backends import choice
+from .._core import torch_private
 from .._core.checks import floats_beside
 
-_NAMESPACES = (torch, torch.nn.functional, torch._C._nn, operator)
+_NAMESPACES = (torch, torch.nn.functional, operator)
 
 
 def name_of(node: Node) -> str:
@@ -24,13 +24,12 @@ def name_of(node: Node) -> str:
     target = node.target
     if node.op == "call_method":
         return str(target)
-    if isinstance(target, torch._ops.OpOverload):
-        return target.name()
-    if isinstance(target, torch._ops.OpOverloadPacket):
-        return target._qualified_op_name
+    if hasattr(target, "overloadpacket") or hasattr(target, "overloads"):  # one of torch.ops
+        return str(target).removesuffix(".default").replace(".", "::", 1)
     name = getattr(target, "__name__", "")
+    public = "logsigmoid" if name == "log_sigmoid" else name
     # The user's own function may have any name.
-    return name if any(getattr(space, name, None) is target for space in _NAMESPACES) else ""
+    return name if any(getattr(space, public, None) is target for space in _NAMESPACES) else ""
 
 
 def arguments_of(node: Node, *required: str, **optional: Any) -> dict[str, Any] | None:
@@ -51,7 +50,7 @@ def suit_our_kernels(*nodes: Any) -> bool:
     for node in nodes:
         value = node.meta.get("example_value") if isinstance(node, Node) else None
         if not (
-            type(value) is FakeTensor
+            type(value) in torch_private.TRACED_TENSORS
             and value.layout == torch.strided
             and not value.is_nested
             and value.dtype in floats_beside(torch.float32)
@@ -74,4 +73,4 @@ def laid_out_alike(first: Node, second: Node) -> bool:
 def is_written(node: Node) -> bool:
     """Whether the graph writes to the tensor or to a view of it, at any point."""
     value = value_of(node)
-    return value.is_inference() or value._version > 0
+    return value.is_inference() or torch_private.was_written(value)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.amp import autocast_mode
 from torch.fx import GraphModule, Node
 
+from .._core import torch_private
 from .epilogue import find_epilogue
 from .nodes import arguments_of, is_written, name_of, suit_our_kernels, value_of
 
@@ -46,11 +46,11 @@ def _stock_linear(node: Node) -> None:
 
 def _our_linear(node: Node) -> None:
     """One without an epilogue, as `nn.Linear` calls it, can take that which follows."""
-    x, weight, bias, *options = (a for a in _OURS.linear.default._schema.arguments)
-    defaults = {option.name: option.default_value for option in options}
-    arguments = arguments_of(node, x.name, weight.name, **{bias.name: None}, **defaults)
+    defaults = dict.fromkeys(["residual", "activation", "alpha", "beta", "out_dtype"])
+    defaults |= {"residual_scale": 1.0}
+    arguments = arguments_of(node, "x", "weight", bias=None, **defaults)
     if arguments and all(arguments[name] == default for name, default in defaults.items()):
-        _fuse_linear(node, arguments[x.name], arguments[weight.name], arguments[bias.name])
+        _fuse_linear(node, arguments["x"], arguments["weight"], arguments["bias"])
 
 
 def _prelu(node: Node) -> None:
@@ -64,15 +64,16 @@ def _grouped_mm(node: Node) -> None:
     if arguments is None:
         return
     a, b = arguments.pop("input"), arguments.pop("weight")
-    if not suit_our_kernels(node, a, b):
+    autocast = torch_private.autocast_nodes()
+    if not (autocast and suit_our_kernels(node, a, b)):
         return
     node, graph = _replace([node], _OURS.grouped_mm, a, b, **arguments), node.graph
     # Ours follows autocast, and torch's does not.
     with graph.inserting_before(node):
         device = value_of(node).device.type
-        mode = graph.call_function(autocast_mode._enter_autocast, (device, None, False, None))
+        mode = graph.call_function(autocast[0], (device, None, False, None))
     with graph.inserting_after(node):
-        graph.call_function(autocast_mode._exit_autocast, (mode,))
+        graph.call_function(autocast[1], (mode,))
 
 
 _REWRITES: dict[str, Callable[[Node], None]] = {

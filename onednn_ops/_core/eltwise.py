@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # Each algorithm with the (alpha, beta) that give torch's function, in the order of the C ABI.
 ALGORITHMS: dict[str, tuple[float, float]] = {
@@ -44,9 +45,16 @@ _NAMES: dict[str, tuple[str, float, float]] = {
 
 FLOAT32_MAX = 3.4028234663852886e38
 
-# An algorithm with its alpha and beta, as the private operators take them. "" is no activation.
-Activation = tuple[str, float, float]
-NO_ACTIVATION: Activation = ("", 0.0, 0.0)
+
+class Activation(NamedTuple):
+    """An activation with its defaults filled in."""
+
+    algorithm: str = ""  # none
+    alpha: float = 0.0
+    beta: float = 0.0
+
+
+NO_ACTIVATION = Activation()
 
 
 def resolve(name: str, alpha: float | None, beta: float | None) -> Activation:
@@ -64,7 +72,7 @@ def resolve(name: str, alpha: float | None, beta: float | None) -> Activation:
         )
     if algorithm == "soft_relu" and alpha == 0:
         raise ValueError(f"activation {name} divides by alpha, which therefore must not be 0")
-    return algorithm, alpha, beta
+    return Activation(algorithm, alpha, beta)
 
 
 @dataclass(frozen=True)

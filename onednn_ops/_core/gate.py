@@ -2,13 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .eltwise import FLOAT32_MAX
 
-# A layout, a limit and a linear offset, as the private operators take them.
-Gating = tuple[str, float, float]
 LAYOUTS = ("none", "halves", "interleaved")  # in the order of the C ABI
-NO_GATE: Gating = ("none", math.inf, 0.0)
+
+
+class Gating(NamedTuple):
+    """A gate with its defaults filled in."""
+
+    layout: str = "none"
+    limit: float = math.inf
+    linear_offset: float = 0.0
+
+
+NO_GATE = Gating()
 
 
 def resolve(layout: str, limit: float | None, linear_offset: float) -> Gating:
@@ -20,7 +29,7 @@ def resolve(layout: str, limit: float | None, linear_offset: float) -> Gating:
         raise ValueError(f"Gate's limit must be above 0, or None; got {limit}")
     if not abs(linear_offset) <= FLOAT32_MAX:
         raise ValueError(f"Gate's linear_offset must be finite in float32; got {linear_offset}")
-    return layout, math.inf if limit is None else float(limit), float(linear_offset)
+    return Gating(layout, math.inf if limit is None else float(limit), float(linear_offset))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from . import formats as _formats
 from .checks import FLOATS, ZERO_POINTS, check_dtype, check_placement, check_python_types
@@ -24,6 +23,7 @@ from .qtensor_parts import (
     unpacked_shape,
     viewed,
 )
+from .torch_private import pytree
 
 PARTS = ("data", "scale", "zero_point", "tensor_scale")
 
@@ -267,7 +267,7 @@ def _transposed(tensor: Tensor | None) -> Tensor | None:
 def _flatten_with_keys(quantized: QTensor) -> tuple[list[tuple[Any, Any]], Any]:
     *tensors, layout = flatten(quantized)
     present = {name: t for name, t in zip(PARTS, tensors, strict=True) if t is not None}
-    leaves = [(_pytree.GetAttrKey(f"_{name}"), tensor) for name, tensor in present.items()]
+    leaves = [(pytree.GetAttrKey(f"_{name}"), tensor) for name, tensor in present.items()]
     return leaves, (tuple(present), layout)
 
 
@@ -281,14 +281,15 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> QTensor:
     return unflatten_qtensor(*[present.get(name) for name in PARTS], context[1])
 
 
-_pytree.register_pytree_node(
-    QTensor,
-    _flatten,
-    _unflatten,
-    serialized_type_name="onednn_ops.QTensor",
-    to_dumpable_context=list,
-    from_dumpable_context=lambda context: tuple(map(tuple, context)),
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+if pytree:
+    pytree.register_pytree_node(
+        QTensor,
+        _flatten,
+        _unflatten,
+        serialized_type_name="onednn_ops.QTensor",
+        to_dumpable_context=list,
+        from_dumpable_context=lambda context: tuple(map(tuple, context)),
+        flatten_with_keys_fn=_flatten_with_keys,
+    )
 QTensor.__module__ = "onednn_ops"  # the name in saved files
 torch.serialization.add_safe_globals([QTensor])

@@ -55,7 +55,8 @@ def unpacked_shape(data: Tensor, packed_dim: int, padding: int) -> torch.Size:
     sizes = list(data.shape)
     dim = -1 if packed_dim == -1 else -2  # torch 2.8 cannot assign at a symbolic index
     sizes[dim] = 2 * sizes[dim] - padding
-    return torch.Size(sizes)
+    # A plan may see sizes that torch.Size cannot hold.
+    return torch.Size(sizes) if isinstance(data.shape, torch.Size) else tuple(sizes)
 
 
 def find_packing(data: Tensor, shape: Sequence[int] | None, packed: bool) -> tuple[int, int]:

@@ -15,7 +15,9 @@ from torch.nn.utils import parametrize
 
 from .. import nn
 from ..integrations import _transformers_experts as hf
+from ..nn._linear import FusedLinear
 from ..nn._packed import PackedWeight, replace_parameter
+from ..nn._quantized import FusedQuantizedLinear
 from .weight_readers import weight_readers
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -43,7 +45,7 @@ _KINDS = (
 def kind_of(module: Module) -> Kind | None:
     if hf.is_experts(module):
         return Kind("experts", hf.OnOurKernels, hf.OnOurKernels, (hf.up_name(module), "down_proj"))
-    return next((kind for kind in _KINDS if isinstance(module, kind.stock or kind.ours)), None)
+    return next((k for k in _KINDS if isinstance(module, (k.stock or k.ours, k.ours))), None)
 
 
 def why_it_stays(module: Module, kind: Kind) -> str | None:
@@ -111,7 +113,12 @@ def swap(module: Module, kind: Kind, packed: Mapping[str, PackedWeight] | None =
         replace_parameter(module, name, weight)
     if not isinstance(module, ours):
         theirs = vars(type(module)).get("_combines", type(module))
-        module.__class__ = ours if theirs in (kind.stock, kind.ours) else _combined(theirs, ours)
+        if theirs is FusedLinear:
+            module.__class__ = FusedQuantizedLinear
+        else:
+            module.__class__ = (
+                ours if theirs in (kind.stock, kind.ours) else _combined(theirs, ours)
+            )
 
 
 def float_weight(module: Module, name: str) -> torch.Tensor:

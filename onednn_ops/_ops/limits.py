@@ -15,5 +15,6 @@ def check_count(name: str, count: int, unit: str, most: int) -> None:
 
 def check_size(name: str, tensor: Tensor) -> None:
     name = f"{name}, of shape {list(tensor.shape)},"
-    check_count(name, max(tensor.shape, default=0), "elements along a dimension", MAX_LENGTH)
+    for size in tensor.shape:
+        check_count(name, size, "elements along a dimension", MAX_LENGTH)
     check_count(name, tensor.numel(), "elements", MAX_ELEMENTS)

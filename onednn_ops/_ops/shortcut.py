@@ -1,95 +1,86 @@
 """Lets a call go straight to where the last one like it ended: a program, or an autograd.Function.
 
-Checking the arguments again would take as long as a small product, and decoding makes many.
+Checking the arguments again would take as long as a small GEMM, and decoding makes many calls.
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from operator import is_
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled, _is_torch_function_mode_enabled
-from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from .. import _backends
-from .._backends import Runnable
-from .._backends.choice import is_set
-from .._core.qtensor import QTensor, flatten
-from .registry import RecordedCall, is_observed, recorded_calls
+from .._backends import state
+from .._core.torch_private import bare_apply, is_plain_eager
+from .._runtime import cache
+from .operands import split
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# What ran while a call was being learnt: each cache entry, with its tensors and its results.
+_Steps = list[tuple[cache.Entry, list[Tensor], Sequence[Tensor]]]
+_steps: ContextVar[_Steps | None] = ContextVar("steps", default=None)
 
 
-def apply_function(function: Any, *args: Any) -> Any:
-    """`function.apply(*args)`, for an autograd.Function that makes one native call."""
-    result = function.apply(*args)
-    if not torch.compiler.is_compiling() and (calls := recorded_calls.get()):
-        places = [place for place, argument in enumerate(args) if isinstance(argument, Tensor)]
-        others = [None if isinstance(argument, Tensor) else argument for argument in args]
-        # What this passes by is for functorch, whose calls do not get past the guard.
-        bare_apply = super(torch.autograd.Function, function).apply
-
-        def again(tensors: list[Tensor]) -> list[Tensor]:
-            filled = others.copy()
-            for index, place in enumerate(places):
-                filled[place] = tensors[index]
-            return [bare_apply(*filled)]
-
-        calls[-1] = again, [args[place] for place in places], [result]
-    return result
+def record(entry: cache.Entry, tensors: list[Tensor], results: Sequence[Tensor]) -> None:
+    if (steps := _steps.get()) is not None:
+        steps.append((entry, tensors, results))
 
 
-def _reordered(run: Runnable, order: list[int]) -> Runnable:
-    return run if order == sorted(order) else lambda tensors: run([tensors[i] for i in order])
+def record_function_call(
+    function: Any, leading: Sequence[Any], tensors: list[Tensor], results: Sequence[Tensor]
+) -> None:
+    """The last step ran inside `function.apply(*leading, *tensors)`, which a repeat must call."""
+    if steps := _steps.get():
+        apply = bare_apply(function)  # torch.func's tensors fail the guard
+        entry = steps[-1][0]._replace(run=lambda given, _: apply(*leading, *given))
+        steps[-1] = entry, tensors, results
 
 
-def _learn(
-    function: Callable[..., Any], args: Sequence[Any], key: list[Any], tensors: list[Tensor]
-) -> Any:
+def _learn(function: Callable[..., Any], args: Sequence[Any], key: Any, tensors: list[Any]) -> Any:
     """Keeps a call that was nothing but one step, on the caller's own tensors."""
-    calls: list[RecordedCall] = []
-    token = recorded_calls.set(calls)
+    steps: _Steps = []
+    token = _steps.set(steps)
     try:
         result = function(*args)
     finally:
-        recorded_calls.reset(token)
-    places = {id(tensor): place for place, tensor in enumerate(tensors)}
-    if len(calls) == 1 and len(places) == len(tensors) and not is_set("ONEDNN_OPS_CHECK"):
-        run, inputs, results = calls[0]
-        if result is results[0] and sorted(places) == sorted(map(id, inputs)):
-            _backends.remember(key, tensors, _reordered(run, [places[id(t)] for t in inputs]))
+        _steps.reset(token)
+    if len(steps) == 1 and all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors):
+        entry, inputs, results = steps[0]
+        if result is results[0] and len(inputs) == len(tensors) and all(map(is_, inputs, tensors)):
+            cache.add(key, entry._replace(guard=entry.pattern.guard(tensors)))
     return result
 
 
-def shortcut(operands: int) -> Callable[[_Function], _Function]:
-    """For a function whose first `operands` arguments are tensors, QTensors or None.
+def shortcut(operands: int, keyed_by: int) -> Callable[[_Function], _Function]:
+    """For a function that takes the private operator's `operands` first, and all by position.
 
-    It takes all by position, reaches its autograd.Functions by `apply_function`, and checks no
-    tensor's values unless ONEDNN_OPS_CHECK is set.
+    `keyed_by` is the place of the one whose size is part of that operator's key.
     """
 
     def decorate(function: _Function) -> _Function:
         def call(*args: Any) -> Any:
-            if (
-                torch.compiler.is_compiling()
-                or forward_ad._current_level >= 0
-                or _is_torch_function_mode_enabled()
-                or _is_any_autocast_enabled()
-                or is_observed()
-            ):
+            if is_compiling() or not is_plain_eager():
                 return function(*args)
-            key, tensors = [function, is_grad_enabled(), *args[operands:], *map(type, args)], []
-            for operand in args[:operands]:
-                if type(operand) is QTensor:
-                    data, scale, zero_point, tensor_scale, layout = flatten(operand)
-                    key += layout, scale is None, zero_point is None, tensor_scale is None
-                    for part in data, scale, zero_point, tensor_scale:
-                        if part is not None:
-                            tensors.append(part)
-                elif operand is not None:
-                    tensors.append(operand)
-            run = _backends.recall(key, tensors)
-            return run(tensors)[0] if run else _learn(function, args, key, tensors)
+            structure, tensors = split(args[:operands])
+            try:
+                weight = tensors[structure[keyed_by][0]].numel()
+            except (AttributeError, TypeError):  # not a tensor, which `function` will say
+                return function(*args)
+            options = args[operands:]
+            key = (
+                function,
+                structure,
+                options,
+                weight,
+                state(),
+                is_grad_enabled(),
+                *map(type, options),
+            )
+            if found := cache.find(key, tensors):
+                return found[0].run(tensors, found[1])[0]
+            return _learn(function, args, key, tensors)
 
         return cast(_Function, call)
 

@@ -8,7 +8,7 @@ import torch
 from .._core.eltwise import ALGORITHMS
 from .._core.formats import E2M1, E4M3, E5M2, E8M0, UINT4
 
-VERSION = 2
+VERSION = 3
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
 TYPES |= {torch.int8: 5, torch.uint8: 6, E4M3: 7, E5M2: 8, E8M0: 9, E2M1: 10, UINT4: 11}
 ALGORITHM_CODES = {name: code for code, name in enumerate(["", *ALGORITHMS])}
@@ -176,14 +176,14 @@ class Step(Structure):
     _fields_ = (("problem", Problem), *_fields(c_int32, "kind shape"))
 
 
-class Address(Structure):
-    _fields_ = _fields(c_int32, "at buffer")
+class Patch(Structure):
+    _fields_ = (("factor", c_int64), *_fields(c_int32, "at bytes argument"))
 
 
 class Program(Structure):
     _fields_ = (
-        *_fields(c_void_p, "steps addresses"),
-        *_fields(c_int32, "step_count address_count"),
+        *_fields(c_void_p, "steps patches"),
+        *_fields(c_int32, "step_count patch_count"),
     )
 
 

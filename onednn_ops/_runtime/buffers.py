@@ -1,111 +1,119 @@
 """The memory that a plan touches: its arguments, its results and its workspaces."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, repeat, starmap
-from typing import Any, cast
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._core.qtensor import QTensor
-from .problems import Problem
+from .._core import torch_private
+from .problems import Problem, map_tensors, tensors_of
+from .rows import Size, at, linear, storage_bytes
 
-# Solves some of a plan's problems in one call's buffers, and names what ran.
-Runner = Callable[[Sequence[Tensor]], str]
+# Solves some of a plan's problems in one call's buffers, for its rows, and names what ran.
+Runner = Callable[[Sequence[Tensor], int], str]
 # Workspaces that add up to less share one allocation, as each takes as long as a tiny kernel.
 _MAX_POOLED_BYTES, _ALIGNMENT = 1 << 20, 512
 
 
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _current_index_reader(device: torch.device) -> Callable[[], object]:
-    """What it returns equals the device's index while torch's quick allocators would use it."""
-    if device.type in ("cuda", "xpu"):
-        return cast(Callable[[], int], getattr(torch._C, f"_{device.type}_getDevice"))
-    return repeat(device.index if device.type == "cpu" else -1).__next__
-
-
 def extent(tensor: Tensor) -> int:
     """How many elements lie from the first to the last, gaps included."""
+    if not tensor.numel():
+        return 0
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
+    return 1 + sum((size - 1) * step for size, step in steps)
 
 
-def tensors_of(problem: Problem) -> dict[str, Tensor]:
-    """A QTensor's data goes by its name, and its other tensors by that and a number."""
-    return {
-        f"{name}{index or ''}": tensor
-        for name, value in problem._asdict().items()
-        if isinstance(value, (Tensor, QTensor))
-        for index, tensor in enumerate(tree_leaves(value))
-    }
+def _aligned(size: Any) -> Any:
+    if isinstance(size, Size):
+        return linear(_aligned(size.slope), _aligned(size.base), size.range)
+    return size + -size % _ALIGNMENT
+
+
+def _for_any_rows(items: list[tuple[Any, ...]]) -> Callable[[int], list[Any]]:
+    """`at`, which remembers its last answer."""
+    return functools.lru_cache(1)(functools.partial(at, items))
 
 
 class Buffers:
     """Numbers the meta tensors of a plan by their storage. A call has a real tensor for each."""
 
     def __init__(
-        self, arguments: Sequence[Tensor], results: Sequence[Tensor], device: torch.device
+        self, arguments: Mapping[str, Tensor], results: Sequence[Tensor], device: torch.device
     ) -> None:
-        # A storage's number lasts only as long as it does.
-        self._stand_ins = [*arguments, *results]
-        self._places = {_storage(tensor): (i, 0) for i, tensor in enumerate(self._stand_ins)}
-        self._arguments = len(arguments)
+        tensors = [*arguments.values(), *results]
+        self._places = {tensor.untyped_storage(): (i, 0) for i, tensor in enumerate(tensors)}
+        self._names, self.results = list(arguments), slice(len(arguments), len(tensors))
+        spans = ((i, extent(t), t.itemsize) for i, t in enumerate(arguments.values()))
+        self._extents = _for_any_rows([span for span in spans if span[1]])
         self._new = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
-        self._device, self._device_index = device, device.index
-        self._current_index = _current_index_reader(device)
-        self._quick_empty: Any = getattr(guards, f"_empty_strided_{device.type}", None)
+        self.device, self._allocate = device, torch_private.allocator(device)
 
     def add_workspaces(self, problems: Iterable[Problem], may_pool: bool) -> None:
         """Only the libraries can use a pool. torch's steps need a tensor of each one's type."""
-        every = {_storage(t): t for problem in problems for t in tensors_of(problem).values()}
+        every = {t.untyped_storage(): t for p in problems for t in tensors_of(p).values()}
         workspaces = [tensor for storage, tensor in every.items() if storage not in self._places]
-        self._stand_ins += workspaces
-        sizes = [tensor.untyped_storage().nbytes() for tensor in workspaces]
-        *starts, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+        sizes = [storage_bytes(tensor) for tensor in workspaces]
+        *starts, total = accumulate(map(_aligned, sizes), initial=0)
         pools = may_pool and len(workspaces) > 1 and total < _MAX_POOLED_BYTES
         for tensor, size, start in zip(workspaces, sizes, starts, strict=True):
-            self._places[_storage(tensor)] = self._arguments + len(self._new), start * pools
+            self._places[tensor.untyped_storage()] = (
+                len(self._names) + len(self._new),
+                start * pools,
+            )
             if not pools:
                 self._new.append(((size // tensor.itemsize,), (1,), tensor.dtype))
         if pools:
             self._new.append(((total,), (1,), torch.uint8))
+        self.layouts = _for_any_rows(self._new)
 
-    def allocate(self) -> list[Tensor]:
+    def check_storage(self, tensors: Sequence[Tensor], rows: int) -> None:
+        for place, elements, itemsize in self._extents(rows):
+            tensor = tensors[place]
+            needed = (tensor.storage_offset() + elements) * itemsize
+            if needed > tensor.untyped_storage().nbytes():
+                raise ValueError(
+                    f"{self._names[place]} needs {needed} bytes, but its storage has "
+                    f"{tensor.untyped_storage().nbytes()}. FSDP and offloading leave a tensor so "
+                    "until they bring it back"
+                )
+
+    def allocate(self, rows: int) -> list[Tensor]:
         """The results, and then the workspaces."""
-        # Inductor's allocators take half the time, but no device.
-        if self._current_index() == self._device_index:
-            return list(starmap(self._quick_empty, self._new))
-        return [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            for shape, strides, dtype in self._new
-        ]
+        return self._allocate(self.layouts(rows))
 
     def locate(self, tensor: Tensor) -> tuple[int, int]:
-        index, start = self._places[_storage(tensor)]
-        return index, start + int(tensor.storage_offset()) * tensor.itemsize
+        """The buffer that holds a meta tensor, and its offset there in bytes."""
+        index, start = self._places[tensor.untyped_storage()]
+        return index, start + tensor.storage_offset() * tensor.itemsize  # type: ignore[return-value]
+
+    def viewer(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor], int], list[Tensor]]:
+        """Gives a function that makes these meta tensors real, as views of a call's buffers."""
+        views = _for_any_rows(
+            [(self.locate(t)[0], tuple(t.shape), t.stride(), t.storage_offset()) for t in tensors]
+        )
+        return lambda real, rows: [
+            real[i].as_strided(shape, strides, real[i].storage_offset() + offset)
+            for i, shape, strides, offset in views(rows)
+        ]
 
     def in_torch(self, problems: Sequence[Problem], solve: Callable[..., None]) -> Runner:
         """For a backend whose `solve(problem)` takes real tensors."""
+        make_real = self.viewer([t for problem in problems for t in tensors_of(problem).values()])
 
-        def real(tensor: Tensor, buffers: Sequence[Tensor]) -> Tensor:
-            buffer = buffers[self._places[_storage(tensor)][0]]
-            offset = buffer.storage_offset() + tensor.storage_offset()
-            return buffer.as_strided(tensor.shape, tensor.stride(), offset)
-
-        def made_real(value: Any, buffers: Sequence[Tensor]) -> Any:
-            if isinstance(value, QTensor):
-                return tree_map_only(Tensor, lambda part: real(part, buffers), value)
-            return real(value, buffers) if isinstance(value, Tensor) else value
-
-        def run(buffers: Sequence[Tensor]) -> str:
-            with torch.no_grad(), torch._C._DisableAutocast():
+        def run(buffers: Sequence[Tensor], rows: int) -> str:
+            with torch.no_grad(), _without_autocast(self.device):
+                views = iter(make_real(buffers, rows))
                 for problem in problems:
-                    solve(type(problem)(*[made_real(value, buffers) for value in problem]))
+                    solve(map_tensors(lambda _: next(views), problem))
             return "torch"
 
         return run
+
+
+def _without_autocast(device: torch.device) -> Any:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .._core.eltwise import Activation
 from .._core.formats import FORMATS, NAMES, count_blocks
 from .._core.gate import LAYOUTS, Gating
 from . import abi, problems, scaling
+from .rows import Size
 
 # The buffer that holds a tensor, and the tensor's offset there in bytes.
 Locate = Callable[[Tensor], tuple[int, int]]
@@ -29,7 +31,7 @@ def _broadcast(tensor: Tensor | None, dtype: torch.dtype | None = None) -> _Valu
     if tensor is None:
         return None
     sizes_and_strides = zip(tensor.shape, tensor.stride(), strict=True)
-    strides = (stride * (size > 1) for size, stride in sizes_and_strides)
+    strides = (stride if size > 1 else 0 for size, stride in sizes_and_strides)
     return tensor, *(0, 0, 0, *strides)[-3:], abi.TYPES[dtype or tensor.dtype]
 
 
@@ -62,9 +64,9 @@ def _scaling(operand: scaling.Split) -> _Values:
     )
 
 
-def _groups(offsets: Tensor | None, count: int, step: int = 0) -> _Values:
+def _groups(offsets: Tensor | None, count: int) -> _Values:
     if offsets is None:
-        return None, count, step, None
+        return None, count, 0, None
     return offsets, len(offsets), 0, abi.TYPES[offsets.dtype]
 
 
@@ -73,7 +75,7 @@ def _eltwise(activation: Activation) -> _Values:
 
 
 def _gate(gate: Gating) -> _Values:
-    return LAYOUTS.index(gate[0]), *gate[1:]
+    return LAYOUTS.index(gate.layout), *gate[1:]
 
 
 @functools.singledispatch
@@ -93,7 +95,7 @@ def _gemm(p: problems.Gemm) -> _Values:
         *(_elements(*a[:3]), _elements(*b[:3])),
         *map(_broadcast, (p.bias, p.residual)),
         *(out, _matrix(p.pre_activation)),
-        _groups(p.offsets, p.out.shape[:-2].numel()),
+        _groups(p.offsets, prod(p.out.shape[:-2])),
         *(p.a_rows, p.tile_counter),
         *(p.out.shape[-2], p.b.shape[-1], p.a.shape[-1]),
         *(p.ragged, p.residual_scale, _eltwise(p.activation), _gate(p.gate)),
@@ -111,7 +113,7 @@ def _eltwise_backward(p: problems.EltwiseBackward) -> _Values:
 
 @_values.register
 def _group_sums(p: problems.GroupSums) -> _Values:
-    groups = _groups(p.offsets, len(p.out), p.step)
+    groups = _groups(p.offsets, p.out.shape[0])
     return _matrix(p.rows), _matrix(p.out), groups, p.row_weights, *p.rows.shape
 
 
@@ -140,7 +142,7 @@ def _combine(p: problems.Combine) -> _Values:
 
 @_values.register
 def _gate_backward(p: problems.GateBackward) -> _Values:
-    cols = p.pre_activation.shape[1] // (1 if p.gate[0] == "none" else 2)
+    cols = p.pre_activation.shape[1] // (1 if p.gate.layout == "none" else 2)
     return (
         *map(_matrix, (p.pre_activation, p.grad, p.weights, p.grad_out, p.down_bias)),
         *map(_matrix, (p.grad_pre_activation, p.weighted, p.grad_weights)),
@@ -159,7 +161,7 @@ def _prelu(p: problems.Prelu) -> _Values:
     return (
         *(_broadcast(None if t is None else t[:, 0, 0, :, 0, 0]) for t in tensors),
         *((axis(1), axis(2)), (axis(4), axis(5))),
-        *(shape[:3].numel(), shape[3:6].numel(), shape[6], p.chunks, p.weight.shape[6] == 1),
+        *(prod(shape[:3]), prod(shape[3:6]), shape[6], p.chunks, p.weight.shape[6] == 1),
     )
 
 
@@ -173,19 +175,19 @@ def _quantize(p: problems.Quantize) -> _Values:
 
 
 class Encoded:
-    """Problems as a C program, which each call runs on buffers of its own."""
+    """Problems as a C program. Each call gives it its rows and its buffers' addresses."""
 
     def __init__(
         self, steps: Sequence[problems.Problem], locate: Locate, shapes: Sequence[int] = ()
     ) -> None:
         self.steps = (abi.Step * len(steps))()
         self._locate = locate
-        self._found: list[abi.Address] = []
+        self._found: list[abi.Patch] = []
         for index, (step, problem) in enumerate(zip(self.steps, steps, strict=True)):
             step.kind, step.shape = _KINDS[type(problem).__name__], shapes[index] if shapes else 0
             self._fill(getattr(step.problem, list(abi.PROBLEMS)[step.kind]), _values(problem))
-        self._addresses = (abi.Address * len(self._found))(*self._found)
-        tables = ctypes.addressof(self.steps), ctypes.addressof(self._addresses)
+        self._patches = (abi.Patch * len(self._found))(*self._found)
+        tables = ctypes.addressof(self.steps), ctypes.addressof(self._patches)
         self.program = ctypes.byref(abi.Program(*tables, len(steps), len(self._found)))
         del self._locate  # it holds the plan's tensors
 
@@ -198,10 +200,16 @@ class Encoded:
         for (name, _), value in zip(struct._fields_, values, strict=True):
             if isinstance(value, tuple):
                 self._fill(getattr(struct, name), value)
-            elif isinstance(value, Tensor):
-                buffer, offset = self._locate(value)
-                at = ctypes.addressof(struct) - ctypes.addressof(self.steps)
-                self._found.append(abi.Address(at + getattr(type(struct), name).offset, buffer))
-                setattr(struct, name, offset)
             elif value is not None:
+                if isinstance(value, Tensor):
+                    buffer, value = self._locate(value)
+                    self._patch(struct, name, 1 + buffer, 1)
+                if isinstance(value, Size):
+                    self._patch(struct, name, 0, value.slope)
+                    value = value.base
                 setattr(struct, name, value)
+
+    def _patch(self, struct: Any, name: str, argument: int, factor: int) -> None:
+        field = getattr(type(struct), name)
+        at = ctypes.addressof(struct) - ctypes.addressof(self.steps) + field.offset
+        self._found.append(abi.Patch(factor, at, field.size, argument))

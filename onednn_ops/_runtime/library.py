@@ -53,10 +53,14 @@ class Library:
         if message := self._function(name)(*arguments):
             raise RuntimeError(f"{name} failed: {message.decode()}")
 
-    def run(self, steps: Encoded, buffers: Sequence[int], context: abi.Context) -> str:
-        """Returns the name of what ran, which is empty if an XMX variant needs its test first."""
-        addresses = array("Q", buffers).tobytes()
-        self.call("onednn_ops_run", steps.program, addresses, ctypes.byref(context))
+    def run(self, steps: Encoded, arguments: Sequence[int], context: abi.Context) -> str:
+        """`arguments` are the number of rows, and then the buffers' addresses.
+
+        Returns the name of what ran, which is empty if an XMX variant needs its self-test first.
+        """
+        self.call(
+            "onednn_ops_run", steps.program, array("Q", arguments).tobytes(), ctypes.byref(context)
+        )
         return str((context.ran or b"").decode())
 
 

@@ -5,9 +5,9 @@ the problems that fill them in. Only a problem gives a new tensor its values, so
 on, a plan may take views and call `new_empty`, but nothing else of torch's.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,16 +81,12 @@ class EltwiseBackward(NamedTuple):
 
 
 class GroupSums(NamedTuple):
-    """out[g] = the sum of group g's rows. Without offsets, each has up to `step` rows."""
+    """out[g] = the sum of group g's rows. Without offsets, the groups share the rows evenly."""
 
     out: Tensor
     rows: Tensor
     offsets: Tensor | None = None
     row_weights: Tensor | None = None  # float32
-
-    @property
-    def step(self) -> int:
-        return -(-len(self.rows) // len(self.out))
 
 
 class Route(NamedTuple):
@@ -105,13 +101,13 @@ class Route(NamedTuple):
 
 
 def split_routing(routing: Tensor, slots: int) -> tuple[Tensor, ...]:
-    return routing.split([len(routing) - 2 * slots, slots, slots])
+    return routing.split([routing.shape[0] - 2 * slots, slots, slots])
 
 
 class Gather(NamedTuple):
     out: Tensor
     source: Operand
-    source_rows: Tensor | None  # without them, this expands the `a` of a product for an engine
+    source_rows: Tensor | None  # without them, this dequantizes a GEMM's `a` for an engine
 
 
 class Permute(NamedTuple):
@@ -208,6 +204,32 @@ Problem = (
 )
 Plan = Iterator[list[Tensor] | Problem]
 Steps = Generator[Problem, None, Tensor]  # for `tensor = yield from ...`
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Applies `function` to each tensor of a problem or an operand, in the order of its fields."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, QTensor):
+        return unflatten_qtensor(*[map_tensors(function, part) for part in flatten(value)])
+    if isinstance(value, Problem):
+        return type(value)(*[map_tensors(function, field) for field in value])
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def tensors_of(problem: Problem) -> dict[str, Tensor]:
+    """A QTensor's data goes by its field's name, and its other tensors by that and a number."""
+    return {
+        f"{name}{index or ''}": tensor
+        for name, value in problem._asdict().items()
+        for index, tensor in enumerate(tensors_in(value))
+    }
 
 
 def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Steps:

@@ -97,5 +97,5 @@ def is_exact(p: Gemm) -> bool:
     a, b = split_operands(p)
     steps = a.sum_scale, a.tensor_scale, b.sum_scale, b.tensor_scale, p.bias, p.residual
     steps += p.out_scale, p.out_zero_point, p.pre_activation  # type: ignore[assignment]
-    bare = all(step is None for step in steps) and not p.activation[0]
+    bare = all(step is None for step in steps) and not p.activation.algorithm
     return bare and p.out_format is None and p.out.dtype == torch.int32 == arithmetic(p)

@@ -1,14 +1,26 @@
+"""Linear, whose class says whether it is a plain linear map."""
+
+from abc import ABCMeta
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor
 
-from .._core.eltwise import Eltwise
+from .._backends.reference.eltwise import activate
+from .._core.eltwise import Eltwise, as_arguments, resolve_optional
 from .._ops.dense.api import linear
 from ._affine import Affine
+from ._operands import suit_our_kernels
 
 
-class Linear(Affine, torch.nn.Linear):  # type: ignore[misc]
-    """`torch.nn.Linear`, with an optional fused activation. The two exchange state dicts."""
+class AnyLinear(Affine):
+    """A linear layer with or without a fused activation.
 
+    PEFT, torchao and others take any `torch.nn.Linear` for `x @ weight.T + bias`, and would drop or
+    misplace an activation. So setting one moves the module to a twin class that is not torch's.
+    """
+
+    TWINS: ClassVar[list[tuple[type, type]]] = []  # each plain class, and its fused one
     in_features: int
     out_features: int
 
@@ -25,8 +37,40 @@ class Linear(Affine, torch.nn.Linear):  # type: ignore[misc]
         sizes = {"in_features": in_features, "out_features": out_features}
         super().__init__(sizes, (out_features,), (in_features,), bias, activation, device, dtype)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "activation":
+            self._choose_class()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._choose_class()
+
+    def _choose_class(self) -> None:
+        for twins in self.TWINS:
+            if type(self) in twins:
+                self.__class__ = twins[self.activation is not None]
+
     def forward(self, input: Tensor) -> Tensor:  # torch's name, for callers that use the keyword
-        return linear(input, self.weight, self.bias, activation=self.activation)
+        weight, bias = self.weight, self.bias
+        if suit_our_kernels(input, weight, bias) and weight.dim() == 2:
+            return linear(input, weight, bias, activation=self.activation)
+        out = torch.nn.functional.linear(input, weight, bias)
+        if self.activation is None:
+            return out
+        return activate(out, resolve_optional(*as_arguments(self.activation)), out).to(out.dtype)
 
     def extra_repr(self) -> str:
         return self._describe("in_features", "out_features")
+
+
+class Linear(AnyLinear, torch.nn.Linear, metaclass=ABCMeta):  # type: ignore[misc]
+    """`torch.nn.Linear`, with an optional fused activation. The two exchange state dicts."""
+
+
+@Linear.register
+class FusedLinear(AnyLinear):
+    """What a `Linear` with an activation becomes."""
+
+
+AnyLinear.TWINS.append((Linear, FusedLinear))

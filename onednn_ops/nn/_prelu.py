@@ -3,6 +3,7 @@ from torch import Tensor
 
 from .._ops.prelu.api import prelu
 from ._construction import check_sizes
+from ._operands import suit_our_kernels
 
 
 class PReLU(torch.nn.PReLU):
@@ -19,4 +20,5 @@ class PReLU(torch.nn.PReLU):
         super().__init__(num_parameters, init, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return prelu(input, self.weight)
+        weight = self.weight
+        return (prelu if suit_our_kernels(input, weight) else torch.prelu)(input, weight)

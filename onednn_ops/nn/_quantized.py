@@ -12,7 +12,7 @@ from .._ops.grouped.api import grouped_gemm
 from .._ops.quantize.api import quantize
 from ._experts import Experts
 from ._grouped_linear import GroupedLinear
-from ._linear import Linear
+from ._linear import AnyLinear, FusedLinear, Linear
 from ._packed import PackedWeight, replace_parameter
 
 _Module = TypeVar("_Module", bound="Quantized")
@@ -26,6 +26,7 @@ class Quantized(torch.nn.Module):
     """Goes before a float module among a class's bases."""
 
     _FLOAT: ClassVar[type[torch.nn.Module]]
+    _OTHER_FLOATS: ClassVar[tuple[type, ...]] = ()
     _WEIGHTS: ClassVar[tuple[str, ...]] = ("weight",)
 
     def __init__(
@@ -45,7 +46,9 @@ class Quantized(torch.nn.Module):
         block: Sequence[int] | None = None,
     ) -> _Module:
         """A quantized copy of `module`, which is left as it is and shares nothing with it."""
-        if not isinstance(module, cls._FLOAT) or isinstance(module, Quantized):
+        if not isinstance(module, (cls._FLOAT, *cls._OTHER_FLOATS)) or isinstance(
+            module, Quantized
+        ):
             raise TypeError(
                 f"module must be a float {cls._FLOAT.__name__}; got {type(module).__name__}"
             )
@@ -77,10 +80,8 @@ class Quantized(torch.nn.Module):
                 weight.load_state_dict(pack(fresh[name], weight.format, weight.block).state_dict())
 
 
-class QuantizedLinear(Quantized, Linear):  # type: ignore[misc]
-    """`Linear` with a packed weight. `from_float` takes a `torch.nn.Linear` too."""
-
-    _FLOAT = torch.nn.Linear
+class _AnyQuantizedLinear(Quantized, AnyLinear):
+    _FLOAT, _OTHER_FLOATS = torch.nn.Linear, (FusedLinear,)
     weight: PackedWeight  # type: ignore[assignment]
 
     @staticmethod
@@ -91,6 +92,18 @@ class QuantizedLinear(Quantized, Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight.qtensor(), self.bias, activation=self.activation)
+
+
+class QuantizedLinear(_AnyQuantizedLinear, Linear):  # type: ignore[misc]
+    """`Linear` with a packed weight. `from_float` takes a `torch.nn.Linear` too."""
+
+
+@QuantizedLinear.register
+class FusedQuantizedLinear(_AnyQuantizedLinear, FusedLinear):
+    """What a `QuantizedLinear` with an activation becomes."""
+
+
+AnyLinear.TWINS.append((QuantizedLinear, FusedQuantizedLinear))
 
 
 class QuantizedGroupedLinear(Quantized, GroupedLinear):

@@ -10,10 +10,10 @@ import pytest
 import torch
 from support import each_float
 
-from onednn_ops._backends.program import Program
 from onednn_ops._backends.targets import Target
 from onednn_ops._cli import bench, check
 from onednn_ops._cli.bench import calls, layers, measure
+from onednn_ops._runtime.program import Program
 
 rows = importlib.import_module("onednn_ops._cli.bench.grouped_gemm")
 
@@ -45,8 +45,8 @@ def test_check_passes_here():
 def one_wrong_element(monkeypatch):
     call = Program.__call__
 
-    def faulty(program, tensors):
-        results = call(program, tensors)
+    def faulty(program, tensors, rows):
+        results = call(program, tensors, rows)
         if program.backend == "cpu" and results:
             first = (0,) * results[0].dim()
             if results[0].itemsize == 1:

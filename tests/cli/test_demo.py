@@ -78,15 +78,9 @@ def test_our_implementation_alone_runs_the_fused_layer(implementation, calls, mo
     assert ran == ["moe"] * calls + ["moe_backward"] * calls
 
 
-@pytest.mark.parametrize("count", [0, 3, 10, 15, 997])
-def test_progress_logs_at_most_ten_lines(count, capsys):
-    assert list(progress(range(count), "item {}".format)) == list(range(count))
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_on_a_terminal_alone(terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert list(progress("abc", "letter {}".format)) == ["a", "b", "c"]
     out, err = capsys.readouterr()
-    assert (out, err.count("\n"), err.count("item ")) == ("", min(count, 10), min(count, 10))
-
-
-def test_progress_redraws_one_line_on_a_terminal(capsys, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert list(progress("abc", "letters")) == ["a", "b", "c"]
-    drawn = capsys.readouterr().err
-    assert (drawn.count("letters"), drawn.count("\r"), drawn.count("\n")) == (3, 4, 0)
+    assert (out, "letter c" in err, bool(err)) == ("", terminal, terminal)

@@ -5,7 +5,7 @@ import torch
 from support import assert_matches_loop, each_layout, ends, loop, operands, with_gradients
 
 from onednn_ops import grouped_gemm
-from onednn_ops._ops.grouped import plan as native
+from onednn_ops._ops.grouped import plan
 
 
 def step(x, weight, offsets):
@@ -25,7 +25,7 @@ def step(x, weight, offsets):
 )
 def test_kernels_clamp_bad_offsets(target, bad, clamped, monkeypatch):
     if target.device == "cpu":  # as on a GPU, nothing reads them before the kernel does
-        monkeypatch.setattr(native, "check_offsets", lambda *_: None)
+        monkeypatch.setattr(plan, "check_offsets", lambda *_: None)
     x, weight, _ = operands([0] * len(bad), 32, 32, torch.bfloat16, target.device, tail=80)
     got, want = (step(x, weight, torch.tensor(ends, device=x.device)) for ends in (bad, clamped))
     assert all(map(torch.equal, got, want))

@@ -19,6 +19,8 @@ from support import (
 
 from onednn_ops import gemm, grouped_gemm, linear
 from onednn_ops._backends import cpu, sycl, vendor
+from onednn_ops._core import torch_private
+from onednn_ops._core.eltwise import Activation
 from onednn_ops._runtime.problems import Gemm
 
 
@@ -35,7 +37,7 @@ def test_large_groups_are_handed_over_and_keep_the_contracts(backends, with_bias
     x, weight, offsets = operands([320, 0, 70], 256, 288, torch.bfloat16, "cpu", tail=3)
     x[-3:] = torch.nan
     assert_matches_loop(x, weight, offsets, weight[:, 0] if with_bias else None)
-    assert backends().count("vendor") == 4  # two forward passes, dX and dW
+    assert backends() == ["vendor"] * 3  # two forward passes, and a backward one
 
 
 def test_all_else_stays(backends, monkeypatch):
@@ -98,7 +100,7 @@ def test_other_dense_products_stay(backends, monkeypatch):
 
 @pytest.mark.parametrize("gap", [0, 1])
 def test_a_nan_after_a_row_stays_out_of_it(backends, monkeypatch, gap):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    monkeypatch.setattr(torch_private, "has_amx", lambda: True)
     a = torch.full((259, 289 + gap), torch.nan).bfloat16()[:, :289].fill_(1)
     a[100] = torch.nan
     got = gemm(a, torch.ones(289, 318).bfloat16())
@@ -121,7 +123,7 @@ ACTIVATIONS = {
     "relu": F.relu,
 }
 needs_fused_linear = pytest.mark.skipif(
-    not torch.backends.mkldnn.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    not torch_private.fused_linear or not torch.ops.mkldnn._is_mkldnn_bf16_supported(),
     reason="torch has no fused bf16 linear for this CPU",
 )
 
@@ -142,6 +144,20 @@ def test_an_activation_is_handed_over_and_rounds_once(backends, name, transposed
     assert got[0].isnan().all()
     assert_rounded(got[1:], want[71:120], sizes[71:120], 256)
     assert backends() == ["vendor"] * 2
+
+
+@needs_fused_linear
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_handed_over_activation_of_infinity(backends, monkeypatch, name):
+    x, weight = torch.ones(40, 256).bfloat16(), torch.ones(288, 256).bfloat16()
+    x[:3, 0] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    got = linear(x, weight, activation=name)
+    monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
+    torch.testing.assert_close(
+        got, linear(x, weight, activation=name), rtol=0, atol=0, equal_nan=True
+    )
+    assert got[0, 0] == (1 if name in ("sigmoid", "tanh") else torch.inf)
+    assert backends() == ["vendor", "cpu"]
 
 
 @needs_fused_linear
@@ -181,17 +197,17 @@ def test_amx_hands_over_only_the_largest_bare_products(backends, monkeypatch):
     for change in {"rows": 255}, {"depth": 2047}, {"depth": 2048 - 32}, {"cols": 2047}:
         assert not is_handed_over(**change)
     assert not is_handed_over(transposed=True)
-    assert not is_handed_over(activation=("relu", 0.0, 0.0))
+    assert not is_handed_over(activation=Activation("relu"))
 
 
-def test_cuda_hands_over_what_only_the_portable_engine_could_run(monkeypatch):
+def test_cuda_hands_over_what_only_the_portable_engine_could_run(sycl_cpu, monkeypatch):
     monkeypatch.setattr(sycl, "engines", lambda device: ("hopper", "portable"))
     assert not hands_over("cuda")
     assert hands_over("cuda", torch.float32)
     assert hands_over("cuda", depth=67)
     monkeypatch.setattr(sycl, "engines", lambda device: ("portable",))
     assert hands_over("cuda")
-    assert not hands_over("cuda", activation=("relu", 0.0, 0.0))
+    assert not hands_over("cuda", activation=Activation("relu"))
     assert not hands_over("cuda", bias=torch.empty(64, 1, dtype=torch.bfloat16, device="meta"))
     assert not hands_over("cuda", offsets=torch.empty(1))
 

@@ -12,7 +12,7 @@ from support import assert_matches_loop, each_layout, ends, operands, with_gradi
 from torch._subclasses.fake_tensor import FakeTensorMode
 from virtual_card import device as card
 
-from onednn_ops import Gate, _backends, grouped_gemm, grouped_mm, linear, moe, nn, quantize
+from onednn_ops import Gate, grouped_gemm, grouped_mm, linear, moe, nn, quantize
 from onednn_ops._backends import choice, sycl, targets
 from onednn_ops._backends.sycl import runtime, tuning
 from onednn_ops._backends.sycl.intel import SlowCardWarning
@@ -46,7 +46,7 @@ def forget_devices():
     for cache in runtime.chosen_release, sycl.library_for, sycl.engines, choice._automatic:
         cache.cache_clear()
     library.load.cache_clear()
-    _backends.forget_programs()
+    cache.clear()
 
 
 @pytest.fixture

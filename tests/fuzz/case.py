@@ -10,9 +10,9 @@ from support import FLOATS
 from support.quantized import MATRIX_ENGINES
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from onednn_ops._backends.program import Program
 from onednn_ops._backends.sycl import prepare_operands
 from onednn_ops._runtime.buffers import Buffers
+from onednn_ops._runtime.program import Program
 
 from .memory import POISONS, Guarded
 
@@ -130,13 +130,13 @@ class Case(random.Random):
     def _run_once(self, call, poison):
         buffers, execute = [], Program.execute
 
-        def allocate(plan):
-            new = [Guarded(*layout, plan._device, poison) for layout in plan._new]
+        def allocate(plan, rows):
+            new = [Guarded(*layout, plan.device, poison) for layout in plan.layouts(rows)]
             buffers.extend(new)
             return [buffer.tensor for buffer in new]
 
-        def watched(program, tensors):
-            ran = execute(program, tensors)
+        def watched(program, *arguments):
+            ran = execute(program, *arguments)
             assert self.target.backend in {"auto", program.backend}
             self.ran |= {f"{backend} {name}" for backend, names in ran for name in names.split("+")}
             return ran

@@ -12,8 +12,7 @@ from support.quantized import BYTES, OUT_FORMATS, is_float, values
 import onednn_ops
 from onednn_ops import Eltwise
 from onednn_ops._core.eltwise import ALGORITHMS, as_arguments, resolve_optional
-from onednn_ops._ops import quantized_native
-from onednn_ops._ops.grouped import plan as native
+from onednn_ops._ops.grouped import plan
 from onednn_ops._ops.operands import data_of, default_dtype
 
 from .intervals import Interval
@@ -246,10 +245,7 @@ def _group_count(case):
 
 @contextmanager
 def _without_checking_offsets():
-    with (
-        mock.patch.object(native, "check_offsets"),
-        mock.patch.object(quantized_native, "check_offsets"),
-    ):
+    with mock.patch.object(plan, "check_offsets"):
         yield
 
 

@@ -11,8 +11,8 @@ from support import pretend_bf16_hardware
 
 from fuzz import runner
 from fuzz.memory import Guarded
-from onednn_ops._backends.program import Program
 from onednn_ops._runtime.buffers import extent
+from onednn_ops._runtime.program import Program
 
 
 def assert_none_fails(name, cases):
@@ -75,9 +75,9 @@ def a_written_input(argument, result):
 def test_a_planted_fault_is_caught_and_can_be_repeated(fault, message, monkeypatch):
     execute = Program.execute
 
-    def faulty(program, buffers):
-        ran = execute(program, buffers)
-        for result in buffers[program._results][:1]:
+    def faulty(program, buffers, rows):
+        ran = execute(program, buffers, rows)
+        for result in buffers[program.buffers.results][:1]:
             # The calls that make a case's operands have no guard bytes to take the fault.
             if result.numel() and buffers[0].numel() and not result.untyped_storage().resizable():
                 fault(buffers[0], result)

@@ -1,76 +1,26 @@
-"""What every operator promises about its tensors' memory, and about autograd."""
+"""What every operator promises about its tensors' memory, autograd, and torch's other modes."""
 
-import math
-from typing import NamedTuple
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
+from support.calls import assert_equal, each_call, each_gemm, gradients, step
 from torch.autograd import forward_ad
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import onednn_ops as ops
 from onednn_ops import quantize
 
 
-class Call(NamedTuple):
-    function: object
-    shapes: dict  # of the float arguments, by the names that errors give them
-
-    def inputs(self, device="cpu"):
-        return [torch.randn(s, device=device, requires_grad=True) for s in self.shapes.values()]
-
-
-def ends(like):
-    return torch.tensor([3, 3, 8], device=like.device)
-
-
-def ids(like):
-    return torch.arange(16, device=like.device).view(8, 2) % 3
-
-
-def packed(like, *shape):
-    return quantize(torch.arange(math.prod(shape), device=like.device).sin().view(shape), "int4")
-
-
-ROWS, DENSE = {"x": (8, 32)}, {"x": (8, 32), "weight": (16, 32), "bias": (16,)}
-ROUTED = ROWS | {"expert_weights": (8, 2)}
-CALLS = {
-    "linear": Call(lambda *t: ops.linear(*t, activation="gelu"), DENSE),
-    "inner_product": Call(ops.inner_product, DENSE),
-    "gemm": Call(
-        lambda a, b, residual: ops.gemm(a, b, residual=residual, activation="silu"),
-        {"a": (2, 8, 32), "b": (32, 16), "residual": (8, 16)},
-    ),
-    "grouped_gemm": Call(
-        lambda x, w, bias: ops.grouped_gemm(x, w, ends(x), bias, activation="silu"),
-        ROWS | {"weight": (3, 32, 16), "bias": (3, 16)},
-    ),
-    "grouped_mm": Call(
-        lambda a, b: ops.grouped_mm(a, b, offs=ends(a)), {"mat_a": (8, 32), "mat_b": (3, 32, 16)}
-    ),
-    "moe": Call(
-        lambda x, weights, up, down, bias: ops.moe(x, ids(x), weights, up, down, down_bias=bias),
-        ROUTED | {"up": (3, 32, 32), "down": (3, 32, 16), "down_bias": (3, 32)},
-    ),
-    "prelu": Call(ops.prelu, ROWS | {"weight": (32,)}),
-    "quantized_linear": Call(
-        lambda x, bias: ops.linear(x, packed(x, 16, 32), bias, activation="gelu"),
-        ROWS | {"bias": (16,)},
-    ),
-    "quantized_grouped_gemm": Call(
-        lambda x, b: ops.grouped_gemm(x, packed(x, 3, 16, 32).mT, ends(x), b, activation="silu"),
-        ROWS | {"bias": (3, 16)},
-    ),
-    "quantized_moe": Call(
-        lambda x, w: ops.moe(x, ids(x), w, packed(x, 3, 64, 32), packed(x, 3, 32, 32)), ROUTED
-    ),
-}
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-
-
-def gradients(out, inputs):
-    return torch.autograd.grad(out, inputs, torch.ones_like(out))
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
 
 
 @each_call
@@ -102,11 +52,7 @@ def test_a_weight_that_is_freed_before_backward_is_refused(call):
     inputs = call.inputs()
     out = call.function(*inputs)
     inputs[1].untyped_storage().resize_(0)
-    if call is CALLS["quantized_grouped_gemm"]:  # whose backward pass never reads the bias
-        assert gradients(out, inputs)[1].any()
-        return
-    # Where the backward pass takes a view first, torch refuses that.
-    with pytest.raises((ValueError, RuntimeError), match=r"storage (has|of size) 0"):
+    with pytest.raises(ValueError, match="its storage has 0"):
         gradients(out, inputs)
 
 
@@ -145,15 +91,185 @@ def test_backward_leaves_alone_what_a_hook_has_seen(call):
 
 
 @each_call
-def test_a_tangent_on_the_incoming_gradient_is_refused(call):
+def test_a_tangent_on_the_incoming_gradient_is_carried(call):
     inputs = call.inputs()
     out = call.function(*inputs)
+    tangent = torch.randn_like(out)
+    want = torch.autograd.grad(out, inputs, tangent, retain_graph=True)
     with forward_ad.dual_level():
-        dual = forward_ad.make_dual(torch.ones_like(out), torch.ones_like(out))
-        with pytest.raises(
-            NotImplementedError, match=r"no forward-mode derivative|forward mode AD"
-        ):
-            torch.autograd.grad(out, inputs, dual)
+        duals = torch.autograd.grad(
+            out, inputs, forward_ad.make_dual(torch.ones_like(out), tangent)
+        )
+        assert_equal(tuple(forward_ad.unpack_dual(dual).tangent for dual in duals), want)
+
+
+@each_call
+def test_a_tangent_on_an_input_is_refused(call):
+    inputs = [t.detach() for t in call.inputs()]
+    call.function(*inputs)  # a repeated call takes the shortest way
+    for place, tensor in enumerate(inputs):
+
+        def function(value, place=place):
+            return call.function(*inputs[:place], value, *inputs[place + 1 :])
+
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+            function(forward_ad.make_dual(tensor, tensor))
+        with pytest.raises(NotImplementedError, match="jvp"):
+            torch.func.jvp(function, (tensor,), (tensor,))
+
+
+@each_gemm
+def test_a_second_derivative_is_refused(call):
+    inputs = call.inputs()
+    out = call.function(*inputs)
+    penalty = gradients(out, inputs[0], create_graph=True)[0].square().sum()
+    for source in inputs:
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(out.sum() + penalty, source, retain_graph=True)
+    slope = torch.func.grad(lambda x: call.function(x, *inputs[1:]).square().sum())
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.func.grad(lambda x: slope(x).sum())(inputs[0])
+
+
+@each_call
+def test_torch_func_gives_per_sample_gradients(main_target, call):
+    x, *shared = call.inputs(main_target.device)
+    samples = torch.randn(3, *x.shape, device=x.device)
+    want = [step(call.function, [x.clone().requires_grad_(), *shared]) for x in samples]
+    outs, *grads = map(torch.stack, zip(*want, strict=True))
+    places, dims = tuple(range(1 + len(shared))), (0, *[None] * len(shared))
+    batched = torch.vmap(call.function, dims)
+    per_sample = torch.vmap(torch.func.grad(lambda *t: call.function(*t).sum(), places), dims)
+
+    assert_equal(batched(samples, *shared), outs)
+    assert_equal(list(per_sample(samples, *shared)), grads)
+    of_batch = torch.func.grad(lambda *t: batched(*t).sum(), places)(samples, *shared)
+    torch.testing.assert_close(list(of_batch), [grads[0], *(grad.sum(0) for grad in grads[1:])])
+    assert batched(samples[:0], *shared).shape == (0, *outs.shape[1:])
+
+
+@each_call
+def test_jacrev_and_functionalize(call):
+    x, *rest = (t.detach() for t in call.inputs(rows=2))
+
+    def function(x):
+        return call.function(x, *rest)[..., :2]
+
+    assert_equal(torch.func.jacrev(function)(x), torch.autograd.functional.jacobian(function, x))
+    assert_equal(torch.func.functionalize(function)(x), function(x))
+
+
+@each_call
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_checkpointing(call, reentrant, compiled):
+    def function(*inputs):
+        return checkpoint(call.function, *inputs, use_reentrant=reentrant)
+
+    inputs = call.inputs()
+    run = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    run(*inputs).sum().backward()
+    torch.testing.assert_close(tuple(t.grad for t in inputs), step(call.function, inputs)[1:])
+
+
+@each_call
+def test_a_graph_may_be_retained_and_its_result_changed(main_target, call):
+    inputs = call.inputs(main_target.device)
+    want = gradients(2 * call.function(*inputs), inputs)
+    out = call.function(*inputs).mul_(2)
+    for retain in True, True, False:
+        assert_equal(gradients(out, inputs, retain_graph=retain), want)
+
+
+@each_call
+def test_only_the_wanted_gradients_are_computed(call):
+    inputs = call.inputs()
+    for place, want in enumerate(step(call.function, inputs)[1:]):
+        some = [t.detach().requires_grad_(i == place) for i, t in enumerate(inputs)]
+        with Calls() as calls:
+            assert_equal(gradients(call.function(*some), some[place])[0], want)
+        operator, args = calls.ours[-1]
+        assert len(operator(*args)) == 1
+
+
+@each_call
+def test_each_pass_is_one_native_call(main_target, call, monkeypatch, capsys):
+    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
+    step(call.function, call.inputs(main_target.device))
+    lines = [line.split(",")[1:3] for line in capsys.readouterr().err.splitlines()]
+    (name, backend), backward = [line for line in lines if line[0] != "quantize"]
+    assert (backend, backward) == (main_target.backend, [f"{name}_backward", backend])
+
+
+@each_call
+def test_inference_mode_meta_tensors_and_export(call):
+    class Module(torch.nn.Module):
+        def forward(self, *inputs):
+            return call.function(*inputs)
+
+    inputs = call.inputs()
+    want = step(call.function, inputs)
+    with torch.inference_mode():
+        assert_equal(call.function(inputs[0].clone(), *inputs[1:]), want[0])
+    on_meta = step(call.function, call.inputs("meta"))
+    assert [(t.shape, t.stride()) for t in on_meta] == [(t.shape, t.stride()) for t in want]
+    program = torch.export.export(Module(), tuple(inputs))
+    for graph in program, program.run_decompositions():
+        assert_equal(step(graph.module(), inputs), want)
+
+
+@each_call
+def test_autocast_leaves_float64(call):
+    with torch.autocast("cpu"):
+        assert call.function(*call.inputs(dtype=torch.float64)).dtype == torch.float64
+
+
+@each_call
+def test_lazily_negated_and_lazily_zero_tensors(call):
+    x, *rest = (t.detach() for t in call.inputs())
+    assert_equal(call.function(x._neg_view(), *rest), call.function(-x, *rest))
+    assert_equal(
+        call.function(torch._efficientzerotensor(x.shape), *rest), call.function(0 * x, *rest)
+    )
+
+
+class Calls(TorchDispatchMode):
+    """Records the private operators' calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.ours = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "onednn_ops":
+            self.ours.append((operator, [a.detach() if torch.is_tensor(a) else a for a in args]))
+        return operator(*args, **kwargs or {})
+
+
+@each_call
+def test_opcheck_of_the_private_operators(call):
+    with Calls() as calls:
+        step(call.function, call.inputs())
+    assert str(calls.ours[-1][0]).endswith("_backward.default")
+    for operator, args in calls.ours[-2:]:
+        torch.library.opcheck(operator, args)
+
+
+@each_gemm
+def test_the_flop_counter_and_the_profiler_count_the_gemms(call):
+    inputs, forward = call.inputs(), 2 * 8 * call.multiplications
+    is_frozen = len(inputs[1].shape) < 3 and not {"weight", "b"} & call.shapes.keys()
+    passes = 2 if is_frozen and "up" not in call.shapes else 3  # forward, dX, and dW
+    with FlopCounterMode(display=False) as counter:
+        step(call.function, inputs)
+    assert counter.get_total_flops() == passes * forward
+
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, with_flops=True) as profile:
+        step(call.function, inputs)
+    products = [event for event in profile.events() if event.name == "aten::mm"]
+    assert sum(event.flops for event in products) == passes * forward
+    assert all(event.cpu_parent.name.startswith("onednn_ops::") for event in products)
 
 
 TRACERS = {
@@ -164,14 +280,12 @@ TRACERS = {
 
 @each_call
 @pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("traced_with_grad", [False, True])
 @pytest.mark.filterwarnings("ignore")
-def test_a_traced_graph_computes_and_drops_no_gradient(call, tracer):
-    inputs = call.inputs()
-    traced = TRACERS[tracer](call.function, [t.detach() for t in inputs])
-    out = traced(*inputs)
-    torch.testing.assert_close(out, call.function(*inputs), rtol=1e-5, atol=1e-4)
-    with pytest.raises(RuntimeError, match=r"a traced graph .* has no gradient"):
-        (out.sum() + inputs[0].sum()).backward()
+def test_a_traced_graph_has_the_same_gradients(call, tracer, traced_with_grad):
+    examples = [t.detach().requires_grad_(traced_with_grad) for t in call.inputs()]
+    traced, inputs = TRACERS[tracer](call.function, examples), call.inputs()
+    assert_equal(step(traced, inputs), step(call.function, inputs))
 
 
 @each_call
@@ -179,7 +293,18 @@ def test_a_traced_graph_computes_and_drops_no_gradient(call, tracer):
 def test_a_backward_pass_under_dynamo(call, compiled_autograd):
     inputs, forward = call.inputs(), torch.compiler.disable(call.function)
     want = gradients(forward(*inputs), inputs)
-    torch._dynamo.reset()
     with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
         torch.compile(lambda: forward(*inputs).sum().backward(), backend="aot_eager")()
     torch.testing.assert_close(tuple(t.grad for t in inputs), want, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("ONEDNN_OPS_TEST_FALLBACKS" in os.environ, reason="this is that run")
+def test_all_this_holds_without_torchs_private_names():
+    folder = os.path.dirname(__file__)
+    others = "../runtime/test_rows.py", "../engines/test_vendor.py", "test_moe_errors.py"
+    files = [__file__, *(os.path.join(folder, name) for name in others)]
+    command = [sys.executable, "-m", "pytest", "-qx", "-k", "not sycl-cpu", *files]
+    environment = os.environ | {"ONEDNN_OPS_TEST_FALLBACKS": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:]

@@ -1,10 +1,8 @@
-"""The dense products under autograd's other modes, autocast, opcheck and torch.compile."""
+"""The dense products under autocast, opcheck and torch.compile."""
 
 import pytest
 import torch
 from support import with_gradients
-from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 from onednn_ops import (
     Eltwise,
@@ -60,23 +58,6 @@ def test_opcheck(main_target, name, shapes, options):
     torch.library.opcheck(getattr(OPS, name), inputs, options)
 
 
-def test_opcheck_private_operators():
-    a, b, bias, grad, kept = (torch.randn(4, 4) for _ in range(5))
-    epilogue = 0.5, "tanh", 0.0, 0.0
-    backward = "gemm_backward", grad, a, b.T, bias[0], bias, kept, *epilogue, [True] * 4, False
-    for operator, arguments in [
-        (OPS._gemm, (a, b, bias[0], bias, *epilogue, None, True)),
-        (OPS._dense_backward, backward),
-        (OPS._inner_product_backward_data, (grad, b.T, None)),
-        (OPS._inner_product_backward_weights, (grad, a, True, torch.bfloat16)),
-    ]:
-        torch.library.opcheck(operator, arguments)
-    # Only eager backward passes call it.
-    torch.library.opcheck(
-        OPS._dense_backward_in_place, backward, test_utils=("test_schema", "test_faketensor")
-    )
-
-
 def test_one_graph_serves_every_batch(main_target):
     backend = "aot_eager" if main_target.device == "cpu" else "inductor"
     compiled = torch.compile(network, fullgraph=True, dynamic=True, backend=backend)
@@ -110,17 +91,6 @@ def test_the_backward_operators_compile():
             torch.testing.assert_close(compiled(*inputs), both(*inputs), check_stride=True)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_checkpointing(compiled):
-    def checkpointed(*inputs):
-        return checkpoint(network, *inputs, use_reentrant=False)
-
-    if compiled:
-        checkpointed = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
-    inputs = network_inputs(5, "cpu")
-    torch.testing.assert_close(step(checkpointed, inputs), step(network, inputs))
-
-
 @pytest.mark.parametrize(
     ("dtype", "compiled"), [(torch.bfloat16, False), (torch.float16, True)], ids=str
 )
@@ -135,86 +105,6 @@ def test_autocast(main_target, dtype, compiled):
     assert torch.equal(out, network(*(t.to(dtype) for t in inputs)))
 
 
-@pytest.mark.parametrize("wanted", range(4))
-def test_only_gradients_that_are_asked_for_are_computed(wanted):
-    inputs = [torch.randn(4, 4) for _ in range(4)]
-    out = linear(*inputs[:3], residual=inputs[3], activation="tanh")
-    inputs[wanted].requires_grad_()
-    tracked = linear(*inputs[:3], residual=inputs[3], activation="tanh")
-    with torch.no_grad():
-        gradients = tracked.grad_fn.apply(out)
-    assert [index for index, g in enumerate(gradients) if g is not None] == [wanted]
-    x, weight, bias, residual = inputs
-    want = torch.autograd.grad((x @ weight.T + bias + residual).tanh(), inputs[wanted], out)[0]
-    torch.testing.assert_close(gradients[wanted], want)
-
-
-def test_each_pass_is_one_native_call(monkeypatch, capsys):
-    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    step(lambda *t: linear(*t, activation="gelu"), [torch.randn(4, 4), torch.eye(4), torch.ones(4)])
-    names = [line.split(",")[1] for line in capsys.readouterr().err.splitlines()]
-    assert names == ["linear", "linear_backward"]
-
-
-def test_a_retained_graph_keeps_its_pre_activation(main_target):
-    x = torch.randn(4, 4, device=main_target.device, requires_grad=True)
-    loss = linear(x, x, activation="gelu").sum()
-    first, second, last = (torch.autograd.grad(loss, x, retain_graph=i < 2)[0] for i in range(3))
-    assert torch.equal(first, second)
-    assert torch.equal(first, last)
-
-
-def test_the_result_may_be_changed_in_place():
-    x = torch.randn(2, 4, 4, requires_grad=True)
-    linear(x, x[0], activation="tanh").mul_(2).sum().backward()
-    torch.testing.assert_close(x.grad, torch.autograd.grad(2 * (x @ x[0].T).tanh().sum(), x)[0])
-
-
-@pytest.mark.parametrize("source", range(4))
-def test_a_gradient_penalty_raises(source):
-    inputs = [torch.randn(4, 4, requires_grad=True) for _ in range(4)]
-    out = gemm(*inputs[:3], residual=inputs[3], activation="tanh")
-    (grad,) = torch.autograd.grad(out.sum(), inputs[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(out.sum() + grad.square().sum(), inputs[source])
-
-
-def test_forward_mode_raises():
-    x = torch.randn(4, 4)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        gemm(x, x, residual=forward_ad.make_dual(x, x))
-
-
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f: torch.func.grad(lambda x: f(x).sum()),
-        lambda f: lambda x: torch.func.jvp(f, (x,), (x,)),
-        lambda f: lambda x: torch.func.vmap(f)(torch.stack([x, -x])),
-        torch.func.functionalize,
-    ],
-    ids=["grad", "jvp", "vmap", "functionalize"],
-)
-def test_torch_func_is_right_or_raises(transform):
-    x, b = torch.randn(2, 4, 4)
-    want = transform(lambda x: x @ b)(x)
-    try:
-        got = transform(lambda x: gemm(x, b))(x)
-    except (RuntimeError, NotImplementedError):
-        return
-    torch.testing.assert_close(got, want)
-
-
 def test_meta_tensors_go_both_ways():
     inputs = network_inputs(5, "meta")
     assert [g.stride() for g in step(network, inputs)[1:]] == [t.stride() for t in inputs]
-
-
-def test_export_and_inference_mode():
-    class Network(torch.nn.Module):
-        forward = staticmethod(network)
-
-    inputs = tuple(network_inputs(5, "cpu"))
-    exported = torch.export.export(Network(), inputs).module()
-    with torch.inference_mode():
-        assert torch.equal(exported(*inputs), network(*inputs))

@@ -93,6 +93,28 @@ def test_unknown_choice(variable, monkeypatch):
         grouped_gemm(ones(8, 4), ones(2, 4, 3), offsets())
 
 
+@pytest.mark.parametrize("engine", ["xe", "xe_hpg", "hopper", "portable"])
+def test_the_cpu_has_no_gpu_engine(engine, monkeypatch):
+    monkeypatch.setenv("ONEDNN_OPS_ENGINE", engine)
+    with pytest.raises(RuntimeError, match=f"ENGINE={engine} cannot run on this CPU; choose from"):
+        grouped_gemm(ones(8, 4), ones(2, 4, 3), offsets())
+
+
+def test_a_sycl_device_has_no_cpu_engine(sycl_cpu, monkeypatch):
+    monkeypatch.setenv("ONEDNN_OPS_BACKEND", "sycl")
+    monkeypatch.setenv("ONEDNN_OPS_ENGINE", "baseline")
+    with pytest.raises(
+        RuntimeError, match="ENGINE=baseline cannot run on cpu; choose from portable"
+    ):
+        grouped_gemm(ones(8, 4), ones(2, 4, 3), offsets())
+
+
+@pytest.mark.filterwarnings("ignore:.*no kernels for mps")
+def test_a_device_without_kernels_has_no_engine():
+    with pytest.raises(RuntimeError, match="ENGINE=xe cannot run on mps, which has no kernels"):
+        choice.backend_for(torch.device("mps"), False, choice.Settings("auto", "xe", False))
+
+
 def test_a_forced_backend_never_falls_back(monkeypatch):
     monkeypatch.setenv("ONEDNN_OPS_BACKEND", "cpu")
     with pytest.raises(RuntimeError, match="has no float64"):
@@ -148,4 +170,4 @@ def test_verbose_prints_a_line_for_each_call():
         "onednn_ops,grouped_gemm,cpu,baseline,"
         "out:2x3:float32 a:2x4:float32 b:1x4x3:float32 offsets:1:int64"
     )
-    assert backward.startswith("onednn_ops,grouped_gemm_backward_weights,cpu,baseline,")
+    assert backward.startswith("onednn_ops,grouped_gemm_backward,cpu,baseline,")

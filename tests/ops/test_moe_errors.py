@@ -9,7 +9,7 @@ from support.moe import random_ids, random_layer
 from torch._subclasses import FakeTensorMode
 
 from onednn_ops import Gate, moe
-from onednn_ops._backends.program import Program
+from onednn_ops._runtime.program import Program
 
 
 def good_layer(device="cpu"):

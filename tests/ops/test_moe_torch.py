@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support.moe import DIFFERENTIABLE, assert_same_bits, random_ids, random_layer
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from onednn_ops import Eltwise, Gate, moe
@@ -41,16 +40,6 @@ def test_opcheck(main_target, options):
     keywords = options | dict(zip(DIFFERENTIABLE[4:], biases, strict=True))
     arguments = x, layer.expert_ids, weights, up, down
     torch.library.opcheck(torch.ops.onednn_ops.moe, arguments, keywords)
-
-
-def test_opcheck_private_operators(main_target):
-    layer, ops = small_layer(main_target.device), torch.ops.onednn_ops
-    x, *parameters = (getattr(layer, name) for name in DIFFERENTIABLE)
-    shared = *parameters, "swish", 1.0, 0.0, "halves", torch.inf, 0.0
-    for training in False, True:
-        torch.library.opcheck(ops._moe, (x, layer.expert_ids.clamp(0, 3), *shared, training))
-    _, *saved = ops._moe(x, layer.expert_ids, *shared, True)
-    torch.library.opcheck(ops._moe_backward, (x + 1, x, *saved, *shared, [True, False] * 3))
 
 
 @pytest.mark.parametrize(
@@ -121,11 +110,6 @@ def test_autocast_leaves_the_routing_weights(main_target, dtype, compiled):
     assert_same_bits(got, {name: tensor.to(types[name]) for name, tensor in want.items()})
 
 
-def test_autocast_leaves_float64():
-    with torch.autocast("cpu"):
-        assert small_layer(dtype=torch.float64).run()["out"].dtype == torch.float64
-
-
 def saved_beyond_the_inputs(layer, function):
     saved, inputs = [], {getattr(layer, name).data_ptr() for name in DIFFERENTIABLE}
     layer.run(layer.x, function)  # so that nothing is compiled under the hooks
@@ -144,14 +128,6 @@ def test_only_the_pre_activation_and_the_routing_are_saved(main_target, compiled
         assert saved == {((slots, 48), slots * 48 * 2), ((indices,), indices * 4)}
 
 
-def test_each_pass_is_one_native_call(main_target, monkeypatch, capsys):
-    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    layer = small_layer(main_target.device)
-    layer.run(layer.x)
-    calls = [line.split(",")[1:3] for line in capsys.readouterr().err.splitlines()]
-    assert calls == [["moe", main_target.backend], ["moe_backward", main_target.backend]]
-
-
 def test_a_retained_graph_gives_the_same_gradients_again(main_target):
     layer = small_layer(main_target.device)
     leaves = [getattr(layer, name).requires_grad_() for name in DIFFERENTIABLE]
@@ -168,41 +144,11 @@ def test_a_changed_weight_is_seen_by_the_next_call(main_target):
     assert torch.equal(layer.run()["out"], 2 * before)
 
 
-def test_a_gradient_penalty_raises():
-    layer = small_layer()
-    layer.x.requires_grad_()
-    out = moe(**vars(layer))
-    (grad_x,) = torch.autograd.grad(out.sum(), layer.x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (out.sum() + grad_x.square().sum()).backward()
-
-
-def test_forward_mode_raises():
-    layer = small_layer()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        layer.but(x=forward_ad.make_dual(layer.x, layer.x)).run()
-
-
-def test_inference_mode():
-    layer = small_layer()
-    with torch.inference_mode():
-        got = layer.but(x=layer.x.clone(), up=torch.nn.Parameter(layer.up)).run()
-    assert_same_bits(got, layer.run())
-
-
-def test_meta_tensors_go_both_ways():
-    layer = small_layer("meta")
-    got = layer.run(layer.x)
-    assert all(t.shape == getattr(layer, name, layer.x).shape for name, t in got.items())
-    assert len(got) == 7
-
-
-def test_export():
-    layer = small_layer(**CLAMPED)
-
-    class Block(torch.nn.Module):
-        def forward(self, x):
-            return moe(**vars(layer) | {"x": x})
-
-    exported = torch.export.export(Block(), (layer.x,)).module()
-    assert torch.equal(exported(-layer.x), Block()(-layer.x))
+def test_the_float16_backward_pass_overflows_no_sooner_than_torchs(target):
+    """The gradient that comes through `down` passes 65504 until the routing weight scales it."""
+    x = torch.full((2, 32), 2**-5, device=target.device).half().requires_grad_()
+    up, down = x.detach().new_full((1, 32, 32), 2**-5), x.detach().new_ones(1, 32, 32)
+    ids, weights = torch.zeros(2, 1, device=x.device).long(), torch.full((2, 1), 2**-6).to(x.device)
+    out = moe(x, ids, weights, up, down, activation="relu", gate=None)
+    (got,) = torch.autograd.grad(out, x, torch.full_like(out, 2**13))
+    assert got.unique().tolist() == [2**13 * 32 * 2**-6]

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FLOATS, assert_rounded, each_float, golden, with_gradients
 from support.prelu import assert_right
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from virtual_card import CARD
 
@@ -180,8 +179,8 @@ def test_backward_allocates_little_but_what_is_asked_for(main_target, monkeypatc
     weight = torch.randn(own, device=x.device)
     sizes, allocate = [], Buffers.allocate
 
-    def counted(buffers):
-        tensors = allocate(buffers)
+    def counted(buffers, rows):
+        tensors = allocate(buffers, rows)
         sizes.append(sum(tensor.numel() for tensor in tensors))
         return tensors
 
@@ -215,12 +214,6 @@ def test_a_gradient_penalty_trains_as_with_torch(main_target):
         return torch.autograd.grad(score + (slope.norm(dim=1) - 1).square().sum(), (matrix, weight))
 
     torch.testing.assert_close(gradients(prelu), gradients(torch.prelu), rtol=1e-4, atol=1e-4)
-
-
-def test_forward_mode_raises():
-    x = torch.randn(2, 3)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        prelu(forward_ad.make_dual(x, x), x[0])
 
 
 def test_opcheck(main_target):

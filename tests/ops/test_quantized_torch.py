@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from support import ends, loop, with_gradients
 from support.moe import assert_same_bits, random_ids, random_layer
 from support.quantized import E4M3, assert_same_qtensor, uneven
-from torch.autograd import forward_ad, gradcheck
+from torch.autograd import gradcheck
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 
 from onednn_ops import QTensor, gemm, grouped_gemm, inner_product, linear, moe, quantize
 
@@ -122,20 +121,6 @@ def small_calls():
         lambda x: grouped_gemm(x, stack.mT, ends([1, 3]), activation="gelu"),
         lambda x: moe(x, ids, torch.ones(4, 1), stack, down),
     ]
-
-
-def test_other_kinds_of_differentiation_are_right_or_raise():
-    x = torch.randn(4, 32, requires_grad=True)
-    for function in small_calls():
-        (want,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            want.square().sum().backward()
-        for reentrant in False, True:
-            x.grad = None
-            checkpoint(function, x, use_reentrant=reentrant).sum().backward()
-            assert torch.equal(x.grad, want)
-        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-            function(forward_ad.make_dual(x.detach(), x.detach()))
 
 
 def test_a_scale_that_changes_before_the_backward_pass_is_noticed():

@@ -73,7 +73,7 @@ def test_only_stale_steps_run(tmp_path, capfd):
         ]
         link = [*find_cxx(), "-shared", *(step.output for step in objects)]
         run_steps([Step(folder / "ab.so", link, objects)], folder / "records")
-        return sorted(line.split()[1] for line in capfd.readouterr().err.splitlines())
+        return sorted(line.split()[-1] for line in capfd.readouterr().err.splitlines())
 
     assert build() == ["a.o", "ab.so", "b.o"]
     assert build() == []
@@ -82,8 +82,9 @@ def test_only_stale_steps_run(tmp_path, capfd):
     assert build("-O2") == ["a.o", "ab.so", "b.o"]
     assert ctypes.CDLL(str(folder / "ab.so")).a() == 2
     (folder / "b.cpp").write_text("not C++")
-    with pytest.raises(BuildError, match=r"this command failed: .*b\.cpp"):
+    with pytest.raises(BuildError, match="the build failed"):
         build("-O2")
+    assert re.search(r"b\.cpp:1:\d+: error", capfd.readouterr().err)
 
 
 def test_a_library_is_linked_again_after_one_of_its_name_was_linked_elsewhere(tmp_path):
@@ -109,7 +110,7 @@ def test_only_a_local_build_names_the_folders_of_its_runtime(relocatable, tmp_pa
             Tree(tmp_path, tmp_path, tmp_path, relocatable), toolchain.Toolchain(icpx)
         )
     local = "" if relocatable else f":{sys.prefix}/lib:{tmp_path}/lib"
-    rpaths = [word for step in steps for word in step.action if "-rpath" in word]
+    rpaths = [word for step in steps for word in step.command if "-rpath" in word]
     assert rpaths == [f"-Wl,-rpath,$ORIGIN/../../../..{local}"] * 3
 
 
@@ -122,7 +123,7 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
 
 def test_the_process_has_one_openmp_runtime():
     """In a new process, because scikit-learn brings its own."""
-    script = "from onednn_ops._backends import library; library.load('cpu_baseline'); "
+    script = "from onednn_ops._runtime import library; library.load('cpu_baseline'); "
     script += "print(open('/proc/self/maps').read())"
     maps = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert len(set(re.findall(r"\S*/libgomp\S*", maps))) == 1

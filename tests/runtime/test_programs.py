@@ -9,8 +9,9 @@ from support.moe import assert_same_bits, random_ids, random_layer
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onednn_ops import _backends, gemm, grouped_gemm, prelu
-from onednn_ops._runtime import buffers
+from onednn_ops import gemm, grouped_gemm, prelu
+from onednn_ops._runtime import buffers, cache
+from onednn_ops._runtime.program import Program
 
 SIDE = 6
 # Each has the same number of elements, which is all that the quick look-up reads in Python.
@@ -83,20 +84,18 @@ def test_a_trace_records_a_call_that_ran_before(pre_dispatch):
 
 
 def test_only_so_many_are_kept(monkeypatch):
-    monkeypatch.setattr(_backends, "_MAX_PROGRAMS", 4)
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 4)
     for size in range(1, 12):
         prelu(torch.ones(size), torch.ones(1))
-        assert 0 < len(_backends._programs) <= 4
-        assert 0 < len(_backends._recent) <= 4
+        assert 0 < sum(map(len, cache._entries.values())) <= 4
 
 
 def test_small_workspaces_share_one_allocation(main_target, monkeypatch):
     layer = random_layer(random_ids(37, 3, 5), 5, 72, 40, torch.bfloat16, main_target.device)
     want = layer.run(layer.x)
-    _backends.forget_programs()
+    cache.clear()
     monkeypatch.setattr(buffers, "_MAX_POOLED_BYTES", 1 << 20)
     assert_same_bits(layer.run(layer.x), want)
-    pools = [
-        program._buffers._new[-1][-1] == torch.uint8 for program in _backends._programs.values()
-    ]
-    assert pools == [main_target.backend != "reference"] * 2
+    programs = {id(e.run): e.run for each in cache._entries.values() for e in each}.values()
+    last = [run.buffers.layouts(0)[-1][-1] for run in programs if isinstance(run, Program)]
+    assert [dtype == torch.uint8 for dtype in last] == [main_target.backend != "reference"] * 2

@@ -18,10 +18,10 @@ from support.reliability_scenarios import cases, digest, digests, forward, step
 from torch.utils.data import DataLoader
 
 from onednn_ops import _backends, nn
-from onednn_ops._backends.program import Program
 from onednn_ops._backends.targets import Target
-from onednn_ops._runtime import library
+from onednn_ops._runtime import cache, library
 from onednn_ops._runtime.buffers import Buffers
+from onednn_ops._runtime.program import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 NATIVE_TARGETS = [found for found in MAIN_TARGETS if found.backend != "reference"]
@@ -56,7 +56,7 @@ def test_threads_race_for_the_first_calls_of_a_process(main_target):
 
 def test_threads_run_programs_that_others_evict(main_target, monkeypatch):
     alone = [digests(seed, main_target.device) for seed in SEEDS]
-    _backends.forget_programs()
+    cache.clear()
     monkeypatch.setattr(_backends, "_MAX_PROGRAMS", 2)
     assert scenarios.race(SEEDS, main_target.device) == alone
 
@@ -111,7 +111,7 @@ class Mallinfo2(ctypes.Structure):
 
 def memory_beside_programs():
     """The bytes taken from malloc, as by C++ and torch, and the number of Python's small blocks."""
-    _backends.forget_programs()
+    cache.clear()
     sys._clear_type_cache()
     gc.collect()
     mallinfo = ctypes.CDLL(None).mallinfo2
@@ -146,7 +146,7 @@ def test_training_keeps_memory_flat(found, new_sizes, monkeypatch):
         train(token_counts)
     programs = sum(type(thing) is Program for thing in gc.get_objects())
     bytes_after, blocks_after = memory_beside_programs()
-    assert 0 < programs <= _backends._MAX_PROGRAMS
+    assert 0 < programs <= cache.MAX_ENTRIES
     # The allocators' own caches move by less; a block leaked at each of 10,000 steps is more.
     assert bytes_after - bytes_before < 256 * 1024
     assert blocks_after - blocks_before < steps / 2
@@ -164,10 +164,10 @@ def test_running_out_of_memory_raises_and_the_next_calls_work(monkeypatch):
 def failing_allocation(index):
     calls, allocate = count(), Buffers.allocate
 
-    def failing(buffers):
+    def failing(buffers, rows):
         if next(calls) == index:
             raise torch.OutOfMemoryError
-        return allocate(buffers)
+        return allocate(buffers, rows)
 
     return mock.patch.object(Buffers, "allocate", failing)
 

@@ -126,8 +126,8 @@ def test_the_usual_compiler_is_installed_and_gets_tested_headers(
     steps = sycl.for_gpus(Tree(bare, bare, bare), tools)
     assert len(steps) == 3
     for step in steps:
-        assert str(tools.runtime.prefix / "include") in step.after[0].action
-        assert any("--wrap" in word for word in step.action) == (release >= (2026, 0))
+        assert str(tools.runtime.prefix / "include") in step.after[0].command
+        assert any("--wrap" in word for word in step.command) == (release >= (2026, 0))
 
 
 def test_a_failed_installation_is_named_and_tried_again(bare, monkeypatch):
@@ -155,12 +155,12 @@ def test_each_card_gets_native_code_for_its_own_engines_alone(tmp_path):
     cards += [ARCHITECTURES[20, 4]]
     tools = Toolchain(fake_icpx(tmp_path / "icpx", "2026.0.0"))
     steps = sycl.for_gpus(Tree(tmp_path, tmp_path, tmp_path), tools, cards)
-    assert {step.output.stem: step.action[-1].split()[1] for step in steps} == {
+    assert {step.output.stem: step.command[-1].split()[1] for step in steps} == {
         "libonednn_ops_sycl-2026.0-portable": "bmg,dg2,lnl-m",
         "libonednn_ops_sycl-2026.0-xe": "bmg,lnl-m",
         "libonednn_ops_sycl-2026.0-xe_hpg": "dg2",
     }
-    assert all("-fsycl-targets=spir64_gen,spir64" in step.action for step in steps)
+    assert all("-fsycl-targets=spir64_gen,spir64" in step.command for step in steps)
 
 
 @pytest.mark.parametrize("torch_xpu", [None, "'20260100'"], ids=["cpu_torch", "xpu_torch"])

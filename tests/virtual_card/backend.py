@@ -5,7 +5,9 @@ import functools
 from onednn_ops._backends import sycl
 from onednn_ops._backends.sycl import intel, xmx
 from onednn_ops._runtime import encode, library
-from onednn_ops._runtime.buffers import extent, tensors_of
+from onednn_ops._runtime.buffers import extent
+from onednn_ops._runtime.problems import tensors_of
+from onednn_ops._runtime.rows import at
 
 from . import HAS_XPU, device
 
@@ -16,18 +18,19 @@ class _EncodedWithTensors(encode.Encoded):
     def __init__(self, problems, locate, *more):
         super().__init__(problems, locate, *more)
         tensors = [tensor for problem in problems for tensor in tensors_of(problem).values()]
-        self.tensors = {(*locate(tensor), extent(tensor) * tensor.itemsize) for tensor in tensors}
+        self.tensors = [(*locate(tensor), extent(tensor) * tensor.itemsize) for tensor in tensors]
 
 
 def _guard_memory():
     run = library.Library.run
 
-    def run_within_tensors(kernels, steps, buffers, context):
+    def run_within_tensors(kernels, steps, arguments, context):
         if not isinstance(steps, _EncodedWithTensors):  # the `cpu` backend's
-            return run(kernels, steps, buffers, context)
-        spans = [(buffers[buffer] + offset, size) for buffer, offset, size in steps.tensors]
+            return run(kernels, steps, arguments, context)
+        rows, *buffers = arguments
+        spans = [(buffers[i] + offset, size) for i, offset, size in set(at(steps.tensors, rows))]
         with device.touching(spans, on=context.stream):
-            return run(kernels, steps, buffers, context)
+            return run(kernels, steps, arguments, context)
 
     sycl.Encoded = xmx.Encoded = _EncodedWithTensors
     library.Library.run = run_within_tensors

@@ -1,6 +1,5 @@
 """Builds the card, and the small libraries that its tests drive it with."""
 
-import fcntl
 import importlib.util
 import platform
 import runpy
@@ -37,11 +36,7 @@ def driver_libraries():
 
 
 def build(*goals, records=FOLDER):
-    """Tests start cards side by side, so one builds at a time."""
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    with open(FOLDER / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        steps.run_steps(goals, records)
+    steps.run_steps(goals, records)
     return goals[0].output
 
 

@@ -90,7 +90,7 @@ def activate(x: Tensor, activation: Activation, like: Tensor, derivative: bool =
 
 def split(z: Tensor, gate: Gating) -> tuple[Tensor, ...]:
     """Views of g and u."""
-    return (z[..., ::2], z[..., 1::2]) if gate[0] == "interleaved" else z.tensor_split(2, -1)
+    return (z[..., ::2], z[..., 1::2]) if gate.layout == "interleaved" else z.tensor_split(2, -1)
 
 
 def activate_gated(z: Tensor, activation: Activation, gate: Gating, like: Tensor) -> Tensor:

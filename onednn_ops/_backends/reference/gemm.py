@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from ..._core.formats import count_blocks
 from ..._core.qtensor import QTensor
 from ..._runtime.problems import EltwiseBackward, Gemm, GroupSums, Operand, Ragged
 from ..._runtime.scaling import is_exact, is_low_precision
@@ -117,7 +118,8 @@ def _eltwise_backward(p: EltwiseBackward) -> None:
 @solve.register
 def _group_sums(p: GroupSums) -> None:
     if p.offsets is None:
-        parts = [slice(group * p.step, (group + 1) * p.step) for group in range(len(p.out))]
+        step = count_blocks(len(p.rows), len(p.out))
+        parts = [slice(group * step, (group + 1) * step) for group in range(len(p.out))]
     else:
         parts = spans(p.offsets, len(p.rows))
     for out, part in zip(p.out, parts, strict=True):

@@ -4,13 +4,14 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ..._build.sycl import XMX_ENGINES
+from ..._core.torch_private import stream_reader
 from ..._runtime import abi, library
 from ..._runtime.buffers import Runner
 from ..._runtime.encode import Encoded, Locate
@@ -58,13 +59,6 @@ def library_for(device: torch.device) -> library.Library:
     return library.load("cuda")
 
 
-def _stream_finder(device: torch.device) -> Callable[[], int]:
-    """For the address of the queue or stream. It is torch's, and may change between two calls."""
-    if device.type == "cpu":
-        return cpu_queue
-    return functools.partial(getattr(torch._C, f"_{device.type}_getCurrentRawStream"), device.index)
-
-
 @functools.cache
 def engines(device: torch.device) -> tuple[str, ...]:
     """Those that the device can run, its default first."""
@@ -82,7 +76,7 @@ def choose_engine(device: torch.device, forced: str) -> str:
     available = engines(device)
     if forced in available:
         return forced
-    if forced == "auto" or forced not in abi.ENGINES:
+    if forced == "auto":
         return available[0]
     raise library.UnavailableError(
         f"ONEDNN_OPS_ENGINE={forced} cannot run on {device}; choose from {', '.join(available)}"
@@ -103,14 +97,14 @@ def runner(
     steps, kernels = Encoded(problems, locate, shapes), library_for(device)
     submit = _xmx_engine(device, engine).run if engine in XMX_ENGINES else kernels.run
     blank = abi.Context(device=device.index or 0, engine=abi.ENGINES[engine])
-    current_stream = _stream_finder(device)
+    current_stream = cpu_queue if device.type == "cpu" else stream_reader(device)
     waits = device.type == "cpu"  # torch's CPU code knows nothing of the queue
 
-    def run(buffers: Sequence[Tensor]) -> str:
+    def run(buffers: Sequence[Tensor], rows: int) -> str:
         context = abi.Context.from_buffer_copy(blank)
         context.stream = current_stream()
         try:
-            return submit(steps, [*map(Tensor.data_ptr, buffers)], context)
+            return submit(steps, [rows, *map(Tensor.data_ptr, buffers)], context)
         finally:  # after an error or Ctrl-C too, as the buffers are about to be freed
             if waits:
                 kernels.call("onednn_ops_wait", ctypes.c_void_p(context.stream))

@@ -97,7 +97,7 @@ def shape_for(problem: Gemm, device: torch.device, engine: str) -> int:
     table = _load(device, engine).shapes
     if not table or problem.ragged != Ragged.ROWS:
         return abi.SHAPES["auto"]
-    rows, groups = len(problem.out), problem.b.shape[0]
+    rows, groups = problem.out.shape[0], problem.b.shape[0]
     return next((shape for most, shape in table if rows <= most * groups), abi.SHAPES["auto"])
 
 

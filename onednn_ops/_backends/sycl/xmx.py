@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.eltwise import Activation
+from ..._core.gate import Gating
 from ..._runtime import abi, library
 from ..._runtime.encode import Encoded
 from ..._runtime.problems import Gemm
@@ -32,7 +34,7 @@ class _Variant(NamedTuple):
 
     @staticmethod
     def of_bit(bit: int) -> "_Variant":
-        """plan.hpp and low_precision_plan.hpp in csrc/sycl/xmx number them."""
+        """launch.hpp and low_precision_launch.hpp in csrc/sycl/gemm/xmx number them."""
         if bit >= 32:
             dtype = (torch.bfloat16, torch.float16, torch.int8)[bit // 4 - 8]
             shape = abi.SHAPES["decode" if bit & 2 else "large"]
@@ -69,10 +71,10 @@ def _samples(variant: _Variant, device: torch.device) -> Iterator[Gemm]:
     bias = _small_integers((groups, 1, shapes[2][-1]), like, True)
     plain = Gemm(a.new_empty(shapes[2]), a, b, offsets)
     yield plain
-    finished = plain._replace(out=plain.out.float(), bias=bias, activation=("relu", 0, 0))
+    finished = plain._replace(out=plain.out.float(), bias=bias, activation=Activation("relu"))
     yield finished
     halved = finished.out[..., ::2].contiguous()
-    yield finished._replace(out=halved, gate=("interleaved", 64, 1))
+    yield finished._replace(out=halved, gate=Gating("interleaved", 64, 1))
     if a_dense_k:  # as the rows of `moe` are
         yield with_default_gate(finished)
 
@@ -101,12 +103,12 @@ class Engine:
         self._lock = threading.Lock()
         self._warned = False
         function = library.load(library_name).functions.onednn_ops_gemm
-        self._product = ctypes.cast(function, ctypes.c_void_p).value
+        self._gemm = ctypes.cast(function, ctypes.c_void_p).value
 
-    def run(self, steps: Encoded, buffers: Sequence[int], context: abi.Context) -> str:
-        context.xmx_gemm = self._product
+    def run(self, steps: Encoded, arguments: Sequence[int], context: abi.Context) -> str:
+        context.xmx_gemm = self._gemm
         context.tested, context.trusted = self._tested, self._trusted
-        if ran := self._portable.run(steps, buffers, context):
+        if ran := self._portable.run(steps, arguments, context):
             return ran
         if not _is_capturing(self._device):
             with self._lock:
@@ -115,13 +117,13 @@ class Engine:
                         self._trusted |= self._passes(bit, context.stream) << bit
                         self._tested |= 1 << bit
         context.tested, context.trusted = _ALL, self._trusted
-        return self._portable.run(steps, buffers, context)
+        return self._portable.run(steps, arguments, context)
 
     def _solve(self, sample: Gemm, shape: int, trusted: int, stream: int) -> Tensor:
         out = torch.full_like(sample.out, torch.nan if sample.out.is_floating_point() else 1)
         steps = Encoded([sample._replace(out=out)], lambda t: (0, t.data_ptr()), [shape])
-        context = abi.Context(stream, self._product, tested=_ALL, trusted=trusted)
-        self._portable.run(steps, [0], context)
+        context = abi.Context(stream, self._gemm, tested=_ALL, trusted=trusted)
+        self._portable.run(steps, [0, 0], context)
         if out.is_cpu:
             self._portable.call("onednn_ops_wait", ctypes.c_void_p(stream))
         return out

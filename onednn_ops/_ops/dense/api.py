@@ -1,6 +1,7 @@
 """gemm, linear and inner_product: their autograd, their operators and their public functions."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,98 +9,112 @@ from torch import Tensor
 
 from ..._core import checks
 from ..._core.eltwise import FLOAT32_MAX, Eltwise, as_arguments, resolve_optional
-from ..._core.qtensor import QTensor
 from ..._runtime.problems import Operand
-from .. import operands
-from ..registry import (
-    autocast,
-    backward_owns,
-    composite,
-    first_order,
-    in_their_places,
-    input_to_save,
-    needs_autograd,
-    save_for_backward,
-)
-from ..shortcut import apply_function, shortcut
-from . import plan as dense_native
-from . import quantized as dense_quantized
+from .. import operands, results
+from ..autograd import Family
+from ..native import Wanted
+from ..registry import autocast, composite, composite_of_parts, from_keywords, keyword_schema
+from ..shortcut import shortcut
+from . import features, plan
 from .forms import FORMS
+from .plan import Options
 
-_Epilogue = tuple[float, str, float, float]  # residual_scale, and the activation
+
+def _backward(
+    grad: Tensor,
+    inputs: Sequence[Any],
+    kept: Sequence[Tensor],
+    options: Options,
+    wanted: Wanted,
+    overwrite: bool,
+) -> Sequence[Tensor]:
+    a, b, bias, residual, out_scale, _ = inputs
+    if out_scale is not None:
+        grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / out_scale.view(())
+    a = operands.beside_learning_weight(a, b, wanted[1])
+    tensors = grad, a, b, bias, residual, kept[0] if kept else None
+    return plan.backward(*tensors, options, wanted[:4], not grad.is_cpu, overwrite)
 
 
-class _Dense(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        options: tuple[str, _Epilogue, torch.dtype | None],
-    ) -> Tensor:
-        name, epilogue, out_dtype = ctx.options = options
-        out, *kept = dense_native.FORWARD[name](
-            a, b, bias, residual, *epilogue, out_dtype, bool(epilogue[1])
+def _check_differentiable(
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out_scale: Tensor | None,
+    out_zero_point: Tensor | None,
+    options: Options,
+) -> None:
+    first, second = FORMS[options.operator].names
+    operands.check_frozen(**{first: a, second: b}, bias=bias, residual=residual)
+    operands.check_float_result(
+        options.out_dtype or operands.default_dtype(a, b), options.out_format
+    )
+    if out_scale is not None and out_scale.requires_grad:
+        raise RuntimeError(
+            "out_scale requires grad, but gets none: divide the result by it instead"
         )
-        a = input_to_save(a, ctx.needs_input_grad[1], epilogue[1])
-        save_for_backward(ctx, a, b, bias, residual, *kept)
-        return out
-
-    @staticmethod
-    @first_order
-    def backward(
-        ctx: Any,
-        grad: Tensor,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        kept: Tensor | None = None,
-    ) -> tuple[Tensor | None, ...]:
-        name, epilogue, _ = ctx.options
-        wanted = ctx.needs_input_grad
-        in_place = kept is not None and backward_owns(ctx, kept)
-        run = dense_native.backward_in_place if in_place else dense_native.backward
-        tensors = grad, a, b, bias, residual, kept
-        gradients = run(f"{name}_backward", *tensors, *epilogue, wanted[:4], not grad.is_cpu)
-        return in_their_places(gradients, wanted)
 
 
-def _register(name: str) -> Callable[..., Tensor]:
-    (first, second), forward = FORMS[name].names, dense_native.FORWARD[name]
+_DENSE = Family("Dense", plan.forward, _backward, _check_differentiable)
+
+
+def _apply(
+    name: str,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    out_zero_point: Tensor | None = None,
+    residual_scale: float = 1.0,
+    activation: str | None = None,
+    alpha: float | None = None,
+    beta: float | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+) -> list[Tensor]:
+    """Every entry comes here."""
+    eltwise = resolve_optional(activation, alpha, beta)
+    options = Options(name, residual_scale, *eltwise, out_dtype, out_format)
+    a, b, bias = autocast(a, b, bias)
+    has_features = name == "inner_product" and len(a.shape) > 2
+    if has_features and plan.is_low_precision(a, b, out_scale, out_zero_point, options=options):
+        FORMS[name].result_shape(a, b)
+        a, b = features.as_matrices(a, b)
+    return list(_DENSE((a, b, bias, residual, out_scale, out_zero_point), options))
+
+
+def _register(name: str) -> tuple[Callable[..., Tensor], Callable[..., list[Tensor]]]:
+    """Returns the entries for plain tensors, and for all else."""
+    first, second = FORMS[name].names
+    shared = (
+        f"(Tensor {first}, Tensor {second}, Tensor? bias=None, *, Tensor? residual=None, "
+        "float residual_scale=1.0, str? activation=None, float? alpha=None, float? beta=None, "
+        "ScalarType? out_dtype=None"
+    )
+
+    @composite(f"{name}{shared}) -> Tensor")
+    def plain(a: Tensor, b: Tensor, *others: Any, **keywords: Any) -> Tensor:
+        return _apply(name, a, b, *others, **keywords)[0]
 
     @composite(
-        f"{name}(Tensor {first}, Tensor {second}, Tensor? bias=None, *, Tensor? residual=None, "
-        "float residual_scale=1.0, str? activation=None, float? alpha=None, float? beta=None, "
-        "ScalarType? out_dtype=None) -> Tensor"
+        f"{name}_quantized{shared}, Tensor? out_scale=None, Tensor? out_zero_point=None, "
+        f"str? out_format=None, {keyword_schema(first, second)}) -> Tensor[]"
     )
-    def operator(
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
-        residual_scale: float = 1.0,
-        activation: str | None = None,
-        alpha: float | None = None,
-        beta: float | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        if not operands.all_floats((a.dtype, b.dtype, out_dtype)):
-            inputs = a, b, bias, residual, None, None
-            options = residual_scale, activation, alpha, beta, out_dtype, None
-            return dense_quantized.OPERATORS[name](*inputs, *options)[0]
-        epilogue = residual_scale, *resolve_optional(activation, alpha, beta)
-        a, b, bias = autocast(a, b, bias)
-        if needs_autograd(a, b, bias, residual):
-            return apply_function(_Dense, a, b, bias, residual, (name, epilogue, out_dtype))
-        return forward(a, b, bias, residual, *epilogue, out_dtype, False)[0]
+    def _(a: Tensor, b: Tensor, bias: Tensor | None = None, **keywords: Any) -> list[Tensor]:
+        left, right = from_keywords(first, a, keywords), from_keywords(second, b, keywords)
+        return _apply(name, left, right, bias, **keywords)
 
-    return operator
+    rest = (
+        "Tensor? bias, Tensor? residual, Tensor? out_scale, Tensor? out_zero_point, "
+        "float residual_scale, str? activation, float? alpha, float? beta, ScalarType? out_dtype, "
+        "str? out_format) -> Tensor[]"
+    )
+    return plain, composite_of_parts(name, (first, second), rest, functools.partial(_apply, name))
 
 
-_OPERATORS = {name: _register(name) for name in FORMS}
+_ENTRIES = {name: _register(name) for name in FORMS}
 
 
 def _as_out_scale(value: object, device: torch.device) -> Tensor | None:
@@ -124,48 +139,54 @@ def _as_out_zero_point(value: object, device: torch.device) -> Tensor | None:
     return torch.full((), value, dtype=torch.int32, device=device)
 
 
-@shortcut(operands=4)
+@shortcut(operands=6, keyed_by=1)
 def _call(
     a: Operand,
     b: Operand,
     bias: Tensor | None,
     residual: Tensor | None,
+    out_scale: Tensor | float | None,
+    out_zero_point: Tensor | int | None,
     name: str,
     residual_scale: float,
     activation: Eltwise | str | None,
     out_dtype: torch.dtype | None,
-    out_scale: Tensor | float | None,
-    out_zero_point: Tensor | int | None,
     out_format: str | None,
     tensor_scale: bool,
 ) -> Any:
     others = {"out_dtype": out_dtype, "out_scale": out_scale, "out_zero_point": out_zero_point}
-    if operands.has_two_levels(out_format, tensor_scale, **others):
-        product = a, b, bias, residual, name, residual_scale, activation
-        return operands.in_two_levels(_call(*product, torch.float32, None, None, None, True))
-    first, second = FORMS[name].names
-    quantized = isinstance(a, QTensor) or isinstance(b, QTensor)
-    data: dict[str, object] = (
-        {first: operands.data_of(a), second: operands.data_of(b)}
-        if quantized
-        else {first: a, second: b}
-    )
+    if results.has_two_levels(out_format, tensor_scale, **others):
+        product = a, b, bias, residual, None, None, name, residual_scale, activation
+        return results.in_two_levels(_call(*product, torch.float32, None, True))
+    (first, second), (plain, general) = FORMS[name].names, _ENTRIES[name]
+    data = {first: operands.data_of(a), second: operands.data_of(b)}
     checks.check_python_types(data, {"bias": bias, "residual": residual}, out_dtype)
     if not isinstance(residual_scale, (float, int)):
         raise TypeError(f"residual_scale must be a number; got {type(residual_scale).__name__}")
     activation, alpha, beta = as_arguments(activation)
-    if quantized or not (out_scale is None and out_zero_point is None and out_format is None):
-        device = a.device
-        scaling = _as_out_scale(out_scale, device), _as_out_zero_point(out_zero_point, device)
-        inputs = a, b, bias, residual, *scaling
-        options = residual_scale, activation, alpha, beta, out_dtype, out_format
-        results = dense_quantized.OPERATORS[name](*inputs, *options)
-        if out_format is None:
-            return results[0]
-        return operands.as_quantized(results, out_format, FORMS[name].result_shape(a, b)[-1])
-    return _OPERATORS[name](
-        a, b, bias, residual, residual_scale, activation, alpha, beta, out_dtype
+    are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
+    if are_tensors and out_scale is None and out_zero_point is None and out_format is None:
+        options = {"residual_scale": residual_scale, "out_dtype": out_dtype}
+        return plain(
+            a, b, bias, residual=residual, activation=activation, alpha=alpha, beta=beta, **options
+        )
+    scaling = _as_out_scale(out_scale, a.device), _as_out_zero_point(out_zero_point, a.device)
+    out = general(
+        a,
+        b,
+        bias,
+        residual,
+        *scaling,
+        residual_scale,
+        activation,
+        alpha,
+        beta,
+        out_dtype,
+        out_format,
     )
+    if out_format is None:
+        return out[0]
+    return results.as_quantized(out, out_format, FORMS[name].result_shape(a, b)[-1])
 
 
 def gemm(
@@ -205,20 +226,8 @@ def gemm(
     Returns:
         `[...,M,N]`, contiguous, without the M or N of a 1-D operand.
     """
-    return _call(
-        a,
-        b,
-        bias,
-        residual,
-        "gemm",
-        residual_scale,
-        activation,
-        out_dtype,
-        out_scale,
-        out_zero_point,
-        out_format,
-        tensor_scale,
-    )
+    tensors = a, b, bias, residual, out_scale, out_zero_point
+    return _call(*tensors, "gemm", residual_scale, activation, out_dtype, out_format, tensor_scale)
 
 
 def linear(
@@ -236,19 +245,9 @@ def linear(
     tensor_scale: bool = True,
 ) -> Any:
     """`gemm(x, weight.T, ...)`: x `[...,K]` and weight `[N,K]` give `[...,N]`."""
+    tensors = x, weight, bias, residual, out_scale, out_zero_point
     return _call(
-        x,
-        weight,
-        bias,
-        residual,
-        "linear",
-        residual_scale,
-        activation,
-        out_dtype,
-        out_scale,
-        out_zero_point,
-        out_format,
-        tensor_scale,
+        *tensors, "linear", residual_scale, activation, out_dtype, out_format, tensor_scale
     )
 
 
@@ -271,17 +270,7 @@ def inner_product(
     Both have 2 to 5 dimensions, in any memory order. Where their orders agree, as when both are
     channels-last, neither is copied. Otherwise the smaller one is.
     """
+    tensors = x, weight, bias, residual, out_scale, out_zero_point
     return _call(
-        x,
-        weight,
-        bias,
-        residual,
-        "inner_product",
-        residual_scale,
-        activation,
-        out_dtype,
-        out_scale,
-        out_zero_point,
-        out_format,
-        tensor_scale,
+        *tensors, "inner_product", residual_scale, activation, out_dtype, out_format, tensor_scale
     )

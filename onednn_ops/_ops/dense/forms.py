@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._core.checks import Shaped, check_shape
+from ..._runtime.problems import Operand, with_data
+from ..operands import data_of
 
 
 class Form(NamedTuple):
@@ -73,3 +75,20 @@ FORMS = {
         lambda x: x.dim() - 1,
     ),
 }
+
+
+def matrices(name: str, a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """Views as `[...,M,K]` and `[...,K,N]`."""
+    if len(a.shape) == 1:
+        a = with_data(a, data_of(a)[None])
+    if len(b.shape) == 1:
+        return a, with_data(b, data_of(b)[None]).mT
+    return a, b if name == "gemm" else b.mT
+
+
+def like_matrices(like_result: Tensor, a: Operand, b: Operand) -> Tensor:
+    """Restores the dimensions that the result of a 1-D operand lacks."""
+    if len(b.shape) == 1:
+        like_result = like_result.unsqueeze(-1)
+    like_result = like_result[(None,) * (like_result.dim() == 0)]
+    return like_result.unsqueeze(-2) if len(a.shape) == 1 else like_result

@@ -3,15 +3,19 @@
 Their own gradients call only public operators, so autograd loses no term of a second derivative.
 """
 
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core import checks
+from ..._core.torch_private import apply_function
 from ..._runtime.problems import Plan
+from ..autograd import needs_autograd, save_for_backward, saved_tensors
 from ..lowering.broadcast_sum import broadcast_sum
-from ..registry import autocast, composite, native, needs_autograd, save_for_backward, saved_tensors
+from ..native import Gemms, Native
+from ..registry import autocast, composite
 from .api import inner_product
 from .forms import FORMS, check_features
 from .plan import operand_gradients
@@ -30,11 +34,7 @@ def _new_like(like: Tensor, rows: int, dtype: torch.dtype | None) -> Tensor:
     return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
-@native(
-    "_inner_product_backward_data(Tensor grad, Tensor weight, ScalarType? out_dtype) -> Tensor[]",
-    "inner_product_backward_data",
-)
-def _data(grad: Tensor, weight: Tensor, out_dtype: torch.dtype | None) -> Plan:
+def _plan_data(grad: Tensor, weight: Tensor, out_dtype: torch.dtype | None) -> Plan:
     check_features("weight", "N", weight)
     checks.check_shape("grad", grad, M=None, N=weight.shape[0])
     checks.check_product_types(("grad", "weight"), grad, weight, None, out_dtype)
@@ -43,12 +43,7 @@ def _data(grad: Tensor, weight: Tensor, out_dtype: torch.dtype | None) -> Plan:
     yield from operand_gradients(_FORM, grad, grad_x, weight, grad_x, None)
 
 
-@native(
-    "_inner_product_backward_weights(Tensor grad, Tensor x, bool bias, ScalarType? out_dtype) "
-    "-> Tensor[]",
-    "inner_product_backward_weights",
-)
-def _weights(grad: Tensor, x: Tensor, bias: bool, out_dtype: torch.dtype | None) -> Plan:
+def _plan_weights(grad: Tensor, x: Tensor, bias: bool, out_dtype: torch.dtype | None) -> Plan:
     check_features("x", "M", x)
     checks.check_shape("grad", grad, M=x.shape[0], N=None)
     checks.check_product_types(("grad", "x"), grad, x, None, out_dtype)
@@ -60,10 +55,25 @@ def _weights(grad: Tensor, x: Tensor, bias: bool, out_dtype: torch.dtype | None)
         yield from broadcast_sum(grad_bias, grad)
 
 
-class _Data(torch.autograd.Function):
+def _gemms(grad: Tensor, other: Tensor, *_: object) -> Gemms:
+    return [(grad.shape[0], grad.shape[1], prod(other.shape[1:]))]
+
+
+_data = Native("inner_product_backward_data", _plan_data, "weight", gemms=_gemms)
+_weights = Native("inner_product_backward_weights", _plan_weights, gemms=_gemms)
+
+
+class _SavingOperands(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, weight: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-        save_for_backward(ctx, grad, weight)
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        save_for_backward(ctx, *inputs[:2])
+
+
+class _Data(_SavingOperands):
+    @staticmethod
+    def forward(grad: Tensor, weight: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         return _data(grad, weight, out_dtype)[0]
 
     @staticmethod
@@ -77,12 +87,11 @@ class _Data(torch.autograd.Function):
         )
 
 
-class _Weights(torch.autograd.Function):
+class _Weights(_SavingOperands):
     @staticmethod
     def forward(
-        ctx: Any, grad: Tensor, x: Tensor, bias: bool, out_dtype: torch.dtype | None
+        grad: Tensor, x: Tensor, bias: bool, out_dtype: torch.dtype | None
     ) -> tuple[Tensor, ...]:
-        save_for_backward(ctx, grad, x)
         return tuple(_weights(grad, x, bias, out_dtype))
 
     @staticmethod
@@ -97,14 +106,18 @@ class _Weights(torch.autograd.Function):
         )
 
 
+_data.differentiable = lambda *args: [apply_function(_Data, *args)]
+_weights.differentiable = lambda *args: apply_function(_Weights, *args)
+
+
 @composite(
     "inner_product_backward_data(Tensor grad, Tensor weight, *, ScalarType? out_dtype=None) "
     "-> Tensor"
 )
 def _backward_data(grad: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
     grad, weight = autocast(grad, weight)
-    if needs_autograd(grad, weight):
-        return _Data.apply(grad, weight, out_dtype)
+    if needs_autograd([grad, weight]):
+        return _data.differentiable(grad, weight, out_dtype)[0]
     return _data(grad, weight, out_dtype)[0]
 
 
@@ -116,7 +129,8 @@ def _backward_weights(
     grad: Tensor, x: Tensor, *, bias: bool = True, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor | None]:
     grad, x = autocast(grad, x)
-    results = (_Weights.apply if needs_autograd(grad, x) else _weights)(grad, x, bias, out_dtype)
+    run = _weights.differentiable if needs_autograd([grad, x]) else _weights
+    results = run(grad, x, bias, out_dtype)
     return results[0], results[1] if bias else None
 
 

@@ -1,22 +1,53 @@
-"""The private operators of a grouped product."""
+"""The private operators of grouped_gemm and grouped_mm: one call forward, and one backward.
+
+The operands' ranks say which dimension the groups divide, as in problems.Ragged.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._backends.choice import is_set
 from ..._core import checks
-from ..._core.checks import Shaped
-from ..._runtime.problems import EltwiseBackward, Gemm, GroupSums, Plan, Steps, dense
-from .. import limits
-from ..registry import native
+from ..._core.eltwise import Activation
+from ..._runtime.problems import EltwiseBackward, Gemm, GroupSums, Operand, Plan, copied, dense
+from .. import limits, operands, results
+from ..native import Gemms, Native, Wanted
 
 
-def check_offsets(name: str, a: Shaped, b: Shaped, offsets: Tensor | None) -> None:
-    """On a GPU, reading the offsets would sync with the host, so the kernels clamp them."""
-    if offsets is None or not (offsets.is_cpu or is_set("ONEDNN_OPS_CHECK")):
+class _Form(NamedTuple):
+    names: dict[str, str]
+    check_shapes: Callable[..., None]
+
+
+FORMS = {
+    "grouped_gemm": _Form(
+        {"a": "x", "b": "weight", "offsets": "offsets"}, checks.check_grouped_shapes
+    ),
+    "grouped_mm": _Form(
+        {"a": "mat_a", "b": "mat_b", "offsets": "offs"}, checks.check_grouped_mm_shapes
+    ),
+}
+
+
+class Options(NamedTuple):
+    operator: str  # one of FORMS
+    algorithm: str = ""
+    alpha: float = 0.0
+    beta: float = 0.0
+    out_dtype: torch.dtype | None = None
+    out_format: str | None = None
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(self.algorithm, self.alpha, self.beta)
+
+
+def check_offsets(name: str, a: Operand, b: Operand, offsets: Tensor | None) -> None:
+    """On a GPU, reading the offsets would sync with the host, so there the kernels clamp them."""
+    if offsets is None:
         return
     size, ends = a.shape[0 if len(b.shape) == 3 else 1], offsets.tolist()
     if (bounded := [0, *ends, size]) == sorted(bounded):
@@ -29,115 +60,113 @@ def check_offsets(name: str, a: Shaped, b: Shaped, offsets: Tensor | None) -> No
     )
 
 
-def dense_offsets(name: str, offsets: Tensor) -> Steps:
-    limits.check_count(name, offsets.numel(), "groups", limits.MAX_GROUPS)
-    return (yield from dense(offsets))
-
-
-def _plan_product(
-    offsets_name: str,
-    a: Tensor,
-    b: Tensor,
+def _forward(
+    a: Operand,
+    b: Operand,
     offsets: Tensor | None,
     bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    algorithm: str = "",
-    alpha: float = 0.0,
-    beta: float = 0.0,
-    keep: bool = False,
+    options: Options,
+    training: bool,
 ) -> Plan:
-    """The product and, if `keep`, the pre-activation.
-
-    The operands' ranks say which dimension is ragged, as in problems.Ragged.
-    """
+    """The result; then its scales with `out_format`, or for training any pre-activation."""
+    names, check_shapes = FORMS[options.operator]
+    check_shapes(a, b, offsets, bias)
+    dtype = operands.check_types({names["a"]: a, names["b"]: b}, {"bias": bias}, options.out_dtype)
+    results.check_out_format(options.out_format, out_dtype=options.out_dtype)
     shape: tuple[int, ...] = a.shape[-2], b.shape[-1]
     if offsets is None:
         shape = a.shape[0], *shape
-    elif b.dim() == 2:
+    elif len(b.shape) == 2:
         shape = offsets.shape[0], *shape
-    out = a.new_empty(shape, dtype=out_dtype)
-    kept = a.new_empty(shape, dtype=torch.promote_types(a.dtype, out.dtype)) if keep else None
-    yield [out] if kept is None else [out, kept]
+    keep = training and bool(options.algorithm)
+    out, out_scales, kept = results.allocate(a, b, shape, dtype, options.out_format, keep)
+    yield [result for result in (out, out_scales, kept) if result is not None]
 
     if offsets is not None:
-        offsets = yield from dense_offsets(offsets_name, offsets)
+        limits.check_count(names["offsets"], offsets.numel(), "groups", limits.MAX_GROUPS)
+        offsets = yield from dense(offsets)
     bias = None if bias is None else bias.unsqueeze(1)
-    yield Gemm(out, a, b, offsets, bias, kept, (algorithm, alpha, beta))
+    gemm = Gemm(out, a, b, offsets, bias, kept, options.activation)
+    yield gemm._replace(out_format=options.out_format, out_scales=out_scales)
 
 
-def _forward(
-    name: str, names: tuple[str, str, str], check_shapes: Callable[..., None]
-) -> Callable[..., list[Tensor]]:
-    """A public operator's forward pass. Its checks are in the plan, so a repeated call skips them.
-
-    `names` are those of the operands and the offsets. `check_shapes` takes these and the bias.
-    """
-    first, second, ends = names
-
-    def plan(
-        a: Tensor,
-        b: Tensor,
-        offsets: Tensor | None,
-        bias: Tensor | None,
-        out_dtype: torch.dtype | None,
-        *options: Any,
-    ) -> Plan:
-        check_shapes(a, b, offsets, bias)
-        checks.check_product_types((first, second), a, b, bias, out_dtype)
-        return _plan_product(ends, a, b, offsets, bias, out_dtype, *options)
-
-    return native(
-        f"_{name}(Tensor {first}, Tensor {second}, Tensor? {ends}, Tensor? bias, "
-        "ScalarType? out_dtype, str algorithm, float alpha, float beta, bool keep) -> Tensor[]",
-        name,
-        lambda a, b, offsets, *_: check_offsets(ends, a, b, offsets),
-    )(plan)
+def new_gradient(like: Tensor, transposed: bool | None = None) -> Tensor:
+    """By default it is stored as `like` is, which spares autograd a transposing copy."""
+    if transposed is None:
+        transposed = like.stride(-2) == 1 and like.stride(-1) != 1
+    if not transposed:
+        return like.new_empty(like.shape)
+    *groups, rows, cols = like.shape
+    return like.new_empty_strided(like.shape, (*[rows * cols] * len(groups), 1, rows))
 
 
-FORWARD = {
-    name: _forward(name, names, check_shapes)
-    for name, names, check_shapes in (
-        ("grouped_gemm", ("x", "weight", "offsets"), checks.check_grouped_shapes),
-        ("grouped_mm", ("mat_a", "mat_b", "offs"), checks.check_grouped_mm_shapes),
-    )
-}
+def weight_gradient(out: Tensor, a: Tensor, b: Tensor, offsets: Tensor | None) -> Gemm:
+    """out = a @ b for each group, where `out` is from `new_gradient`."""
+    return Gemm(out, a, b, offsets) if out.stride(-1) == 1 else Gemm(out.mT, b.mT, a.mT, offsets)
 
 
-@native(
-    "_product(str operator, Tensor a, Tensor b, Tensor? offsets, ScalarType out_dtype) -> Tensor[]",
-    check_values=lambda _, a, b, offsets, out_dtype: check_offsets("offsets", a, b, offsets),
+def _backward(
+    grad: Tensor,
+    a: Operand,
+    b: Operand,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    pre_activation: Tensor | None,
+    options: Options,
+    wanted: Wanted,
+    on_gpu: bool,
+    overwrite: bool = False,
+) -> Plan:
+    """The wanted gradients of a, b and bias. For either of the first, a is float."""
+    x, weight, divides_k = operands.data_of(a), operands.data_of(b), len(b.shape) == 2
+    grad_a = new_gradient(x, divides_k) if wanted[0] else None
+    grad_b = new_gradient(weight, False if divides_k else None) if wanted[1] else None
+    grad_bias = bias.new_empty(bias.shape) if wanted[3] and bias is not None else None
+    yield [gradient for gradient in (grad_a, grad_b, grad_bias) if gradient is not None]
+
+    if offsets is not None:
+        offsets = yield from dense(offsets)
+    if pre_activation is not None:
+        in_place = overwrite and pre_activation.is_contiguous()
+        inner = pre_activation if in_place else pre_activation.new_empty(pre_activation.shape)
+        yield EltwiseBackward(inner, grad, pre_activation, options.activation)
+        grad = inner
+    if grad_bias is not None:
+        yield GroupSums(grad_bias, grad, offsets)
+    if on_gpu and grad.dtype != x.dtype and any(wanted[:2]):  # as matrix hardware needs
+        grad = yield from copied(grad, x.dtype)
+    if grad_a is not None:
+        # Groups that divide a's columns divide the rows of its transpose.
+        yield (
+            Gemm(grad_a.mT, b, grad.mT, offsets) if divides_k else Gemm(grad_a, grad, b.mT, offsets)
+        )
+    if grad_b is not None:
+        yield (
+            Gemm(grad_b, x.mT, grad, offsets)
+            if divides_k
+            else weight_gradient(grad_b, x.mT, grad, offsets)
+        )
+
+
+def _gemm_of(a: Operand, b: Operand) -> Gemms:
+    return [(prod(a.shape[:-1]), b.shape[-1], a.shape[-1])]
+
+
+forward = Native(
+    "grouped",
+    _forward,
+    "b",
+    lambda options: (options.operator, FORMS[options.operator].names),
+    lambda a, b, *_: _gemm_of(a, b),
+    lambda a, b, offsets, _, options, *rest: check_offsets(
+        FORMS[options.operator].names["offsets"], a, b, offsets
+    ),
+    checks_on_cpu=True,
 )
-def product(
-    operator: str, a: Tensor, b: Tensor, offsets: Tensor | None, out_dtype: torch.dtype
-) -> Plan:
-    """One of a backward pass."""
-    return _plan_product("offsets", a, b, offsets, None, out_dtype)
-
-
-_ELTWISE_ARGUMENTS = "pre_activation, Tensor grad, str algorithm, float alpha, float beta"
-
-
-@native(f"_eltwise_backward(Tensor {_ELTWISE_ARGUMENTS}) -> Tensor[]", "eltwise_backward")
-def eltwise_backward(
-    pre_activation: Tensor, grad: Tensor, algorithm: str, alpha: float, beta: float
-) -> Plan:
-    out = pre_activation.new_empty(pre_activation.shape)
-    yield [out]
-    yield EltwiseBackward(out, grad, pre_activation, (algorithm, alpha, beta))
-
-
-@native(f"_eltwise_backward_in_place(Tensor(a!) {_ELTWISE_ARGUMENTS}) -> ()", "eltwise_backward")
-def eltwise_backward_in_place(
-    pre_activation: Tensor, grad: Tensor, algorithm: str, alpha: float, beta: float
-) -> Plan:
-    yield []
-    yield EltwiseBackward(pre_activation, grad, pre_activation, (algorithm, alpha, beta))
-
-
-@native(
-    "_group_sums(Tensor rows, Tensor offsets, ScalarType out_dtype) -> Tensor[]", "bias_backward"
+backward = Native(
+    "grouped_backward",
+    _backward,
+    "b",
+    lambda options: (f"{options.operator}_backward", FORMS[options.operator].names),
+    lambda _, a, b, *rest: _gemm_of(a, b) * sum(rest[-2][:2]),
 )
-def group_sums(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Plan:
-    out = rows.new_empty((offsets.shape[0], rows.shape[1]), dtype=out_dtype)
-    yield [out]
-    yield GroupSums(out, rows, (yield from dense(offsets)))

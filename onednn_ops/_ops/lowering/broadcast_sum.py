@@ -6,6 +6,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
+from ..._core.eltwise import Activation
 from ..._runtime.problems import Copy, EltwiseBackward, GroupSums, Problem
 from .merging import in_memory_order, merged, merged_input, merges, with_dense_rows
 
@@ -19,13 +20,15 @@ def _wide(tensor: Tensor, *shape: int) -> Tensor:
 
 
 def _scale(out: Tensor, matrix: Tensor, scale: float) -> Problem:
-    return EltwiseBackward(out, matrix, matrix, ("linear", scale, 0.0))
+    return EltwiseBackward(out, matrix, matrix, Activation("linear", scale))
 
 
 def _sum_groups(out: Tensor, rows: Tensor) -> Iterator[Problem]:
     groups, cols = out.shape
-    each, strips = len(rows) // groups, groups * -(-cols // _STRIP)
-    pieces = min(_ENOUGH_STRIPS // strips, each // _MIN_ROWS)
+    each, pieces = rows.shape[0] // groups, 0
+    if each >= _MIN_PIECES * _MIN_ROWS:
+        strips = groups * -(-cols // _STRIP)
+        pieces = min(_ENOUGH_STRIPS // strips * _MIN_ROWS, each) // _MIN_ROWS
     if groups > 1 and pieces:  # no piece may reach into the next group
         pieces = gcd(1 << pieces.bit_length() - 1, each)
     if pieces >= _MIN_PIECES:

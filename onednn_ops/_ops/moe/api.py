@@ -1,62 +1,59 @@
 """The fused mixture-of-experts layer: its checks, its autograd, and the public function."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core import checks
-from ..._core import eltwise as _eltwise
-from ..._core import gate as _gate
-from ..._core.eltwise import Activation, Eltwise
-from ..._core.gate import Gate, Gating
-from ..._core.qtensor import QTensor
+from ..._core import checks, eltwise
+from ..._core import gate as gates
+from ..._core.eltwise import Eltwise
+from ..._core.gate import Gate
 from ..._runtime.problems import Operand
 from .. import operands
-from ..registry import (
-    autocast,
-    composite,
-    first_order,
-    in_their_places,
-    needs_autograd,
-    save_for_backward,
-)
-from ..shortcut import apply_function, shortcut
-from . import plan as moe_native
-from . import quantized as moe_quantized
+from ..autograd import Family
+from ..native import Wanted
+from ..registry import autocast, composite, composite_of_parts, from_keywords, keyword_schema
+from ..shortcut import shortcut
+from . import plan
+from .plan import Options
 
 _PLAIN_GATE = Gate()
 
 
-class _Moe(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, activation: Activation, gate: Gating, *inputs: Tensor | None) -> Tensor:
-        out, pre_activation, routing = moe_native.forward(*inputs, *activation, *gate, True)
-        x, _, *parameters = inputs
-        save_for_backward(ctx, x, pre_activation, routing, *parameters)
-        ctx.options = *activation, *gate
-        return out
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor, *saved: Tensor | None) -> tuple[Tensor | None, ...]:
-        _, _, needs_x, _, *needs_parameters = ctx.needs_input_grad
-        wanted = needs_x, *needs_parameters
-        gradients = moe_native.backward(grad, *saved, *ctx.options, wanted)
-        return in_their_places(gradients, ctx.needs_input_grad)
+def _backward(
+    grad: Tensor,
+    inputs: Sequence[Any],
+    kept: Sequence[Tensor],
+    options: Options,
+    wanted: Wanted,
+    overwrite: bool,
+) -> Sequence[Tensor]:
+    x, _, *parameters = inputs
+    return plan.backward(grad, x, *parameters, *kept, options, (wanted[0], *wanted[2:]))
 
 
-@composite(
-    "moe(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down, *, "
-    "Tensor? up_bias=None, Tensor? down_bias=None, str activation='silu', float? alpha=None, "
-    "float? beta=None, str gate='halves', float? limit=None, float linear_offset=0.0) -> Tensor"
-)
-def _moe(
-    x: Tensor,
+def _check_differentiable(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Operand, down: Operand, *_: Any
+) -> None:
+    operands.check_frozen(up=up, down=down)
+
+
+def _drop_ids(tensors: list[Any], *_: Any) -> None:
+    """The backward pass reads the routing that was made from them."""
+    tensors[1] = None
+
+
+_MOE = Family("Moe", plan.forward, _backward, _check_differentiable, _drop_ids)
+
+
+def _apply(
+    x: Operand,
+    up: Operand,
+    down: Operand,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    up: Tensor,
-    down: Tensor,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: str = "silu",
@@ -66,20 +63,61 @@ def _moe(
     limit: float | None = None,
     linear_offset: float = 0.0,
 ) -> Tensor:
-    if not operands.all_floats((x.dtype, up.dtype, down.dtype)):
-        inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
-        options = activation, alpha, beta, gate, limit, linear_offset
-        return moe_quantized.operator(*inputs, *options)
-    eltwise = _eltwise.resolve(activation, alpha, beta)
-    gating = _gate.resolve(gate, limit, linear_offset)
+    """Every entry comes here."""
+    gating = gates.resolve(gate, limit, linear_offset)
+    options = Options(*eltwise.resolve(activation, alpha, beta), *gating)
     x, up, down = autocast(x, up, down)
-    inputs = x, expert_ids, expert_weights, up, down, up_bias, down_bias
-    if needs_autograd(*inputs):
-        return apply_function(_Moe, eltwise, gating, *inputs)
-    return moe_native.forward(*inputs, *eltwise, *gating, False)[0]
+    if not operands.is_float(x):
+        operands.check_operands({"x": x, "up": up, "down": down})
+        if torch.is_grad_enabled():
+            operands.check_frozen(x=x)
+        dtype = operands.default_dtype(x, up)
+        x = operands.as_float(x, dtype if dtype in checks.FLOATS else torch.float32)
+    elif operands.is_float(up) and operands.is_float(down):
+        for name, weight in ("up", up), ("down", down):
+            checks.check_product_types(("x", name), *map(operands.data_of, (x, weight)), None, None)
+    return _MOE((x, expert_ids, expert_weights, up, down, up_bias, down_bias), options)[0]
 
 
-@shortcut(operands=7)
+_SHARED = (
+    "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down, *, "
+    "Tensor? up_bias=None, Tensor? down_bias=None, str activation='silu', float? alpha=None, "
+    "float? beta=None, str gate='halves', float? limit=None, float linear_offset=0.0"
+)
+
+
+@composite(f"moe{_SHARED}) -> Tensor")
+def _plain(
+    x: Operand,
+    ids: Tensor,
+    weights: Tensor,
+    up: Operand,
+    down: Operand,
+    *others: Any,
+    **keywords: Any,
+) -> Tensor:
+    return _apply(x, up, down, ids, weights, *others, **keywords)
+
+
+@composite(f"moe_quantized{_SHARED}, {keyword_schema('x', 'up', 'down')}) -> Tensor")
+def _quantized(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor, **keywords: Any
+) -> Tensor:
+    named = {"x": x, "up": up, "down": down}.items()
+    rows, first, second = (from_keywords(name, data, keywords) for name, data in named)
+    return _apply(rows, first, second, ids, weights, **keywords)
+
+
+_general = composite_of_parts(
+    "moe",
+    ("x", "up", "down"),
+    "Tensor expert_ids, Tensor expert_weights, Tensor? up_bias, Tensor? down_bias, str activation, "
+    "float? alpha, float? beta, str gate, float? limit, float linear_offset) -> Tensor",
+    _apply,
+)
+
+
+@shortcut(operands=7, keyed_by=3)
 def _call(
     x: Operand,
     expert_ids: Tensor,
@@ -91,26 +129,26 @@ def _call(
     activation: Eltwise | str | None,
     gate: Gate | None,
 ) -> Tensor:
-    quantized = isinstance(up, QTensor) or isinstance(down, QTensor) or isinstance(x, QTensor)
-    tensors: Any = x, up, down
-    rows, first, second = map(operands.data_of, tensors) if quantized else tensors
-    checks.check_python_types(
-        {
-            "x": rows,
-            "expert_ids": expert_ids,
-            "expert_weights": expert_weights,
-            "up": first,
-            "down": second,
-        },
-        {"up_bias": up_bias, "down_bias": down_bias},
-        None,
+    required = {
+        "x": operands.data_of(x),
+        "expert_ids": expert_ids,
+        "expert_weights": expert_weights,
+        "up": operands.data_of(up),
+        "down": operands.data_of(down),
+    }
+    checks.check_python_types(required, {"up_bias": up_bias, "down_bias": down_bias}, None)
+    name, alpha, beta = eltwise.as_arguments(activation)
+    rest = (
+        up_bias,
+        down_bias,
+        "linear" if name is None else name,
+        alpha,
+        beta,
+        *gates.as_arguments(gate),
     )
-    name, alpha, beta = _eltwise.as_arguments(activation)
-    options = "linear" if name is None else name, alpha, beta, *_gate.as_arguments(gate)
-    if quantized:
-        inputs = x, up, down, expert_ids, expert_weights, up_bias, down_bias
-        return moe_quantized.operator(*inputs, *options)
-    return _moe(rows, expert_ids, expert_weights, first, second, up_bias, down_bias, *options)
+    if isinstance(x, Tensor) and isinstance(up, Tensor) and isinstance(down, Tensor):
+        return _plain(x, expert_ids, expert_weights, up, down, *rest)
+    return _general(x, up, down, expert_ids, expert_weights, *rest)
 
 
 def moe(

@@ -1,82 +1,112 @@
 """PReLU and its backward pass: their autograd, and the public functions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core import checks
+from ..._core.torch_private import apply_function
 from .. import operands
-from ..registry import (
-    autocast,
-    composite,
-    in_their_places,
-    needs_autograd,
-    save_for_backward,
-    saved_tensors,
-)
-from . import plan as prelu_native
-
-_Gradients = tuple[Tensor | None, ...]
+from ..autograd import Gradients, in_their_places, needs_autograd, save_for_backward, saved_tensors
+from ..native import Wanted
+from ..registry import autocast, composite
+from ..shortcut import record_function_call, shortcut
+from . import plan
 
 
-def _gradients(grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, ...]) -> _Gradients:
-    if needs_autograd(grad, x, weight):
-        return _PreluBackward.apply(grad, x, weight, wanted)
-    return in_their_places(prelu_native.backward(grad, x, weight, wanted), wanted)
+def _gradients(grad: Tensor, x: Tensor, weight: Tensor, wanted: Wanted) -> Gradients:
+    # Dynamo gets here when it traces a backward pass, and cannot trace needs_autograd.
+    is_first_order = torch.compiler.is_dynamo_compiling() and not torch.is_grad_enabled()
+    if not is_first_order and needs_autograd([grad, x, weight]):
+        return apply_function(_PreluBackward, grad, x, weight, *wanted)
+    return in_their_places(plan.backward(grad, x, weight, wanted), wanted)
 
 
 class _Prelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        save_for_backward(ctx, x, weight)
-        return prelu_native.forward(x, weight)[0]
+    generate_vmap_rule = True
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> _Gradients:
+    def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        return tuple(plan.forward(x, weight))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        save_for_backward(ctx, *inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, weight = saved_tensors(ctx)
-        return _gradients(grad, x, weight, ctx.needs_input_grad)
+        return _gradients(grad, x, weight, tuple(ctx.needs_input_grad))
 
 
 class _PreluBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, grad: Tensor, x: Tensor, weight: Tensor, wanted: tuple[bool, ...]
-    ) -> _Gradients:
-        save_for_backward(ctx, grad, x, weight)
-        ctx.set_materialize_grads(False)
-        return in_their_places(prelu_native.backward(grad, x, weight, wanted), wanted)
+    generate_vmap_rule = True
 
     @staticmethod
-    def backward(ctx: Any, of_dx: Tensor | None, of_dw: Tensor | None) -> _Gradients:
+    def forward(grad: Tensor, x: Tensor, weight: Tensor, *wanted: bool) -> Gradients:
+        return in_their_places(plan.backward(grad, x, weight, wanted), wanted)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        save_for_backward(ctx, *inputs[:3])
+        ctx.save_for_forward(*inputs[:3])
+        ctx.wanted = inputs[3:]
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(
+        ctx: Any, of_grad: Tensor, of_x: Tensor | None, of_weight: Tensor | None, *rest: None
+    ) -> Gradients:
+        if of_x is not None or of_weight is not None:
+            raise NotImplementedError("prelu_backward has a jvp for its grad alone")
+        _, x, weight = ctx.saved_tensors
+        return _gradients(of_grad, x, weight, ctx.wanted)
+
+    @staticmethod
+    def backward(ctx: Any, of_dx: Tensor | None, of_dw: Tensor | None) -> Gradients:
         """Each step here is differentiable, so derivatives of any order follow."""
         grad, x, weight = saved_tensors(ctx)
-        needs_grad, needs_x, needs_weight, _ = ctx.needs_input_grad
+        needs_grad, needs_x, needs_weight = ctx.needs_input_grad[:3]
         wide = torch.promote_types(x.dtype, torch.float32)
         d_grad = d_x = d_weight = None
         if of_dx is not None and needs_grad:
             d_grad, _ = _gradients(of_dx, x, weight, (True, False))
         if of_dx is not None and needs_weight:
             terms = torch.where(x > 0, 0, of_dx.to(wide) * grad)
-            d_weight = terms.sum_to_size(prelu_native.aligned(weight, x.dim()).shape)
+            d_weight = terms.sum_to_size(plan.aligned(weight, x.dim()).shape)
             d_weight = d_weight.reshape(weight.shape)
         if of_dw is not None:
-            factors = prelu_native.aligned(of_dw.to(wide), x.dim())
+            factors = plan.aligned(of_dw.to(wide), x.dim())
             if needs_grad:
                 through_dw = torch.where(x > 0, 0, factors * x)
                 d_grad = through_dw if d_grad is None else d_grad + through_dw
             if needs_x:
                 d_x = torch.where(x > 0, 0, factors * grad)
-        return d_grad, d_x, d_weight, None
+        return d_grad, d_x, d_weight, None, None
+
+
+def _differentiable(x: Tensor, weight: Tensor) -> Sequence[Tensor]:
+    operands.check_float_result(x.dtype, None)
+    results = apply_function(_Prelu, x, weight)
+    record_function_call(_Prelu, (), [x, weight], results)
+    return results
+
+
+plan.forward.differentiable = _differentiable
 
 
 @composite("prelu(Tensor x, Tensor weight) -> Tensor")
 def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     (x,) = autocast(x)
-    if needs_autograd(x, weight):
-        operands.check_float_result(x.dtype, None)
-        return _Prelu.apply(x, weight)
-    return prelu_native.forward(x, weight)[0]
+    return (_differentiable if needs_autograd([x, weight]) else plan.forward)(x, weight)[0]
+
+
+@shortcut(operands=2, keyed_by=0)
+def _call(x: Tensor, weight: Tensor) -> Tensor:
+    checks.check_python_types({"x": x, "weight": weight}, {}, None)
+    return _prelu(x, weight)
 
 
 @composite("prelu_backward(Tensor grad, Tensor x, Tensor weight) -> (Tensor, Tensor)")
@@ -97,8 +127,7 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
     Returns:
         A tensor of x's shape, type and memory order.
     """
-    checks.check_python_types({"x": x, "weight": weight}, {}, None)
-    return _prelu(x, weight)
+    return _call(x, weight)
 
 
 def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._core import checks
 from ..._runtime.problems import Copy, GroupSums, Plan, Prelu, Problem, copied
-from ..registry import native
+from ..native import Native, Wanted
 
 _AXES = 3  # of groups, and of rows
 _CHUNK_ELEMENTS = 1 << 14
@@ -140,8 +140,7 @@ def _steps(tensors: _Tensors) -> Iterator[Problem]:
     yield from _add_up(grad_weight, parts)
 
 
-@native("_prelu(Tensor x, Tensor weight) -> Tensor[]", "prelu")
-def forward(x: Tensor, weight: Tensor) -> Plan:
+def _forward(x: Tensor, weight: Tensor) -> Plan:
     _check(x, weight, checks.INTEGERS)
     out = torch.empty_like(x)
     yield [out]
@@ -150,11 +149,7 @@ def forward(x: Tensor, weight: Tensor) -> Plan:
     yield from _steps(_Tensors(x, aligned(weight, x.dim()), None, out, None))
 
 
-@native(
-    "_prelu_backward(Tensor grad, Tensor x, Tensor weight, bool[2] wanted) -> Tensor[]",
-    "prelu_backward",
-)
-def backward(grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Plan:
+def _backward(grad: Tensor, x: Tensor, weight: Tensor, wanted: Wanted) -> Plan:
     """Those wanted of the gradients of x and the weight."""
     _check(x, weight)
     checks.check_dtype("grad", grad.dtype, (x.dtype,))
@@ -167,3 +162,8 @@ def backward(grad: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) ->
     grad_weight = None if grad_weight is None else aligned(grad_weight, x.dim())
     if any(wanted):
         yield from _steps(_Tensors(x, aligned(weight, x.dim()), grad, grad_x, grad_weight))
+
+
+# The chunks follow x's exact size, so that is part of the key.
+forward = Native("prelu", _forward, "x")
+backward = Native("prelu_backward", _backward, "x")

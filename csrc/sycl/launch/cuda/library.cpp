@@ -126,3 +126,8 @@ void run(const std::vector<Step>& steps, Context& context) {
 }  // namespace onednn_ops::gpu::cuda
 
 ONEDNN_OPS_EXPORT_RUN(onednn_ops::gpu::cuda::run)
+
+int32_t onednn_ops_engine_takes(const OnednnOpsGemm* p) {
+  namespace hopper = onednn_ops::gpu::hopper;
+  return hopper::supports(*p) || hopper::supports_packed(*p);
+}
