@@ -1,4 +1,5 @@
 import os
+import re
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -177,3 +178,10 @@ def _clean_state(monkeypatch, tmp_path):
     for variable in "BACKEND", "ENGINE", "VERBOSE", "CHECK":
         monkeypatch.delenv(f"ONEDNN_OPS_{variable}", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def calls(monkeypatch, capfd):
+    """The operators whose forward pass our CPU kernels have run since it was last called."""
+    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
+    return lambda: re.findall(r"onednn_ops,(moe|grouped_gemm),cpu,", capfd.readouterr().err)

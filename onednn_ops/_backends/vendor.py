@@ -31,7 +31,8 @@ from .reference.gemm import dense_products, finish
 from .sycl import tuning
 from .sycl.eligibility import engine_takes
 
-# The mean rows of a group from which torch was measured to be faster.
+# The mean rows of a group from which torch beats our float32 vectors. On an Emerald Rapids with 2
+# and 8 threads and Granite's up projection, that is 12 to 32, and 64 to over 128 for dW.
 _LARGE_GROUP = {Ragged.NONE: 32, Ragged.ROWS: 32, Ragged.K: 128}
 _LARGE_MATRIX = 256 * 256  # below this, the loop's own cost would undo the gain
 # A dense weight of this size is worth handing over as soon as our kernel would have to pack it.

@@ -51,7 +51,7 @@ def _write(writer: ninja.Writer, step: Step) -> None:
     variables = {"shell": shell, "name": step.output.name, "depfile": f"{output}.d" * step.compiles}
     inputs = [*(earlier.output for earlier in step.after), *step.reads]
     escaped = {name: ninja.escape(value) for name, value in variables.items()}
-    writer.build(output, "run", list(map(str, inputs)), variables=escaped)
+    writer.build([output], "run", list(map(str, inputs)), variables=escaped)
 
 
 def run_steps(goals: Sequence[Step], folder: Path) -> None:
@@ -60,7 +60,7 @@ def run_steps(goals: Sequence[Step], folder: Path) -> None:
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with open(folder / "build.ninja", "w") as file:
-            writer = ninja.Writer(file)
+            writer = ninja.Writer(file)  # type: ignore[arg-type]
             writer.rule("run", "$shell", description="building $name")
             for step in {step.output: step for step in _with_earlier(goals)}.values():
                 _write(writer, step)

@@ -48,7 +48,7 @@ def value_of(node: Node) -> Tensor:
 def suit_our_kernels(*nodes: Any) -> bool:
     """Whether all are plain float tensors on one device, for which we have kernels of our own."""
     for node in nodes:
-        value = node.meta.get("example_value") if isinstance(node, Node) else None
+        value: Any = node.meta.get("example_value") if isinstance(node, Node) else None
         if not (
             type(value) in torch_private.TRACED_TENSORS
             and value.layout == torch.strided

@@ -43,14 +43,17 @@ may_autocast: Callable[[], bool] = _find("torch:_C._is_any_autocast_enabled", _p
 may_transform: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", _possibly)
 _has_function_mode = _find("torch:_C._is_torch_function_mode_enabled", _possibly)
 _KNOWS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level") is not None
+_PROBE = torch.empty(0, device="cpu")
 _KNOWS_PROFILER = _find("torch.autograd.profiler:_is_profiler_enabled") is not None
 is_mkldnn_enabled: Callable[[], bool] = _find(
     "torch:_C._get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled
 )
 
 
-def may_be_forward_mode() -> bool:
-    return not _KNOWS_DUAL_LEVEL or forward_ad._current_level >= 0
+def is_forward_mode() -> bool:
+    if _KNOWS_DUAL_LEVEL:
+        return forward_ad._current_level >= 0
+    return forward_ad.unpack_dual(_PROBE).primal is not _PROBE  # within a level, it is a view
 
 
 def may_be_profiling() -> bool:
@@ -60,13 +63,13 @@ def may_be_profiling() -> bool:
 def is_transformed() -> bool:
     """Whether torch.func or forward mode is known to be in force."""
     under_torch_func = may_transform is not _possibly and may_transform()
-    return under_torch_func or (_KNOWS_DUAL_LEVEL and forward_ad._current_level >= 0)
+    return under_torch_func or is_forward_mode()
 
 
 def is_plain_eager() -> bool:
     """Whether nothing is in force that could change a call, and that a tensor guard misses."""
     return not (
-        may_be_forward_mode()
+        is_forward_mode()
         or may_be_profiling()
         or _has_function_mode()
         or may_autocast()
@@ -215,7 +218,7 @@ def record_mm(m: int, n: int, k: int) -> None:
     with (
         _RecordFunctionFast("aten::mm", [a, b])
         if _RecordFunctionFast
-        else contextlib.nullcontext(a @ b)
+        else contextlib.nullcontext(torch.mm(a, b))
     ):
         pass
 

@@ -30,7 +30,7 @@ def _may_have_tangent(tensor: Tensor) -> bool:
 
 def needs_autograd(tensors: Sequence[Tensor]) -> bool:
     # A Function refuses a tangent that it cannot carry, and a private operator would drop it.
-    if torch_private.may_be_forward_mode() and any(map(_may_have_tangent, tensors)):
+    if torch_private.is_forward_mode() and any(map(_may_have_tangent, tensors)):
         return True
     if not torch.is_grad_enabled():
         return False
@@ -143,7 +143,7 @@ class _Function(torch.autograd.Function):
             operands, kept = join(call.structure, saved), saved[len(needs) - 1 :]
             return call.family.backward(grad, operands, kept, call.options, wanted, overwrite)
 
-        if torch.is_grad_enabled() or torch_private.may_be_forward_mode():
+        if torch.is_grad_enabled() or torch_private.is_forward_mode():
             return in_their_places(gradients_of(compute, grad, *saved), needs)
         overwrite = len(of_kept) == 1 and _may_overwrite(ctx, saved[-1])
         return in_their_places(compute(grad, *saved, overwrite=overwrite), needs)

@@ -30,7 +30,7 @@ from .shortcut import record
 Wanted = tuple[bool, ...]  # for each input of the forward pass, whether it gets a gradient
 Gemms = list[tuple[int, int, int]]  # the m, n and k of each GEMM in a call
 _TENSORS = {Tensor: "Tensor", Tensor | None: "Tensor?", Operand: ""}
-_OPTIONS = {str: "str", float: "float", int: "int", bool: "bool", Wanted: "bool[]"}
+_OPTIONS: dict[Any, str] = {str: "str", float: "float", int: "int", bool: "bool", Wanted: "bool[]"}
 _OPTIONS |= {str | None: "str?", torch.dtype | None: "ScalarType?"}
 # AOTInductor cannot load a package in which an argument is infinite.
 _INTO_GRAPHS = {math.inf: sys.float_info.max, -math.inf: -sys.float_info.max}

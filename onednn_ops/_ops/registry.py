@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function
 
 from .._core.checks import FLOATS
@@ -28,7 +29,7 @@ def define(schema: str) -> tuple[str, Any]:
 
 def _is_traced(args: Sequence[Any]) -> bool:
     """Otherwise the dispatcher would only call our function, at a cost that decoding notices."""
-    return torch.compiler.is_compiling() or has_torch_function(args) or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or has_torch_function(args) or is_tracing()
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:

@@ -9,7 +9,6 @@ import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._core.torch_private import tensor_guard
@@ -17,7 +16,7 @@ from .rows import FixedRowsError, Range, Size, at, linear, stand_in
 
 # Takes a call's tensors and its number of rows, which is 0 where the layouts fix it.
 Run = Callable[[list[Tensor], int], Sequence[Tensor]]
-_Layout = tuple[tuple[Any, ...], tuple[Any, ...], torch.dtype, torch.device]
+_Layout = tuple[Any, ...]  # a tensor's shape, strides, dtype and device
 MAX_ENTRIES, _MAX_FOR_A_KEY = 4096, 64
 
 
@@ -31,7 +30,7 @@ class Pattern:
             (read, index, dim, size.slope, size.base)
             for part, read in enumerate([Tensor.size, Tensor.stride])
             for index, layout in enumerate(layouts)
-            for dim, size in enumerate(layout[part])  # type: ignore[arg-type]
+            for dim, size in enumerate(layout[part])
             if isinstance(size, Size)
         ]
 
@@ -97,7 +96,7 @@ class Pattern:
             # These comparisons narrow the range.
             if any(isinstance(n, Size) and n < 2 for n in (*shape, *strides)):
                 raise FixedRowsError
-        return [stand_in(*layout[:3], self.range) for layout in self.layouts]
+        return [stand_in(size, step, dtype, self.range) for size, step, dtype, _ in self.layouts]
 
 
 class Entry(NamedTuple):
@@ -153,8 +152,8 @@ def find_or_plan(
 
     run = None
     if pattern := next(filter(None, (e.pattern.extended_to(layouts) for e in entries)), None):
-        # torch turns an error in __index__ into a TypeError.
-        with contextlib.suppress(FixedRowsError, TypeError):
+        # torch meets a Size with errors of many kinds. One of the call's own comes again below.
+        with contextlib.suppress(Exception):
             run = plan(pattern.stand_ins())
     if run is None or pattern is None:
         pattern = Pattern(layouts)

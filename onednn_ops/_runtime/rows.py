@@ -137,7 +137,9 @@ class Resizable(Tensor):
     def of(first: Tensor, second: Tensor, range: Range) -> "Resizable":
         new = first.as_subclass(Resizable)
         new.pair, new.range = (first, second), range
-        new._layout = _through(*[(t.shape, t.stride()) for t in new.pair], range=range)
+        new._layout = _through(
+            (first.shape, first.stride()), (second.shape, second.stride()), range
+        )
         if sum(isinstance(size, Size) for size in new.shape) > 1:  # its strides could be quadratic
             raise FixedRowsError
         return new
@@ -146,7 +148,7 @@ class Resizable(Tensor):
     def shape(self) -> Any:  # type: ignore[override]
         return self._layout[0]
 
-    def stride(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def stride(self, dim: int | None = None) -> Any:
         return self._layout[1] if dim is None else self._layout[1][dim]
 
     def __len__(self) -> int:
@@ -191,7 +193,7 @@ def _through(first: Any, second: Any, range: Range) -> Any:
     if isinstance(first, Tensor):
         return Resizable.of(first, second, range)
     if isinstance(first, tuple):
-        return tuple([_through(*pair, range) for pair in zip(first, second, strict=True)])
+        return tuple([_through(a, b, range) for a, b in zip(first, second, strict=True)])
     if type(first) is int:
         return linear(second - first, first - (second - first) * range.rows, range)
     if first != second:

@@ -367,7 +367,7 @@ def test_build_makes_native_code_for_the_cards_that_are_present(xpu, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "operator", ["_product", "_eltwise_backward", "_group_sums", "_moe", "_moe_backward"]
+    "operator", ["_dense", "_grouped", "_grouped_backward", "_moe", "_moe_backward"]
 )
 def test_xpu_tensors_dispatch_to_a_kernel(operator):
     assert torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"onednn_ops::{operator}", "XPU")

@@ -120,7 +120,7 @@ def test_options_reach_inductor(ran):
     compiled(mode="max-autotune-no-cudagraphs")
     assert ran() == Counter(linear=1)
     compiled(options={"post_grad_custom_post_pass": graphs.append, "fx_graph_cache": False})
-    assert "onednn_ops._linear" in str(graphs[0])
+    assert "onednn_ops._dense" in str(graphs[0])
     with pytest.raises(RuntimeError, match="no_such_option"):
         compiled(options={"no_such_option": True})
 

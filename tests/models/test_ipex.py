@@ -60,7 +60,7 @@ def test_a_linear_module_and_its_gradients(main_target, name):
 @pytest.mark.parametrize("make", [nn.Linear, onednn_ops.nn.Linear])
 def test_it_is_one_fused_call(name, make):
     layers, inputs = linear_case(name, make=make)
-    assert type(getattr(ipex, name)(*layers)(*inputs).grad_fn).__name__ == "_DenseBackward"
+    assert type(getattr(ipex, name)(*layers)(*inputs).grad_fn).__name__ == "DenseBackward"
 
 
 class Doubling(nn.Linear):

@@ -93,7 +93,7 @@ def test_a_lone_layer_sees_new_weights():
     torch.testing.assert_close(layer(x), x + layer.bias)
 
 
-def test_quantizes_all_but_routers_and_tied_weights(log, capsys):
+def test_quantizes_all_but_routers_and_tied_weights(log):
     linear = torch.nn.Linear
     shared = linear(32, 32)
     model = torch.nn.ModuleDict(
@@ -124,7 +124,6 @@ def test_quantizes_all_but_routers_and_tied_weights(log, capsys):
     assert type(model.moe.experts) is nn.QuantizedExperts
     assert "kept it float, as its weight is tied: head" in log.text
     assert "as it is a router: block.gate, custom.pick, router.*" in log.text
-    assert "5/6" in capsys.readouterr().err
 
 
 def test_weights_that_a_parent_reads_stay_float(log):

@@ -8,7 +8,6 @@ from support.models import (
     MODELS,
     VOCABULARY,
     assert_agree,
-    calls,  # noqa: F401 (a fixture)
     families,
     path_of,
     routed_tokens,
@@ -36,7 +35,7 @@ def with_rounded_weights(model, names, format):
 
 @families(*LAYOUTS)
 @pytest.mark.parametrize("weights", [None, "int4"])
-def test_experts_and_their_gradients(family, weights, calls):  # noqa: F811
+def test_experts_and_their_gradients(family, weights, calls):
     stock, arguments = tiny_experts(family), routed_tokens()
     ours = optimize(copy.deepcopy(stock), weights=weights)
     assert len(packed_names(ours)) == (2 if weights else 0)
@@ -62,7 +61,7 @@ def test_quantized_model(family):
     assert torch.equal(ours.generate(tokens, **options), stock.generate(tokens, **options))
 
 
-def test_one_layer_can_be_skipped_and_the_configuration_is_not_touched(calls):  # noqa: F811
+def test_one_layer_can_be_skipped_and_the_configuration_is_not_touched(calls):
     model, tokens = tiny_model("mixtral"), torch.tensor([[3, 4]])
     sibling = type(model)(model.config)
     optimize(model, skip="layers.0")(tokens)

@@ -59,7 +59,7 @@ def test_only_the_smaller_operand_is_copied_and_only_where_orders_differ(
     with planned_copies() as copies:
         _, grad_x, grad_weight = assert_matches(inner_product, oracle, [x, weight])
     assert (grad_x.stride(), grad_weight.stride()) == (x.stride(), weight.stride())
-    assert copies == ([] if x_last == w_last else [8 * 48] * 3)
+    assert copies == ([] if x_last == w_last else [8 * 48] * 4)  # two forward passes, dX and dW
 
 
 @given(data=st.data())

@@ -17,7 +17,7 @@ from support import reliability_scenarios as scenarios
 from support.reliability_scenarios import cases, digest, digests, forward, step
 from torch.utils.data import DataLoader
 
-from onednn_ops import _backends, nn
+from onednn_ops import nn
 from onednn_ops._backends.targets import Target
 from onednn_ops._runtime import cache, library
 from onednn_ops._runtime.buffers import Buffers
@@ -57,7 +57,7 @@ def test_threads_race_for_the_first_calls_of_a_process(main_target):
 def test_threads_run_programs_that_others_evict(main_target, monkeypatch):
     alone = [digests(seed, main_target.device) for seed in SEEDS]
     cache.clear()
-    monkeypatch.setattr(_backends, "_MAX_PROGRAMS", 2)
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 2)
     assert scenarios.race(SEEDS, main_target.device) == alone
 
 
@@ -127,7 +127,7 @@ def test_training_keeps_memory_flat(found, new_sizes, monkeypatch):
     require(found)
     steps = 10_000 if LONG or (found.backend == "cpu" and not new_sizes) else 100
     if not LONG:
-        monkeypatch.setattr(_backends, "_MAX_PROGRAMS", 32)
+        monkeypatch.setattr(cache, "MAX_ENTRIES", 32)
     layers = nn.Linear(8, 8, activation="gelu"), nn.PReLU(8), nn.MoE(8, 8, 4, 2)
     model = torch.nn.Sequential(*layers).to(found.device, torch.bfloat16)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)

@@ -165,12 +165,5 @@ def assert_agree(actual, expected, tolerance=FLOAT32_TOLERANCE):
         )
 
 
-@pytest.fixture
-def calls(monkeypatch, capfd):
-    """The operators whose forward pass our CPU kernels have run since it was last called."""
-    monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    return lambda: re.findall(r"onednn_ops,(moe|grouped_gemm),cpu,", capfd.readouterr().err)
-
-
 def path_of(family):
     return ON_GROUPED_GEMM if family in UNFUSED else FUSED

@@ -15,7 +15,8 @@ enum Level { kBaseline, kAvx2, kAvx512, kFastBFloat16Pairs, kAmx };
 
 #ifdef ONEDNN_OPS_AMX
 
-// Linux gives a process AMX's registers only on request, and may refuse.
+// Linux gives a process AMX's registers only on request, and may refuse. The request raises the
+// least size of the process's signal stacks, as it does when torch makes it.
 inline bool request_amx() {
   constexpr unsigned kTilesAndBFloat16 = 1 << 24 | 1 << 22;
   constexpr long kRequestState = 0x1023, kTileData = 18;

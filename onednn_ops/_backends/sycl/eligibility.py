@@ -10,6 +10,7 @@ from ..._runtime.problems import Gemm, map_tensors, tensors_in
 from ..._runtime.rows import FixedRowsError, Resizable, Size
 from . import runtime
 
+_LINE = 64  # bytes of a cache line
 _BASE = 1 << 20  # an address as aligned as torch's allocations, and not null
 
 
@@ -19,7 +20,9 @@ def engine_takes(p: Gemm, engine: str) -> bool:
         return False
     for operand in tensors_in(p.a)[0], tensors_in(p.b)[0]:
         for size, stride in zip(operand.shape, operand.stride(), strict=True):
-            if isinstance(size if stride == 1 else stride, Size):  # its alignment would vary
+            step = size if stride == 1 else stride
+            # The answer must hold for every row count, so alignments must not vary with it.
+            if isinstance(step, Size) and (stride == 1 or step.slope * operand.itemsize % _LINE):
                 raise FixedRowsError
 
     def locate(tensor: Tensor) -> tuple[int, int]:

@@ -16,7 +16,8 @@ from ..._runtime.encode import Encoded
 from ..._runtime.problems import Gemm
 from .xmx_samples import DEFAULT_GATE, low_precision_samples, with_default_gate
 
-# Odd ends, an empty group, unused rows, and more than one tile each way.
+# An empty group, unused rows, more than one tile each way, and odd ends: Max 1100 cards are
+# reported to mishandle odd heights in paired loads (intel/intel-xpu-backend-for-triton#7965).
 _ENDS, _RAGGED, _SIDE, _K = [5, 5, 270, 281], 288, 272, 104
 _ALL = 2**64 - 1
 

@@ -89,7 +89,10 @@ def _forward(
     yield [result for result in (out, out_scales, kept) if result is not None]
 
     tensors = {"out": out, "out_scales": out_scales, "pre_activation": kept, **terms}
-    epilogue = {"activation": options.activation, "residual_scale": options.residual_scale}
+    epilogue: dict[str, Any] = {
+        "activation": options.activation,
+        "residual_scale": options.residual_scale,
+    }
 
     def gemm(a: Operand, b: Operand, view: Any) -> Gemm:
         views = {name: map_tensors(view, tensor) for name, tensor in tensors.items()}

@@ -75,7 +75,9 @@ def _apply(
         x = operands.as_float(x, dtype if dtype in checks.FLOATS else torch.float32)
     elif operands.is_float(up) and operands.is_float(down):
         for name, weight in ("up", up), ("down", down):
-            checks.check_product_types(("x", name), *map(operands.data_of, (x, weight)), None, None)
+            checks.check_product_types(
+                ("x", name), operands.data_of(x), operands.data_of(weight), None, None
+            )
     return _MOE((x, expert_ids, expert_weights, up, down, up_bias, down_bias), options)[0]
 
 

@@ -1,6 +1,7 @@
-// The Hopper GEMM, for bf16 and fp16 operands whose lines are aligned to 16 bytes.
-// A persistent work-group's producer warps find tiles and fill a ring of stages.
-// Each consumer warp group multiplies 64 rows by wgmma, and each of its warps stores its own 16.
+// The Hopper GEMM, for bf16 and fp16 operands whose lines are aligned to 16 bytes. It can gather
+// the rows of a in its loads. A persistent work-group's producer warps find tiles and fill a ring
+// of stages. Each consumer warp group multiplies 64 rows by wgmma, and each of its warps stores its
+// own 16.
 #pragma once
 #include <sycl/sycl.hpp>
 
