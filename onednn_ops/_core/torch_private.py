@@ -8,6 +8,7 @@ import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import starmap
 from operator import or_
 from typing import Any
 
@@ -68,9 +69,9 @@ def is_transformed() -> bool:
 
 def is_plain_eager() -> bool:
     """Whether nothing is in force that could change a call, and that a tensor guard misses."""
-    return not (
-        is_forward_mode()
-        or may_be_profiling()
+    return (_KNOWS_DUAL_LEVEL and _KNOWS_PROFILER) and not (
+        forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
         or _has_function_mode()
         or may_autocast()
         or has_dispatch_mode()
@@ -163,7 +164,7 @@ def allocator(device: torch.device) -> Callable[[Sequence[Any]], list[Tensor]]:
 
     def allocate(layouts: Sequence[Any]) -> list[Tensor]:
         if quick and current and current() == index:
-            return [quick(*layout) for layout in layouts]
+            return list(starmap(quick, layouts))
         return [torch.empty_strided(*new, dtype=dtype, device=device) for *new, dtype in layouts]
 
     return allocate
@@ -201,6 +202,7 @@ def has_xpu_grouped_mm() -> bool:
 
 # Profiling, tracing and compiling
 
+is_jit_tracing = _resolve("torch.jit:is_tracing", _never)  # public, but torch.jit is being removed
 _RecordFunctionFast = _find("torch:_C._profiler._RecordFunctionFast")
 # This has no public name yet. Without it, a QTensor cannot be an input of torch.export.
 pytree = _resolve("torch.utils._pytree", _resolve("torch.utils.pytree"))

@@ -135,7 +135,7 @@ class Native:
     def _find_or_plan(
         self, key: Any, structure: Structure, tensors: list[Tensor], options: tuple[Any, ...]
     ) -> tuple[cache.Entry, int]:
-        operator, names = self._names(structure, options)
+        operator, names = self._names(structure, tensors, options)
         checks.check_placement(**dict(zip(names, tensors, strict=True)))
         device, check = tensors[0].device, self._check_values
         checks_values = is_set("ONEDNN_OPS_CHECK") or (self._checks_on_cpu and tensors[0].is_cpu)
@@ -157,14 +157,16 @@ class Native:
 
         return cache.find_or_plan(key, tensors, plan)
 
-    def _names(self, structure: Structure, options: tuple[Any, ...]) -> tuple[str, list[str]]:
+    def _names(
+        self, structure: Structure, tensors: list[Tensor], options: tuple[Any, ...]
+    ) -> tuple[str, list[str]]:
         """The operator's, and each tensor's."""
         operator, renamed = self._public_names(options[0] if options else None)
         return operator, [
             renamed.get(name, name) + ("" if part == "data" else f"_{part}")
-            for name, places in zip(self._tensors, structure, strict=True)
-            for part, place in zip(PARTS, places or (), strict=False)
-            if place is not None
+            for name, operand in zip(self._tensors, join(structure, tensors), strict=True)
+            for part, tensor in zip(PARTS, flatten(operand), strict=False)
+            if tensor is not None
         ]
 
     # The dispatcher's side
@@ -220,7 +222,7 @@ class Native:
         operands, options = self._from_schema(*flat)
         structure, tensors = split(operands)
         checks.check_placement(
-            **dict(zip(self._names(structure, options)[1], tensors, strict=True))
+            **dict(zip(self._names(structure, tensors, options)[1], tensors, strict=True))
         )
         return next(self._plan(*operands, *options))
 

@@ -12,8 +12,10 @@ from .._core.formats import E4M3, E5M2
 from .._core.qtensor import PARTS, QTensor, flatten, unflatten_qtensor
 from .._runtime.problems import Operand
 
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 BYTES = (torch.int8, torch.uint8, E4M3, E5M2)
-# For each operand: None, a tensor's place in the list, or a QTensor's parts' places and layout.
+# For each operand: None, or its first tensor's place; for a QTensor also which other parts
+# it has, and its layout.
 Structure = tuple[Any, ...]
 
 
@@ -24,16 +26,17 @@ def split(operands: Sequence[Any]) -> tuple[Structure, list[Tensor]]:
     for operand in operands:
         if operand is None:
             structure.append(None)
-        elif type(operand) is Tensor or not isinstance(operand, QTensor):
+        elif type(operand) in PLAIN_TYPES or not isinstance(operand, QTensor):
             structure.append((len(tensors),))
             tensors.append(operand)
         else:
-            places = list(flatten(operand))
-            for index in 0, 1, 2, 3:
-                if places[index] is not None:
-                    tensors.append(places[index])
-                    places[index] = len(tensors) - 1
-            structure.append(tuple(places))
+            data, scale, zero_point, tensor_scale, layout = flatten(operand)
+            present = scale is not None, zero_point is not None, tensor_scale is not None
+            structure.append((len(tensors), present, layout))
+            tensors.append(data)
+            for part in scale, zero_point, tensor_scale:
+                if part is not None:
+                    tensors.append(part)
     return tuple(structure), tensors
 
 
@@ -43,8 +46,12 @@ def join(structure: Structure, tensors: Sequence[Any]) -> list[Any]:
         if places is None or len(places) == 1:
             operands.append(places and tensors[places[0]])
         else:
-            parts = [None if place is None else tensors[place] for place in places[:-1]]
-            operands.append(unflatten_qtensor(*parts, places[-1]))
+            place, present, layout = places
+            parts = [tensors[place]]
+            for is_present in present:
+                place += is_present
+                parts.append(tensors[place] if is_present else None)
+            operands.append(unflatten_qtensor(*parts, layout))
     return operands
 
 

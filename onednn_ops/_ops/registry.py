@@ -9,12 +9,11 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function
 
 from .._core.checks import FLOATS
 from .._core.qtensor import PARTS, QTensor, flatten, schema, unflatten
-from .._core.torch_private import may_autocast
+from .._core.torch_private import is_jit_tracing, may_autocast
 from .._runtime.problems import Operand
 
 LIBRARY = torch.library.Library("onednn_ops", "DEF")
@@ -29,7 +28,7 @@ def define(schema: str) -> tuple[str, Any]:
 
 def _is_traced(args: Sequence[Any]) -> bool:
     """Otherwise the dispatcher would only call our function, at a cost that decoding notices."""
-    return torch.compiler.is_compiling() or has_torch_function(args) or is_tracing()
+    return torch.compiler.is_compiling() or has_torch_function(args) or is_jit_tracing()
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:

@@ -8,14 +8,13 @@ from contextvars import ContextVar
 from operator import is_
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from .._backends import state
 from .._core.torch_private import bare_apply, is_plain_eager
 from .._runtime import cache
-from .operands import split
+from .operands import PLAIN_TYPES, split
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # What ran while a call was being learnt: each cache entry, with its tensors and its results.
@@ -46,7 +45,7 @@ def _learn(function: Callable[..., Any], args: Sequence[Any], key: Any, tensors:
         result = function(*args)
     finally:
         _steps.reset(token)
-    if len(steps) == 1 and all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors):
+    if len(steps) == 1 and all(type(t) in PLAIN_TYPES for t in tensors):
         entry, inputs, results = steps[0]
         if result is results[0] and len(inputs) == len(tensors) and all(map(is_, inputs, tensors)):
             cache.add(key, entry._replace(guard=entry.pattern.guard(tensors)))
@@ -61,7 +60,8 @@ def shortcut(operands: int, keyed_by: int) -> Callable[[_Function], _Function]:
 
     def decorate(function: _Function) -> _Function:
         def call(*args: Any) -> Any:
-            if is_compiling() or not is_plain_eager():
+            # While an outer call is being learnt, it must see the steps.
+            if is_compiling() or not is_plain_eager() or _steps.get() is not None:
                 return function(*args)
             structure, tensors = split(args[:operands])
             try:

@@ -131,8 +131,11 @@ def find(key: Hashable, tensors: Sequence[Tensor]) -> tuple[Entry, int] | None:
     except (KeyError, TypeError):  # a wrong argument, or a tracer's, may have no hash
         return None
     for entry in entries:
-        if entry[0](*tensors) and (rows := entry[1].rows_of(tensors)) is not None:
-            return entry, rows
+        guard, pattern, _ = entry
+        if guard(*tensors):
+            rows = 0 if pattern.range is None else pattern.rows_of(tensors)
+            if rows is not None:
+                return entry, rows
     return None
 
 

@@ -9,8 +9,23 @@ from torch import Tensor
 from .._backends.reference.eltwise import activate
 from .._core.eltwise import Eltwise, as_arguments, resolve_optional
 from .._ops.dense.api import linear
+from .._ops.shortcut import shortcut
 from ._affine import Affine
 from ._operands import suit_our_kernels
+
+
+def _linear(
+    x: Tensor, weight: Any, bias: Tensor | None, activation: Eltwise | str | None
+) -> Tensor:
+    if suit_our_kernels(x, weight, bias) and weight.dim() == 2:
+        return linear(x, weight, bias, activation=activation)
+    out = torch.nn.functional.linear(x, weight, bias)
+    if activation is None:
+        return out
+    return activate(out, resolve_optional(*as_arguments(activation)), out).to(out.dtype)
+
+
+_repeated = shortcut(operands=3, keyed_by=1)(_linear)
 
 
 class AnyLinear(Affine):
@@ -52,13 +67,8 @@ class AnyLinear(Affine):
                 self.__class__ = twins[self.activation is not None]
 
     def forward(self, input: Tensor) -> Tensor:  # torch's name, for callers that use the keyword
-        weight, bias = self.weight, self.bias
-        if suit_our_kernels(input, weight, bias) and weight.dim() == 2:
-            return linear(input, weight, bias, activation=self.activation)
-        out = torch.nn.functional.linear(input, weight, bias)
-        if self.activation is None:
-            return out
-        return activate(out, resolve_optional(*as_arguments(self.activation)), out).to(out.dtype)
+        run = _repeated if type(input) is Tensor else _linear  # fx would record the look-up
+        return run(input, self.weight, self.bias, self.activation)
 
     def extra_repr(self) -> str:
         return self._describe("in_features", "out_features")

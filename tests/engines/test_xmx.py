@@ -61,7 +61,7 @@ def test_tiny_operands_whose_tiles_overhang_every_edge(sycl_target, shape):
     x, weight, offsets = operands([2, 0, 9], 40, 40, torch.bfloat16, sycl_target.device)
     with tuning.forced(shape):
         assert_matches_loop(x, weight, offsets, weight[:, 0])
-    assert sum(name.startswith(f"{sycl_target.engine}:") for name in sycl_target.ran) == 3
+    assert {name.split(":")[0] for name in sycl_target.ran} == {sycl_target.engine}
 
 
 def across_4_gb(tensor, share):

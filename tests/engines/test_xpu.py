@@ -43,8 +43,8 @@ ENGINES = {
 
 
 def forget_devices():
-    for cache in runtime.chosen_release, sycl.library_for, sycl.engines, choice._automatic:
-        cache.cache_clear()
+    for function in runtime.chosen_release, sycl.library_for, sycl.engines, choice._automatic:
+        function.cache_clear()
     library.load.cache_clear()
     cache.clear()
 

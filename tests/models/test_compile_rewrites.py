@@ -159,7 +159,9 @@ KEPT_APART = {
     lambda x, w, b, r: (y := F.linear(x, w, b)) + y: "our_linear add",
     lambda x, w, b, r: torch.add(r, F.linear(x, w, b), alpha=2): "our_linear add",
     lambda x, w, b, r: r.double() + F.linear(x, w, b): "double our_linear add",
-    lambda x, w, b, r: r.mT.contiguous().mT + F.linear(x, w, b): "contiguous our_linear add",
+    lambda x, w, b, r: (
+        r.transpose(-1, -2).contiguous().transpose(-1, -2) + F.linear(x, w, b)
+    ): "transpose contiguous transpose our_linear add",
     lambda x, w, b, r: F.dropout(F.linear(x, w, b), 0.5) + r: "our_linear dropout add",
     lambda x, w, b, r: F.softplus(F.linear(x, w, b), threshold=1): "our_linear softplus",
     lambda x, w, b, r: relu(F.linear(x, w, b)): "our_linear",

@@ -276,6 +276,8 @@ TRACERS = {
     "make_fx": lambda function, inputs: make_fx(lambda *t: function(*t))(*inputs),
     "jit_trace": lambda function, inputs: torch.jit.trace(function, inputs, check_trace=False),
 }
+if not hasattr(torch.jit, "trace"):  # torch 2.16 has removed it
+    del TRACERS["jit_trace"]
 
 
 @each_call
