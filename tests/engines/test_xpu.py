@@ -20,7 +20,7 @@ from onednn_ops._backends.targets import Target
 from onednn_ops._build.architectures import ARCHITECTURES
 from onednn_ops._cli import bench, build, check, hardware, info, options
 from onednn_ops._cli.bench import dense, layers, measure, tune
-from onednn_ops._runtime import library
+from onednn_ops._runtime import cache, library
 
 BF16 = torch.bfloat16
 # The values of sycl::ext::oneapi::experimental::architecture.
