@@ -6,7 +6,7 @@ from ._core.gate import Gate
 from ._core.qtensor import QTensor
 from ._models import pickles as _pickles  # noqa: F401
 from ._models.checkpoints import load, save
-from ._models.optimize import optimize
+from ._models.optimize import dequantize, optimize
 from ._ops.dense.api import gemm, inner_product, linear
 from ._ops.dense.inner_product_backward import (
     inner_product_backward_data,
@@ -21,6 +21,7 @@ __all__ = [
     "Eltwise",
     "Gate",
     "QTensor",
+    "dequantize",
     "gemm",
     "grouped_gemm",
     "grouped_mm",

@@ -200,6 +200,23 @@ def has_xpu_grouped_mm() -> bool:
     return bool(grouped_mm and _has_kernel("aten::_grouped_mm", "XPU"))
 
 
+# Tensor subclasses. These have no public names, and without them only packed weights fail.
+
+no_torch_function = _resolve("torch:_C._disabled_torch_function_impl")
+new_wrapper = _resolve("torch:Tensor._make_wrapper_subclass")
+without_torch_function = _resolve("torch:_C.DisableTorchFunctionSubclass")
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that a call of one of torch.ops writes."""
+    written: list[Any] = []
+    for place, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            value = args[place] if place < len(args) else kwargs.get(argument.name)
+            written += value if isinstance(value, list) else [value]
+    return written
+
+
 # Profiling, tracing and compiling
 
 is_jit_tracing = _resolve("torch.jit:is_tracing", _never)  # public, but torch.jit is being removed

@@ -1,123 +1,136 @@
-"""optimize: which of a model's modules to swap and to quantize, and the log of it."""
+"""optimize and dequantize, and the log of what they did."""
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from torch.nn import Linear, Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
-from .._core.formats import find_format
 from .._core.progress import progress
-from ..nn._packed import PackedWeight
-from ..nn._quantized import pack
-from . import swap
+from ..nn._packed_weight import PackedWeight
+from . import accelerate_hooks, pretrained, swap
+from .policy import Decision, Policy, Weights, passed_over
 
 _Model = TypeVar("_Model", bound=Module)
 LOG = logging.getLogger("onednn_ops")
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def _check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
 
-def _checked_patterns(skip: object) -> list[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip must hold patterns of module names; got {pattern!r}")
-    return [str(pattern) for pattern in patterns]
+def _alike(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) or "the model" for name in names))
 
 
-def _routers(model: Module) -> set[Module]:
-    """A rounding there sends a token to another expert. No flag marks one, so names must do."""
-    found: set[Module] = set()
-    for parent in model.modules():
-        children = dict(parent.named_children())
-        beside_experts = any(
-            "expert" in f"{name} {type(child).__name__}".lower() for name, child in children.items()
-        )
-        counts = [getattr(child, "num_experts", None) for child in children.values()]
-        for name, child in children.items():
-            by_name = "router" in f"{name} {type(child).__name__}".lower()
-            by_size = isinstance(child, Linear) and child.out_features in counts
-            if by_name or (beside_experts and (by_size or name.endswith(("gate", "gating")))):
-                found.update(child.modules())
-    return found
+def _outcome(decision: Decision, was_ours: bool) -> str:
+    label, reason = decision.kind.label, decision.reason
+    if decision.format:
+        return f"quantized {label} to {decision.format}"
+    if was_ours or not decision.swaps:
+        return f"left {label}, as {reason or 'it is already on our kernels'}"
+    return f"swapped {label}" + (f" but kept it float, as {reason}" if reason else "")
 
 
-def _log(outcomes: dict[str, list[str]]) -> None:
+def report(
+    model: Module, policy: Policy, decisions: Mapping[str, Decision], were_ours: Iterable[str] = ()
+) -> None:
+    for argument, pattern in policy.unused_patterns(model):
+        LOG.warning("the pattern %r in %s matches no module", pattern, argument)
+    outcomes, ours = defaultdict(list), set(were_ours)
+    for name, decision in decisions.items():
+        outcomes[_outcome(decision, name in ours)].append(name)
     for outcome, names in outcomes.items():
-        alike = dict.fromkeys(re.sub(r"\b\d+\b", "*", name) or "the model" for name in names)
-        LOG.info("%s: %s (%d in all)", outcome, ", ".join(alike), len(names))
-
-
-def _warn_unless_quantized(model: Module, format: str, outcomes: Iterable[str]) -> None:
-    if not any(isinstance(m, PackedWeight) and m.format == format for m in model.modules()):
+        LOG.info("%s: %s (%d in all)", outcome, _alike(names), len(names))
+    if policy.weights is None:
+        return
+    wanted = policy.weights.values() if isinstance(policy.weights, dict) else [policy.weights]
+    present = {p.format for p in model.parameters() if isinstance(p, PackedWeight)}
+    for format in dict.fromkeys(f for f in wanted if f and f not in present):
         why = "; ".join(outcomes) or "the model has no linear layers or experts"
         LOG.warning("no weight was quantized to %s: %s", format, why)
+    left = defaultdict(list)
+    for name, reason in passed_over(model, policy, decisions).items():
+        left[reason].append(name)
+    for reason, names in left.items():
+        LOG.warning("large weights stay float, as %s: %s", reason, _alike(names))
 
 
-def optimize(model: _Model, *, weights: str | None = None, skip: Sequence[str] = ()) -> _Model:
+def optimize(
+    model: _Model,
+    *,
+    weights: Weights = None,
+    block: Sequence[int] | None = None,
+    skip: Sequence[str] = (),
+) -> _Model:
     """Moves torch's `Linear` and `PReLU` and transformers' experts onto our kernels, in place.
 
-    The modules and their parameters stay the same objects. The logger "onednn_ops" says, at level
-    INFO, what was changed, what was left, and why.
+    The modules and their float parameters stay the same objects. The logger "onednn_ops" says, at
+    level INFO, what was changed, what was left, and why.
 
     Args:
         weights: One of `quantize`'s formats. Weights are then packed and frozen, a layer at a time.
-            Routers and tied weights stay in float.
+            Heads, routers, adapters and tied weights stay float. Beside experts in 4 bits, other
+            layers get `int8`. Or a mapping from patterns, as in `skip`, to a format or None, where
+            the first match wins. A pattern that ends in a head's or a router's name quantizes it.
+        block: `quantize`'s, for the formats that `weights` names.
         skip: Shell-style patterns for modules to leave alone, with all that they hold. A pattern
             may match any run of a name's dotted parts: "lm_head", "layers.0", "*_proj".
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-    if weights is not None:
-        find_format(weights, "weights")
-    named = list(model.named_modules(remove_duplicate=False))
-    skipped: dict[Module, str] = {}
-    for pattern in _checked_patterns(skip):
-        matching = {module: pattern for name, module in named if _matches(name, pattern)}
-        if not matching:
-            LOG.warning("skip's pattern %r matches no module", pattern)
-        skipped |= matching
-
-    routers, needed_in_float = _routers(model), swap.weight_users(model)
-
-    def why_it_stays_float(module: Module, kind: swap.Kind) -> str | None:
-        if kind.quantized is None:
-            return "it has no quantized form"
-        return "it is a router" if module in routers else needed_in_float(module, kind)
-
-    outcomes, to_quantize = defaultdict(list), []
-    for name, module in model.named_modules():
-        if (kind := swap.kind_of(module)) is None:
-            continue
-        present = getattr(module, kind.weights[0], None)
-        if module in skipped:
-            outcome = f"left {kind.label}, as skip has {skipped[module]!r}"
-        elif reason := swap.why_it_stays(module, kind):
-            outcome = f"left {kind.label}, as {reason}"
-        elif isinstance(present, PackedWeight):
-            outcome = f"left {kind.label}, as it is already {present.format}"
-        elif weights is not None and not (reason := why_it_stays_float(module, kind)):
-            outcome = f"quantized {kind.label} to {weights}"
-            to_quantize.append((name, module, kind))
-        elif isinstance(module, kind.ours):
-            outcome = f"left {kind.label}, as {reason or 'it is already on our kernels'}"
-        else:
-            swap.swap(module, kind)
-            outcome = f"swapped {kind.label}" + (
-                f" but kept it float, as {reason}" if reason else ""
+    _check_model(model)
+    policy = Policy(weights, block, skip)
+    decisions, offloaded = policy.decide(model), accelerate_hooks.offloaded_weights(model)
+    modules = dict(model.named_modules())
+    were_ours = [name for name, d in decisions.items() if isinstance(modules[name], d.kind.ours)]
+    for name, decision in decisions.items():
+        places = [offloaded.get((modules[name], weight), ...) for weight in decision.kind.weights]
+        if decision.format and None in places:
+            decisions[name] = Decision(
+                decision.kind, True, reason="they are on a disk", is_meant=False
             )
-        outcomes[outcome].append(name)
+        if decision.swaps and name not in were_ours:
+            swap.swap(modules[name], decision.kind)
 
-    for _, module, kind in progress(to_quantize, lambda item: f"{weights} {item[0]}"):
-        packed = {w: pack(swap.float_weight(module, w), str(weights)) for w in kind.weights}
-        swap.swap(module, kind, packed)
-    _log(outcomes)
-    if weights is not None:
-        _warn_unless_quantized(model, weights, outcomes)
+    to_pack = [(name, d, d.format) for name, d in decisions.items() if d.format]
+    for name, decision, format in progress(to_pack, lambda item: f"{item[2]} {item[0]}"):
+        module, kind = modules[name], decision.kind
+        packed = {
+            w: kind.pack(_values(module, w, offloaded), format, decision.block)
+            for w in kind.weights
+        }
+        for weight, value in packed.items():
+            _replace(module, weight, value, offloaded)
+        swap.swap(module, kind, quantized=True)
+    pretrained.follow_weights(model)
+    report(model, policy, decisions, were_ours)
+    return model
+
+
+def _values(module: Module, name: str, offloaded: Mapping[Any, Any]) -> Any:
+    place = offloaded.get((module, name))
+    return place[0][place[1]] if place else getattr(module, name)
+
+
+def _replace(module: Module, name: str, value: Tensor, offloaded: Mapping[Any, Any]) -> None:
+    if place := offloaded.get((module, name)):
+        place[0][place[1]], value = value, value.to("meta")
+    setattr(module, name, Parameter(value, not isinstance(value, PackedWeight)))
+
+
+def dequantize(model: _Model) -> _Model:
+    """Makes each packed weight a float parameter of its type that requires grad, in place."""
+    _check_model(model)
+    offloaded = accelerate_hooks.offloaded_weights(model)
+    for module in model.modules():
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        names = [name for name, parameter in own if isinstance(parameter, PackedWeight)]
+        for name in names:
+            _replace(module, name, _values(module, name, offloaded).plain(), offloaded)
+        if names and (kind := swap.kind_of(module)):
+            swap.swap(module, kind)
+    pretrained.follow_weights(model)
     return model

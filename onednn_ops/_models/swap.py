@@ -4,21 +4,21 @@ A module changes its class and nothing else, so whatever refers to it or its par
 """
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from .. import nn
-from ..integrations import _transformers_experts as hf
-from ..nn._linear import FusedLinear
-from ..nn._packed import PackedWeight, replace_parameter
-from ..nn._quantized import FusedQuantizedLinear
-from .weight_readers import weight_readers
+from ..nn._linear import AnyLinear
+from ..nn._packed_weight import PackedWeight, pack
+from ..nn._quantized import QuantizedInnerProduct
+from . import accelerate_hooks
+from . import transformers_experts as hf
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -30,28 +30,54 @@ class Kind(NamedTuple):
     ours: type[Module]
     quantized: type[Module] | None
     weights: tuple[str, ...] = ("weight",)
-    stock: type[Module] | None = None  # torch's class
+    stock: type[Module] | None = None  # the class of torch's or of transformers' that it replaces
+    transposed: bool = False  # its weights are [..., in, out]
+
+    def pack(self, weight: Tensor, format: str, block: Sequence[int] | None) -> PackedWeight:
+        return pack(weight, format, block, self.transposed, flat=self.ours is nn.InnerProduct)
 
 
 _KINDS = (
     Kind("Linear", nn.Linear, nn.QuantizedLinear, stock=torch.nn.Linear),
     Kind("PReLU", nn.PReLU, None, stock=torch.nn.PReLU),
-    Kind("InnerProduct", nn.InnerProduct, None),
+    Kind("InnerProduct", nn.InnerProduct, QuantizedInnerProduct),
     Kind("GroupedLinear", nn.GroupedLinear, nn.QuantizedGroupedLinear),
     Kind("Experts", nn.Experts, nn.QuantizedExperts, ("up", "down")),
 )
+_BY_NAME = {
+    "transformers.models.llama4.modeling_llama4.Llama4TextExperts": Kind(
+        "experts",
+        hf.Llama4Experts,
+        hf.Llama4Experts,
+        ("gate_up_proj", "down_proj"),
+        transposed=True,
+    ),
+    "transformers.models.jetmoe.modeling_jetmoe.JetMoeParallelExperts": Kind(
+        "experts", hf.JetMoeExperts, hf.JetMoeExperts
+    ),
+}
 
 
-def kind_of(module: Module) -> Kind | None:
+def original_class(module: Module) -> type:
+    return vars(type(module)).get("_combines", type(module))
+
+
+def kind_of(module: Any) -> Kind | None:
     if hf.is_experts(module):
-        return Kind("experts", hf.OnOurKernels, hf.OnOurKernels, (hf.up_name(module), "down_proj"))
+        weights = hf.up_name(module), "down_proj"
+        return Kind(
+            "experts", hf.OnOurKernels, hf.OnOurKernels, weights, None, module.is_transposed
+        )
+    theirs = original_class(module)
+    if kind := _BY_NAME.get(f"{theirs.__module__}.{theirs.__name__}"):
+        return kind._replace(stock=theirs)
     return next((k for k in _KINDS if isinstance(module, (k.stock or k.ours, k.ours))), None)
 
 
 def why_it_stays(module: Module, kind: Kind) -> str | None:
-    known = [option.forward for option in (kind.stock, kind.ours, kind.quantized) if option]
+    known = [option.forward for option in (kind.stock, kind.ours) if option]
     stock = type(module).forward in known or hf.has_stock_forward(type(module))
-    if not stock or "forward" in vars(module):
+    if not stock or accelerate_hooks.has_own_forward(module):
         return "it has its own forward"
     # Our Linear would take it for the activation to fuse.
     becomes_linear = kind.ours is nn.Linear and not isinstance(module, nn.Linear)
@@ -66,7 +92,7 @@ def why_it_stays(module: Module, kind: Kind) -> str | None:
         weight = getattr(module, name, None)
         if isinstance(weight, PackedWeight):
             continue
-        if weight is None or type(weight) not in (Parameter, torch.Tensor):
+        if weight is None or type(weight) not in (Parameter, Tensor):
             return f"its weight is a {type(weight).__name__}"
         if weight.layout != torch.strided:
             return "its weight is sparse"
@@ -75,53 +101,39 @@ def why_it_stays(module: Module, kind: Kind) -> str | None:
     return None
 
 
-def weight_users(model: Module) -> Callable[[Module, Kind], str | None]:
-    """Gives a function that says who else needs a module's weights as float parameters."""
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    readers = weight_readers(model)
-
-    def why_it_stays_float(module: Module, kind: Kind) -> str | None:
-        weights = [getattr(module, name) for name in kind.weights]
-        if not all(isinstance(weight, Parameter) for weight in weights):
-            return "its weight is not a parameter"
-        if any(owners[id(weight)] > 1 for weight in weights):
-            return "its weight is tied"
-        return f"{readers[module]} reads its weight" if module in readers else None
-
-    return why_it_stays_float
-
-
 @functools.cache
-def _combined(theirs: type[Module], ours: type[Module]) -> type[Module]:
-    """Keeps a subclass's methods, and its name, by which libraries look classes up."""
+def combined(
+    theirs: type[Module], ours: type[Module], replaced: tuple[str, ...] = ("forward",)
+) -> Any:
+    """Keeps a class's methods but those `replaced`, and its name, by which libraries look it up."""
 
     def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
-        return _new_combined, (theirs, ours), self.__getstate__()
+        return _new_combined, (theirs, ours, replaced), self.__getstate__()
 
-    members = {"forward": ours.forward, "__reduce_ex__": reduce, "_combines": theirs}
+    members = {name: getattr(ours, name) for name in replaced}
+    members |= {"__reduce_ex__": reduce, "_combines": theirs, "__module__": theirs.__module__}
     return type(theirs.__name__, (theirs, ours), members)
 
 
-def _new_combined(theirs: type, ours: type) -> Module:
-    return object.__new__(_combined(theirs, ours))
+def _new_combined(*arguments: Any) -> Module:
+    return object.__new__(combined(*arguments))
 
 
-def swap(module: Module, kind: Kind, packed: Mapping[str, PackedWeight] | None = None) -> None:
-    """`packed` takes the place of the parameters that it names."""
-    ours: Any = kind.quantized if packed else kind.ours
-    for name, weight in (packed or {}).items():
-        replace_parameter(module, name, weight)
-    if not isinstance(module, ours):
-        theirs = vars(type(module)).get("_combines", type(module))
-        if theirs is FusedLinear:
-            module.__class__ = FusedQuantizedLinear
-        else:
-            module.__class__ = (
-                ours if theirs in (kind.stock, kind.ours) else _combined(theirs, ours)
-            )
+def swap(module: Module, kind: Kind, quantized: bool = False) -> None:
+    """Gives the module our class for float weights, or that for packed ones."""
+    ours: Any = kind.quantized if quantized else kind.ours
+    theirs = original_class(module)
+    is_foreign = kind.label == "experts" or not (theirs is kind.stock or _is_own(theirs))
+    if not is_foreign:
+        module.__class__ = ours
+        if isinstance(module, AnyLinear):
+            module.choose_class()
+    else:
+        module.__class__ = (
+            theirs if issubclass(theirs, ours) else combined(theirs, ours, ("forward",))
+        )
+    accelerate_hooks.follow_class(module)
 
 
-def float_weight(module: Module, name: str) -> torch.Tensor:
-    """As `[..., out, in]`."""
-    weight = getattr(module, name)
-    return weight.mT if hf.is_experts(module) and module.is_transposed else weight
+def _is_own(kind: type) -> bool:
+    return kind.__module__.startswith("onednn_ops.")

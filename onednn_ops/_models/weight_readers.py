@@ -1,4 +1,7 @@
-"""Finds the modules whose parent reads their weight itself, from the bytecode of its class."""
+"""Finds the modules whose parent reads their weight itself, from the bytecode of its class.
+
+A packed weight would be dequantized at each such read, or reach a kernel that wants its address.
+"""
 
 import dis
 import functools
@@ -40,5 +43,5 @@ def weight_readers(model: Module) -> dict[Module, str]:
         child: kind.__name__
         for parent, kind in parents.items()
         for name, child in parent.named_children()
-        if name in _children_read_by(kind)
+        if name in _children_read_by(kind) and name != "base_layer"  # PEFT reads it only to merge
     }

@@ -23,7 +23,7 @@ from .._runtime.compile_cache import tag_compile_cache
 from .._runtime.problems import Operand, Plan
 from . import limits
 from .autograd import gradients_of, needs_autograd
-from .operands import Structure, join, split
+from .operands import Structure, check_parts, join, split
 from .registry import LIBRARY, WIDTH, define
 from .shortcut import record
 
@@ -144,7 +144,10 @@ class Native:
             named = dict(zip(names, stand_ins, strict=True))
             for name, tensor in named.items():
                 limits.check_size(name, tensor)
-            steps = self._plan(*join(structure, stand_ins), *options)
+            operands = join(structure, stand_ins)
+            for name, operand in zip(self._tensors, operands, strict=True):
+                check_parts(name, operand)
+            steps = self._plan(*operands, *options)
             program = _backends.program_for(operator, steps, named, device)
             if not (check and checks_values):
                 return program

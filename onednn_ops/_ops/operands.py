@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.checks import FLOATS, INTEGERS
-from .._core.formats import E4M3, E5M2
-from .._core.qtensor import PARTS, QTensor, flatten, unflatten_qtensor
+from .._core.formats import ALL, E4M3, E5M2, count_blocks
+from .._core.qtensor import PARTS, QTensor, flatten, layout_of, unflatten_qtensor
 from .._runtime.problems import Operand
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
@@ -53,6 +53,20 @@ def join(structure: Structure, tensors: Sequence[Any]) -> list[Any]:
                 parts.append(tensors[place] if is_present else None)
             operands.append(unflatten_qtensor(*parts, layout))
     return operands
+
+
+def check_parts(name: str, operand: Operand | None) -> None:
+    """A QTensor was checked when it was made, but a write to `.data` can resize its tensors."""
+    if not isinstance(operand, QTensor):
+        return
+    layout, shape = layout_of(operand), operand.shape
+    blocks = layout.scale_block, layout.zero_point_block, (ALL, ALL)
+    for part, tensor, block in zip(PARTS[1:], flatten(operand)[1:], blocks, strict=False):
+        wanted = [*shape[:-2], *map(count_blocks, shape[-2:], block[-len(shape) :])]
+        sizes = () if tensor is None else tensor.shape
+        pairs = zip(reversed(sizes), reversed(wanted), strict=False)
+        if len(sizes) > len(wanted) or any(size != 1 and size != count for size, count in pairs):
+            raise ValueError(f"{name}'s {part} must have shape {wanted}; got {list(sizes)}")
 
 
 def data_of(operand: Any) -> Any:

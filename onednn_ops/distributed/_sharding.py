@@ -3,14 +3,17 @@
 from types import MethodType
 from typing import Any
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
-from ..integrations._transformers_experts import is_on_our_kernels
+from .._models.transformers_experts import is_on_our_kernels
 from ..nn._experts import Experts
+from ..nn._packed_weight import PackedWeight, like, map_parts
 from ._forward import sharded_forward
+from ._gradients import mark_expert_gradients
 
 
 def _is_experts(module: Module) -> bool:
@@ -25,7 +28,7 @@ def _check(name: str, module: Any, mesh: DeviceMesh) -> None:
     if not stacked or len(own) != len([*module.parameters(), *module.buffers()]):
         raise ValueError(
             f"{name} cannot be sharded: all its tensors must be its own parameters, with one "
-            "entry for each expert, which those of quantized experts and of a norm are not"
+            "entry for each expert, which those of a norm are not"
         )
     if "forward" in vars(module):
         raise ValueError(f"{name} cannot be sharded: something else has replaced its forward")
@@ -34,7 +37,16 @@ def _check(name: str, module: Any, mesh: DeviceMesh) -> None:
             raise ValueError(f"{name} is on {parameter.device}, but mesh is on {mesh.device_type}")
 
 
-def shard_experts(model: Module, mesh: DeviceMesh) -> set[Parameter]:
+def _distribute(whole: Tensor, mesh: DeviceMesh) -> DTensor:
+    if not isinstance(whole, PackedWeight):
+        return distribute_tensor(whole, mesh, [Shard(0)])
+    parts = map_parts(lambda part: distribute_tensor(part, mesh, [Shard(0)]).to_local(), whole)
+    return DTensor.from_local(
+        like(whole, parts), mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
+    )
+
+
+def shard_experts(model: Module, mesh: DeviceMesh) -> Any:
     """Leaves each rank of `mesh` a share of every layer's experts, in place.
 
     Each rank then passes tokens of its own, which travel to their experts and back. All must run
@@ -47,8 +59,9 @@ def shard_experts(model: Module, mesh: DeviceMesh) -> set[Parameter]:
         mesh: Has one dimension. Its size need not divide the number of experts.
 
     Returns:
-        The new parameters, `DTensor`s with the old names and shapes, for `fully_shard`'s
-        `ignored_params`. `DistributedDataParallel(model)` ignores them by itself.
+        The new parameters, `DTensor`s with the old names and shapes, as a set in the model's
+        order. It serves as an optimizer's group, and as `fully_shard`'s `ignored_params`.
+        `DistributedDataParallel(model)` ignores them by itself.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
@@ -73,9 +86,7 @@ def shard_experts(model: Module, mesh: DeviceMesh) -> set[Parameter]:
     sharded = set()
     while owners:  # each whole tensor is freed before the next share is made
         whole, places = owners.popitem()
-        parameter = Parameter(
-            distribute_tensor(whole.detach(), mesh, [Shard(0)]), whole.requires_grad
-        )
+        parameter = Parameter(_distribute(whole.detach(), mesh), whole.requires_grad)
         sharded.add(parameter)
         for module, name in places:
             module.register_parameter(name, parameter)
@@ -83,4 +94,5 @@ def shard_experts(model: Module, mesh: DeviceMesh) -> set[Parameter]:
     ignored = [n for n, p in model.named_parameters(remove_duplicate=False) if p in sharded]
     ignored += getattr(model, "_ddp_params_and_buffers_to_ignore", [])
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    return sharded
+    model.register_forward_pre_hook(mark_expert_gradients)
+    return dict.fromkeys(p for p in model.parameters() if p in sharded).keys()

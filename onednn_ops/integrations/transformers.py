@@ -1,18 +1,18 @@
-"""Importing this module registers `experts_implementation="onednn_ops"` with transformers.
+"""Importing this module registers our experts and our quantizer with transformers.
 
-Pass that to `from_pretrained`, or call `model.set_experts_implementation("onednn_ops")`.
+Pass `experts_implementation="onednn_ops"` or `quantization_config=OnednnOpsConfig("int4")` to
+`from_pretrained`, which then also reads the packed weights that we save.
 """
 
-from . import _transformers_experts, _transformers_version
+from .._models import transformers_experts
+from .._models.transformers_version import require_transformers
 
-__all__: list[str] = []
+require_transformers(__name__)
 
+from transformers.integrations.moe import ExpertsInterface  # noqa: E402
 
-def _register() -> None:
-    _transformers_version.require_transformers(__name__)
-    from transformers.integrations.moe import ExpertsInterface
+from .._models.checkpoints.quantizer import OnednnOpsConfig  # noqa: E402
 
-    ExpertsInterface.register(_transformers_experts.NAME, _transformers_experts.forward)
+__all__ = ["OnednnOpsConfig"]
 
-
-_register()
+ExpertsInterface.register(transformers_experts.NAME, transformers_experts.forward)

@@ -39,10 +39,7 @@ class Affine(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self._initialise(self.weight)
-
-    def _initialise(self, weight: Tensor) -> None:
-        initialise_as_linear(weight, self.bias)
+        initialise_as_linear(self.weight, self.bias)
 
     def _describe(self, *labels: str) -> str:
         sizes = ", ".join(f"{label}={getattr(self, label)}" for label in labels)

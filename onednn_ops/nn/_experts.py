@@ -1,5 +1,3 @@
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -8,6 +6,7 @@ from .._core.eltwise import Eltwise
 from .._core.gate import Gate
 from .._ops.moe.api import moe
 from ._construction import check_activation, check_sizes, initialise_as_linear
+from ._packed_weight import operand_of
 from ._tokens import as_rows, check_routing, check_tokens
 
 PLAIN_GATE = Gate()
@@ -53,14 +52,8 @@ class Experts(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self._initialise(self.up, self.down)
-
-    def _initialise(self, up: Tensor, down: Tensor) -> None:
-        initialise_as_linear(up, self.up_bias)
-        initialise_as_linear(down, self.down_bias)
-
-    def _operands(self) -> tuple[Any, Any]:
-        return self.up, self.down
+        initialise_as_linear(self.up, self.up_bias)
+        initialise_as_linear(self.down, self.down_bias)
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """x is `[..., hidden]`, as the result is. The ids and their weights are `[..., top_k]`."""
@@ -70,7 +63,8 @@ class Experts(torch.nn.Module):
             as_rows(x),
             as_rows(expert_ids),
             as_rows(expert_weights),
-            *self._operands(),
+            operand_of(self.up),
+            operand_of(self.down),
             up_bias=self.up_bias,
             down_bias=self.down_bias,
             activation=self.activation,

@@ -4,6 +4,7 @@ from torch import Tensor
 from .._core.eltwise import Eltwise
 from .._ops.grouped.api import grouped_gemm
 from ._affine import Affine
+from ._packed_weight import operand_of
 
 
 class GroupedLinear(Affine):
@@ -34,7 +35,9 @@ class GroupedLinear(Affine):
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
         """x is `[T, in_features]`, sorted by group; offsets `[groups]` holds each one's end row."""
-        return grouped_gemm(x, self.weight.mT, offsets, self.bias, activation=self.activation)
+        return grouped_gemm(
+            x, operand_of(self.weight).mT, offsets, self.bias, activation=self.activation
+        )
 
     def extra_repr(self) -> str:
         return self._describe("groups", "in_features", "out_features")

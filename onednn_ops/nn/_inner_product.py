@@ -7,6 +7,7 @@ from .._core.eltwise import Eltwise
 from .._ops.dense.api import inner_product
 from ._affine import Affine
 from ._construction import check_sizes, initialise_as_linear
+from ._packed_weight import operand_of
 
 
 class InnerProduct(Affine):
@@ -37,12 +38,15 @@ class InnerProduct(Affine):
         sizes = {"out_features": out_features}
         super().__init__(sizes, (out_features,), shape, bias, activation, device, dtype)
 
-    def _initialise(self, weight: Tensor) -> None:
-        initialise_as_linear(weight, self.bias, len(self.in_shape))
+    def reset_parameters(self) -> None:
+        initialise_as_linear(self.weight, self.bias, len(self.in_shape))
 
     def forward(self, x: Tensor) -> Tensor:
         """`[M, *in_shape]` gives `[M, out_features]`."""
-        return inner_product(x, self.weight, self.bias, activation=self.activation)
+        weight = operand_of(self.weight)
+        if weight is not self.weight and x.shape[1:] == self.in_shape:  # it is packed as a matrix
+            x = x.flatten(1)
+        return inner_product(x, weight, self.bias, activation=self.activation)
 
     def extra_repr(self) -> str:
         return self._describe("in_shape", "out_features")

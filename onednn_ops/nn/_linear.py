@@ -8,17 +8,22 @@ from torch import Tensor
 
 from .._backends.reference.eltwise import activate
 from .._core.eltwise import Eltwise, as_arguments, resolve_optional
+from .._core.qtensor import QTensor
 from .._ops.dense.api import linear
 from .._ops.shortcut import shortcut
 from ._affine import Affine
 from ._operands import suit_our_kernels
+from ._packed_weight import operand_of
 
 
 def _linear(
     x: Tensor, weight: Any, bias: Tensor | None, activation: Eltwise | str | None
 ) -> Tensor:
-    if suit_our_kernels(x, weight, bias) and weight.dim() == 2:
+    is_packed = isinstance(weight, QTensor)
+    if suit_our_kernels(x, x if is_packed else weight, bias) and len(weight.shape) == 2:
         return linear(x, weight, bias, activation=activation)
+    if is_packed:
+        weight = weight.dequantize(x.dtype)
     out = torch.nn.functional.linear(x, weight, bias)
     if activation is None:
         return out
@@ -55,20 +60,20 @@ class AnyLinear(Affine):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "activation":
-            self._choose_class()
+            self.choose_class()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._choose_class()
+        self.choose_class()
 
-    def _choose_class(self) -> None:
+    def choose_class(self) -> None:
         for twins in self.TWINS:
             if type(self) in twins:
                 self.__class__ = twins[self.activation is not None]
 
     def forward(self, input: Tensor) -> Tensor:  # torch's name, for callers that use the keyword
         run = _repeated if type(input) is Tensor else _linear  # fx would record the look-up
-        return run(input, self.weight, self.bias, self.activation)
+        return run(input, operand_of(self.weight), self.bias, self.activation)
 
     def extra_repr(self) -> str:
         return self._describe("in_features", "out_features")

@@ -20,7 +20,7 @@ from support.published import AWQ, FP8, GPTQ, MXFP4, model_of
 from support.publisher import publish
 
 from onednn_ops import load, optimize, save
-from onednn_ops.nn._packed import PackedWeight
+from onednn_ops.nn._packed_weight import PackedWeight
 
 _WRITERS = {
     "own floats": ("mixtral", lambda model, to: save(optimize(model), to)),
@@ -172,11 +172,9 @@ _DAMAGES |= {edit_a_header: 3, edit_a_tensor: 5}
 
 def _weights(model):
     """Each one's values, and its block if it is packed."""
-    packed = {name: m for name, m in model.named_modules() if isinstance(m, PackedWeight)}
-    return {name: (weight.dequantize(), weight.block) for name, weight in packed.items()} | {
-        name: (tensor, None)
-        for name, tensor in model.state_dict().items()
-        if name.rpartition(".")[0] not in packed
+    return {
+        name: (t.dequantize(), t.block) if isinstance(t, PackedWeight) else (t, None)
+        for name, t in model.state_dict().items()
     }
 
 

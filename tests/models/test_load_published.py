@@ -18,6 +18,7 @@ from support.quantized import packed_names
 
 from onednn_ops import load, nn, save
 from onednn_ops._models.checkpoints.schemes import Gptq
+from onednn_ops.nn._packed_weight import parts_of
 
 TOKENS = torch.tensor([[3, 9, 27, 31, 43, 29]])
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
@@ -29,10 +30,9 @@ def assert_loads_as_decoded(folder, source, decoded):
         None, config=source.config, state_dict=decoded, experts_implementation="eager"
     )
     for name in packed_names(model):
-        weight, want = model.get_submodule(name), stock.get_parameter(name)
-        transposed = source.config.model_type == "gpt_oss" and "experts" in name
-        assert torch.equal(weight.dequantize(), want.mT if transposed else want), name
-        assert all(buffer.is_contiguous() for buffer in weight.buffers())
+        weight, want = model.get_parameter(name), stock.get_parameter(name)
+        assert torch.equal(weight, want), name
+        assert all(part is None or part.is_contiguous() for part in parts_of(weight))
     with torch.no_grad():
         assert_agree({"logits": model(TOKENS).logits}, {"logits": stock(TOKENS).logits})
     return model
@@ -162,7 +162,7 @@ def test_unknown_schemes_are_refused_before_the_weights_are_needed(settings, cau
         (GPTQ, {f"{EXPERT}.qweight": None}, f"{EXPERT}.qweight is missing"),
         (GPTQ, {f"{EXPERT}.scales": None}, f"{EXPERT}.scales is missing"),
         (GPTQ, {f"{EXPERT}.g_idx": torch.arange(64) % 2}, "act-order"),
-        (GPTQ, {f"{EXPERT}.scales": torch.ones(2, 48)}, "scales differ in type"),
+        (GPTQ, {f"{EXPERT}.scales": torch.ones(2, 48)}, f"{EXPERT} differs in type"),
         (AWQ, {f"{EXPERT}.qzeros": random_bits(torch.int32, 4, 5)}, r"qzeros must be \[4, 6\]"),
         (AWQ, {"model.norm.weight": None}, "model.norm.weight is missing"),
         (AWQ, {"model.norm.weight": torch.ones(3)}, r"model.norm.weight has shape \[3\]"),
@@ -184,7 +184,7 @@ def test_a_missing_or_wrong_tensor_is_named(settings, change, cause, tmp_path):
     ("change", "cause"),
     [
         ({"quantization_config": None}, "is fp8, but the checkpoint names no scheme"),
-        ({"moe_intermediate_size": 32}, r"has shape \[48, 64\], but config.json's model needs"),
+        ({"moe_intermediate_size": 32}, r"has shape \[64, 48\], but config.json's model needs"),
         ({"num_experts": 5, "num_local_experts": 5}, "beyond the model's 5 experts"),
         ({"vocab_size": 10**6}, r"it holds \d+ values, but config.json's model needs"),
         ({"model_type": "unheard_of"}, "config.json: .* no model_type 'unheard_of'"),
@@ -203,7 +203,7 @@ def test_a_misnumbered_float_expert_takes_no_other_ones_place(number, tmp_path):
     tensors, _ = publish(model_of("qwen3_moe"), tmp_path, FP8, only=r"q_proj\.weight")
     tensors[f"{EXPERT}.weight".replace(".2.", f".{number}.")] = tensors.pop(f"{EXPERT}.weight")
     write_weights(tmp_path, tensors)
-    with pytest.raises(ValueError, match=r"safetensors: an expert is missing .*layers\.1.*up_proj"):
+    with pytest.raises(ValueError, match=r"safetensors: the tensor .*up_proj\.weight is missing"):
         load(tmp_path)
 
 

@@ -22,14 +22,14 @@ from onednn_ops import optimize, quantize
 from onednn_ops.distributed import _sharding as sharding
 
 
-def with_rounded_weights(model, names, format):
-    """A stock copy whose named weights hold the values that the format gives them."""
+def with_rounded_weights(model, ours):
+    """A stock copy whose weights hold the values that their formats in `ours` give them."""
     model = copy.deepcopy(model)
-    for name in names:
+    for name in packed_names(ours):
         weight = model.get_parameter(name).data
         owner = model.get_submodule(name.rpartition(".")[0])
         weight = weight.mT if getattr(owner, "is_transposed", False) else weight
-        weight.copy_(quantize(weight, format).dequantize())
+        weight.copy_(quantize(weight, ours.get_parameter(name).format).dequantize())
     return model
 
 
@@ -41,8 +41,9 @@ def test_experts_and_their_gradients(family, weights, calls):
     assert len(packed_names(ours)) == (2 if weights else 0)
     got = run_experts(pickle.loads(pickle.dumps(ours)), "eager", *arguments)
     assert calls()[: len(path_of(family))] == path_of(family)
-    stock = with_rounded_weights(stock, packed_names(ours), weights)
+    stock = with_rounded_weights(stock, ours)
     want = run_experts(stock, "eager", *arguments)
+    assert [got.pop(name) for name in packed_names(ours)] == [None] * len(packed_names(ours))
     assert_agree(got, {name: want[name] for name in want.keys() - packed_names(ours)})
 
 
@@ -52,9 +53,11 @@ def test_quantized_model(family):
     ours = optimize(copy.deepcopy(stock), weights="mxfp4")
     names = packed_names(ours)
     assert any(name.endswith("experts.down_proj") for name in names)
-    assert ("lm_head.weight" in names) == (type(stock.lm_head) is torch.nn.Linear)
+    assert "lm_head.weight" not in names
+    formats = {name: "mxfp4" if ".experts." in name else "int8" for name in names}
+    assert {name: ours.get_parameter(name).format for name in names} == formats
     assert not any("router" in name or ".gate." in name for name in names)
-    stock = with_rounded_weights(stock, names, "mxfp4")
+    stock = with_rounded_weights(stock, ours)
     with torch.no_grad():
         assert_agree({"logits": ours(tokens).logits}, {"logits": stock(tokens).logits})
     options = {"max_new_tokens": 3, "do_sample": False}

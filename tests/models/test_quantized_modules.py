@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from onednn_ops import Gate, nn, quantize
 from onednn_ops._core.formats import FORMATS
+from onednn_ops.nn import _stored_weight
+from onednn_ops.nn._packed_weight import parts_of
 
 formats = pytest.mark.parametrize("format", FORMATS)
 KINDS = {
@@ -56,7 +58,7 @@ def check_against_dequantized(kind, format, device):
 
     x, *others = inputs(kind, device=device)
     x.requires_grad_()
-    biases = [name for name, _ in module.named_parameters()]
+    biases = [name for name, p in module.named_parameters() if p.requires_grad]
     results = []
     for m in module, source:
         out = m(x, *others)
@@ -79,9 +81,10 @@ def test_runs_on_every_backend(main_target):
 def test_from_torchs_linear():
     source = torch.nn.Linear(64, 8, bias=False, dtype=torch.bfloat16).eval()
     module = nn.QuantizedLinear.from_float(source, "fp8", block=(4, 32))
-    assert (module.bias, module.training, list(module.parameters())) == (None, False, [])
+    assert (module.bias, module.training, module.weight.requires_grad) == (None, False, False)
     weight = module.weight
-    assert (weight.shape, weight.dtype, weight.scale.shape) == ((8, 64), torch.bfloat16, (2, 2))
+    assert (weight.shape, weight.dtype) == ((8, 64), torch.bfloat16)
+    assert weight.qtensor().scale.shape == (2, 2)
     assert "format='fp8', block=(4, 32)" in repr(module)
 
 
@@ -146,7 +149,7 @@ def test_format_version_1(format):
     module = nn.QuantizedLinear(3, 1, bias=False, format=format, block=(1, 2))
     module.load_state_dict(state | {"weight._extra_state": header(**fields)})
     assert module(torch.eye(3)).flatten().tolist() == values
-    written = module.state_dict()
+    written = _stored_weight.write(module.weight, "weight")
     assert json.loads(bytes(written.pop("weight._extra_state").tolist())) == fields
     assert_same_state(written, state)
 
@@ -182,27 +185,35 @@ FIELDS = {"format": "int4", "block": [1, 32], "columns": 70, "dtype": "float32"}
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(change, message):
-    weight = quantized_module("linear", "int4").weight
-    before = copy.deepcopy(weight.state_dict())
-    state = quantized_module("linear", "int4").weight.state_dict() | change
-    state = {f"weight.{name}": t for name, t in state.items() if t is not None}
+    module = quantized_module("linear", "int4")
+    before = copy.deepcopy(module.state_dict())
+    state = _stored_weight.write(quantized_module("linear", "int4").weight, "weight")
+    state |= {f"weight.{name}": t for name, t in change.items()}
     with pytest.raises(RuntimeError, match=message):
-        torch.nn.ModuleDict({"weight": weight}).load_state_dict(state, strict=False)
-    assert_same_state(weight.state_dict(), before)
+        module.load_state_dict({n: t for n, t in state.items() if t is not None}, strict=False)
+    assert_same_state(module.state_dict(), before)
 
 
 def test_formats_with_like_tensors_are_told_apart():
     module = quantized_module("linear", "mxfp8")
     with pytest.raises(RuntimeError, match=r"'mxfp8_e5m2'.* in the state dict, but .*'mxfp8'"):
         module.load_state_dict(quantized_module("linear", "mxfp8_e5m2").state_dict())
-    with pytest.raises(RuntimeError, match=r'Missing key.*"weight\.data"'):
-        module.load_state_dict(float_module("linear").state_dict())
+
+
+def test_a_float_state_dict_is_quantized():
+    module, source = quantized_module("linear", "mxfp8"), float_module("linear")
+    module.load_state_dict(source.state_dict())
+    assert torch.equal(module.weight, quantize(source.weight, "mxfp8").dequantize())
 
 
 @formats
 def test_casts_leave_the_packed_tensors(format):
     module = quantized_module("experts", format)
-    before = [buffer.clone() for buffer in module.buffers()]
+
+    def parts():
+        return [part for part in parts_of(module.up) if part is not None]
+
+    before = copy.deepcopy(parts())
     for dtype, cast in [
         (torch.float16, module.half),
         (torch.float64, module.double),
@@ -210,11 +221,11 @@ def test_casts_leave_the_packed_tensors(format):
         (torch.bfloat16, lambda: module.to("cpu", torch.bfloat16)),
     ]:
         cast()
-        torch.testing.assert_close(list(module.buffers()), before, rtol=0, atol=0)
+        torch.testing.assert_close(parts(), before, rtol=0, atol=0)
         assert module.up_bias.dtype == module.up.dtype == dtype
     assert module(*inputs("experts", dtype=torch.bfloat16)).dtype == torch.bfloat16
     module.to("meta", torch.float16)
-    assert [(b.is_meta, b.dtype) for b in module.buffers()] == [(True, b.dtype) for b in before]
+    assert [(b.is_meta, b.dtype) for b in parts()] == [(True, b.dtype) for b in before]
 
 
 def through_torch_save(thing, **options):
@@ -243,9 +254,9 @@ def test_copies(kind, format):
 def test_a_change_of_the_packed_tensors_is_seen():
     module, x = nn.QuantizedLinear(64, 8, bias=False, format="int8"), torch.randn(1, 64)
     want = module(x)
-    module.weight.scale.data.mul_(2)
+    module.weight.qtensor().scale.mul_(2)
     assert torch.equal(module(x), 2 * want)
-    module.weight.scale = module.weight.scale * 2
+    module.weight.data = module.weight * 2
     assert torch.equal(module(x), 4 * want)
 
 

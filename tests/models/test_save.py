@@ -70,7 +70,7 @@ def test_transformers_reads_a_float_checkpoint(tmp_path):
 
 def test_packed_weights_from_save_pretrained(tmp_path):
     model = optimize(tiny_model("mixtral"), weights="int8")
-    model.save_pretrained(tmp_path, save_original_format=False)
+    model.save_pretrained(tmp_path)
     assert torch.equal(load(tmp_path)(TOKENS).logits, model(TOKENS).logits)
 
 
@@ -130,7 +130,7 @@ NEWER = torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8)
 @pytest.mark.parametrize(
     ("change", "manifest", "cause"),
     [
-        ({}, {"version": 2}, "format version 2, but this onednn_ops reads version 1"),
+        ({}, {"version": 3}, "format version 3, but this onednn_ops reads version 2"),
         ({}, {"tied": 3}, "its manifest is damaged"),
         ({f"{WEIGHT}._extra_state": NEWER}, {}, "_extra_state has format version 2"),
         ({f"{WEIGHT}.scale": None}, {}, f"{WEIGHT}.scale is missing"),
@@ -142,7 +142,7 @@ NEWER = torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8)
     ],
 )
 def test_damage_is_named(change, manifest, cause, tmp_path):
-    save(optimize(tiny_model("mixtral"), weights="int4"), tmp_path)
+    save(optimize(tiny_model("mixtral"), weights="fp8_e5m2"), tmp_path)
     path = tmp_path / "model.safetensors"
     with safetensors.safe_open(path, "pt") as file:
         metadata = {"onednn_ops": json.dumps(json.loads(file.metadata()["onednn_ops"]) | manifest)}

@@ -256,10 +256,6 @@ def test_mismatched_routing_is_refused(family):
         run_experts(experts, OURS, x, ids, weights[:, :1])
 
 
-def test_exports_nothing():
-    assert [name for name in vars(sys.modules[INTEGRATION]) if not name.startswith("_")] == []
-
-
 @pytest.mark.parametrize(
     "installed", [None, SimpleNamespace(__version__="5.6.2")], ids=["missing", "too old"]
 )

@@ -20,7 +20,7 @@ def test_imports_point_down():
                 names = [node.module] if node.module else [alias.name for alias in node.names]
                 needs[parts[0]] |= {name.split(".")[0] for name in names} - {parts[0]}
     order = list(TopologicalSorter(needs).static_order())  # raises on a cycle
-    layers = ["_core", "_runtime", "_backends", "_ops", "nn", "integrations", "_models", "_cli"]
+    layers = ["_core", "_runtime", "_backends", "_ops", "nn", "_models", "integrations", "_cli"]
     assert [part for part in order if part in layers] == layers
 
 

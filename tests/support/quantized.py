@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 from onednn_ops import QTensor, quantize
 from onednn_ops._core.formats import FORMATS
+from onednn_ops.nn._packed_weight import PackedWeight
 from support import FLOATS, assert_rounded, with_gradients
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -170,4 +171,4 @@ def any_pair(draw, a_shape, b_shape, device):
 
 
 def packed_names(model):
-    return {name.removesuffix(".data") for name in model.state_dict() if name.endswith(".data")}
+    return {name for name, p in model.named_parameters() if isinstance(p, PackedWeight)}

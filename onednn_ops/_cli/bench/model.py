@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from ... import optimize
-from ...integrations._transformers_version import require_transformers
+from ..._models.transformers_version import require_transformers
 from ..hardware import device_name
 from ..info import versions
 from ..options import positive
-from . import model_inference, model_training
+from . import model_decode, model_inference, model_training
 from .measure import WrongResultError
 from .report import markdown
 
@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--accuracy", action="store_true", help="instead, perplexity and agreement with float32")
     add("--text", type=_text_file, metavar="FILE", help="default: Python's language reference")
     mode("--train", action="store_true", help="instead, a training step of a random Qwen3-MoE")
-    add("--depth", type=positive, default=4, help="that model's layers; default: %(default)s")
+    mode("--decode", action="store_true", help="instead, decoding with one, eager and compiled")
+    add("--depth", type=positive, help="that model's layers; default: 4 to train, 48 to decode")
     add("--shrink", type=positive, default=1, help="divides that model's sizes")
 
 
@@ -45,6 +46,19 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
     return "-" if value is None else str(value)
+
+
+def _measure(
+    arguments: argparse.Namespace, device: torch.device, count: int
+) -> tuple[str, list[model_inference.Row]]:
+    if not (arguments.train or arguments.decode):
+        return arguments.model, model_inference.measure(arguments, device, count)
+    depth = arguments.depth or (4 if arguments.train else 48)
+    name = f"Qwen3-30B-A3B, {depth} layers, shrunk by {arguments.shrink}"
+    stock = model_training.random_model(arguments, device, depth)
+    if arguments.decode:
+        return name, model_decode.measure(stock.eval(), arguments.formats or ["int4"], count)
+    return name, model_training.measure(stock, optimize(model_inference.twin(stock)), count)
 
 
 def main(arguments: argparse.Namespace, device: torch.device) -> int:
@@ -56,14 +70,10 @@ def main(arguments: argparse.Namespace, device: torch.device) -> int:
     print(f"{versions()}\n{title}", flush=True)
     everything = []
     default = [8192] if arguments.train else [2048] if arguments.accuracy else [16, 512]
+    default = [16] if arguments.decode else default
     for count in arguments.tokens or default:
         try:
-            if arguments.train:
-                name = f"Qwen3-30B-A3B, {arguments.depth} layers, shrunk by {arguments.shrink}"
-                stock = model_training.random_model(arguments, device)
-                rows = model_training.measure(stock, optimize(model_inference.twin(stock)), count)
-            else:
-                name, rows = arguments.model, model_inference.measure(arguments, device, count)
+            name, rows = _measure(arguments, device, count)
         except (OSError, WrongResultError) as error:  # OSError: transformers found no such model
             sys.exit(f"error: {error}")
         cells = [[_cell(value) for value in row.values()] for row in rows]

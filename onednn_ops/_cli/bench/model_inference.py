@@ -12,16 +12,17 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import optimize
 from ..._core.formats import FORMATS
 from ..._core.progress import progress
-from ...nn._packed import PackedWeight
+from ...nn._packed_weight import PackedWeight
 from ..hardware import synchronize
 from .measure import OURS, WrongResultError
 
-_ROUNDS, _DECODED = 3, 16
+_ROUNDS, DECODED = 3, 16
 _WINDOW = 512  # tokens of context for the perplexity
 Row = dict[str, Any]
 
@@ -31,25 +32,25 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _variants(stock: Any, formats: list[str]) -> Iterator[tuple[str, Any]]:
+def variants(stock: Any, formats: list[str]) -> Iterator[tuple[str, Any]]:
     yield f"{OURS} {str(stock.dtype).removeprefix('torch.')}", optimize(twin(stock))
     for name in formats:
         yield f"{OURS} {name}", optimize(twin(stock), weights=name)
 
 
-def _size(model: Any) -> Row:
-    packed = [module for module in model.modules() if isinstance(module, PackedWeight)]
+def size_of(model: Any) -> Row:
+    packed = [weight for weight in model.parameters() if isinstance(weight, PackedWeight)]
     stored = sum(weight.nbytes for weight in packed)
     as_floats = sum(weight.shape.numel() * weight.dtype.itemsize for weight in packed)
     return {
-        "weights MiB": (stored + sum(p.nbytes for p in model.parameters())) / 2**20,
+        "weights MiB": sum(p.nbytes for p in model.parameters()) / 2**20,
         "packed / float": stored / as_floats if packed else None,
     }
 
 
-def _time_generation(model: Any, tokens: Tensor) -> tuple[float, float, Tensor]:
+def time_generation(model: Any, tokens: Tensor, **options: Any) -> tuple[float, float, Tensor]:
     """Seconds for the prompt and for each later token, and the logits of every step."""
-    prompt, logits = tokens[:, :-_DECODED], list[Tensor]()
+    prompt, logits = tokens[:, :-DECODED], list[Tensor]()
 
     def follow_the_text(so_far: Tensor, scores: Tensor) -> Tensor:
         """Every model then routes the same tokens, and their logits can be compared."""
@@ -62,30 +63,35 @@ def _time_generation(model: Any, tokens: Tensor) -> tuple[float, float, Tensor]:
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        max_new_tokens=_DECODED,
+        max_new_tokens=DECODED,
         do_sample=False,
         eos_token_id=None,
         logits_processor=[follow_the_text],
+        **options,
     )
     first, *steps = [end - start for start, end in pairwise(times)]
     return first, statistics.median(steps), torch.cat(logits)
 
 
+def check_logits(name: str, got: Tensor, want: Tensor, is_quantized: bool) -> None:
+    # Rounding moves a few tokens to other experts. Unrelated logits differ by more than 1.
+    error = (got - want).norm() / (want - want.mean()).norm()
+    if not error < (0.7 if is_quantized else 0.2):
+        raise WrongResultError(f"{name}'s logits differ from stock's by {error:.0%}")
+
+
 def _speed(stock: Any, tokens: Tensor, formats: list[str]) -> list[Row]:
-    models = {"transformers": stock, **dict(_variants(stock, formats))}
+    models = {"transformers": stock, **dict(variants(stock, formats))}
     samples: dict[str, list[tuple[float, float, Tensor]]] = {name: [] for name in models}
     for name in progress([*models] * _ROUNDS, str):
-        samples[name].append(_time_generation(models[name], tokens))
+        samples[name].append(time_generation(models[name], tokens))
 
     rows: list[Row] = []
     want = samples["transformers"][0][2]
     for name, model in models.items():
         prompts, steps, logits = zip(*samples[name], strict=True)
-        # Rounding moves a few tokens to other experts. Unrelated logits differ by more than 1.
-        error = (logits[0] - want).norm() / (want - want.mean()).norm()
-        size = _size(model)
-        if not error < (0.7 if size["packed / float"] else 0.2):
-            raise WrongResultError(f"{name}'s logits differ from stock's by {error:.0%}")
+        size = size_of(model)
+        check_logits(name, logits[0], want, bool(size["packed / float"]))
         prompt, rate = statistics.median(prompts), 1 / statistics.median(steps)
         base = rows[0] if rows else {"prompt s": prompt, "decode tokens/s": rate}
         decode = {"decode tokens/s": rate, "decode speed-up": rate / base["decode tokens/s"]}
@@ -94,31 +100,28 @@ def _speed(stock: Any, tokens: Tensor, formats: list[str]) -> list[Row]:
     return rows
 
 
-def _predict(model: Any, tokens: Tensor) -> tuple[float, Tensor]:
-    """The perplexity, and the likeliest token at each place."""
-    losses, choices = [], []
-    for given, following in zip(
-        tokens[:, :-1].split(_WINDOW, 1), tokens[0, 1:].split(_WINDOW), strict=True
-    ):
-        logits = model(given, use_cache=False).logits[0].float()
-        losses.append(torch.nn.functional.cross_entropy(logits, following, reduction="none"))
-        choices.append(logits.argmax(-1))
-    return math.exp(torch.cat(losses).mean()), torch.cat(choices)
+def _predict(model: Any, tokens: Tensor) -> Tensor:
+    """The log-probabilities of each next token."""
+    windows = tokens[:, :-1].split(_WINDOW, 1)
+    return torch.cat([model(w, use_cache=False).logits[0].float().log_softmax(-1) for w in windows])
 
 
 def _accuracy(exact: Any, tokens: Tensor, formats: list[str], dtype: torch.dtype) -> list[Row]:
-    perplexity, wanted = _predict(exact, tokens)
+    wanted = _predict(exact, tokens)
 
-    def row(name: str, model: Any, perplexity: float, choices: Tensor) -> Row:
-        agreement = 100 * (choices == wanted).float().mean().item()
-        return {"model": name, "perplexity": perplexity, "top-1 %": agreement, **_size(model)}
+    def row(name: str, model: Any, got: Tensor) -> Row:
+        return {
+            "model": name,
+            "perplexity": math.exp(F.nll_loss(got, tokens[0, 1:])),
+            "KL divergence": F.kl_div(got, wanted, reduction="batchmean", log_target=True).item(),
+            "top-1 %": 100 * (got.argmax(-1) == wanted.argmax(-1)).float().mean().item(),
+            **size_of(model),
+        }
 
-    rows = [row("transformers float32", exact, perplexity, wanted)]
+    rows = [row("transformers float32", exact, wanted)]
     for parameter in exact.parameters():  # `to` would round the rotary frequencies too
         parameter.data = parameter.data.to(dtype)
-    rows += [
-        row(name, model, *_predict(model, tokens)) for name, model in _variants(exact, formats)
-    ]
+    rows += [row(name, model, _predict(model, tokens)) for name, model in variants(exact, formats)]
     return rows
 
 
@@ -129,7 +132,7 @@ def measure(arguments: argparse.Namespace, device: torch.device, count: int) -> 
     if text is None:
         text = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "types"))
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    needed = count + (1 if arguments.accuracy else _DECODED)
+    needed = count + (1 if arguments.accuracy else DECODED)
     tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=needed).input_ids
     if tokens.shape[1] < needed:
         sys.exit(f"error: the text has {tokens.shape[1]} tokens, and --tokens needs {needed}")

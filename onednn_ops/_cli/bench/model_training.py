@@ -14,7 +14,7 @@ _VOCABULARY, _HEADS, _KEY_HEADS, _HEAD_SIZE = 151936, 32, 4, 128
 _SEQUENCE = 2048
 
 
-def random_model(arguments: argparse.Namespace, device: torch.device) -> Any:
+def random_model(arguments: argparse.Namespace, device: torch.device, depth: int) -> Any:
     from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
     def shrunk(size: int, least: int = 8) -> int:
@@ -24,7 +24,7 @@ def random_model(arguments: argparse.Namespace, device: torch.device) -> Any:
     config = Qwen3MoeConfig(
         vocab_size=shrunk(_VOCABULARY),
         hidden_size=shrunk(layer.hidden),
-        num_hidden_layers=arguments.depth,
+        num_hidden_layers=depth,
         num_attention_heads=shrunk(_HEADS, _KEY_HEADS),
         num_key_value_heads=_KEY_HEADS,
         head_dim=_HEAD_SIZE,

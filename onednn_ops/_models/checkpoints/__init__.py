@@ -1,12 +1,12 @@
 """save and load. transformers, safetensors and huggingface_hub are imported only when they run."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...integrations._transformers_version import require_transformers
+from ..policy import Weights
+from ..transformers_version import require_transformers
 
 
 def _check_path(name: str, path: object) -> None:
@@ -24,29 +24,34 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
     """
     _check_path("folder", folder)
     require_transformers("onednn_ops.save")
-    from . import own
+    from . import saving
 
-    own.save(model, Path(folder).expanduser())
+    saving.save(model, folder)
 
 
-def load(folder_or_hub_id: str | os.PathLike[str]) -> Any:
-    """A transformers model, on the CPU and in eval mode, whose quantized weights stay packed.
+def load(
+    source: str | os.PathLike[str],
+    *,
+    weights: Weights = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    **options: Any,
+) -> Any:
+    """A transformers model, in eval mode, whose quantized weights stay packed.
 
-    A checkpoint from `save` comes back as it was. A published one, in float, MXFP4, FP8 blocks,
-    GPTQ or AWQ, comes back optimized. Only safetensors and JSON are read, and no remote code runs.
+    A checkpoint from `save` comes back as it was. A published one comes back optimized. Only
+    safetensors and JSON are read, and no remote code runs.
+
+    Args:
+        source: A folder or a hub id.
+        weights: As for `optimize`. Each float weight is quantized as it is read.
+        dtype: The model's float type. By default it is the checkpoint's.
+        device: Where the model goes. By default that is the CPU.
+        options: `optimize`'s `block` and `skip`, and those of `from_pretrained`, such as
+            `revision`, `token`, `device_map` and `attn_implementation`.
     """
-    _check_path("folder_or_hub_id", folder_or_hub_id)
+    _check_path("source", source)
     require_transformers("onednn_ops.load")
-    from . import files, models, own, published, schemes
+    from . import loading
 
-    source = files.Source(folder_or_hub_id)
-    config = models.read_config(source.folder)
-    scheme = schemes.find(config, source.folder)  # it may refuse, and so spare a download
-    with source.tensors() as tensors:
-        if own.wrote(tensors):
-            model = own.load(config, tensors)
-        else:
-            model = published.load(config, tensors, scheme)
-    models.read_generation_config(model, source.folder)
-    model.name_or_path = model.config.name_or_path = os.fspath(folder_or_hub_id)
-    return model.eval()
+    return loading.load(source, weights, dtype, device, options)

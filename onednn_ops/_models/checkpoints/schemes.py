@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..._core.formats import ALL, E4M3, E8M0, check_block, count_blocks, unpack_nibbles, widen_e8m0
 from ..._core.qtensor import QTensor
-from . import models, own
+from . import manifest, models
 from .files import CONFIG, SCHEME_FILES, Tensors, read_json
 
-_SCALES = (torch.float16, torch.bfloat16, torch.float32)
+FLOAT_SCALES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Scheme:
@@ -30,11 +30,14 @@ class Scheme:
         telling = self.suffixes[:2]
         return {n.removesuffix(end) for n in tensors for end in telling if n.endswith(end)}
 
+    def names(self, tensors: Tensors, stem: str) -> list[str]:
+        return [stem + suffix for suffix in self.suffixes if stem + suffix in tensors]
+
     def read(self, tensors: Tensors, stem: str) -> QTensor:
         raise NotImplementedError
 
 
-def _read(
+def checked_read(
     tensors: Tensors, name: str, dtypes: Sequence[torch.dtype], shape: Sequence[int | None] | None
 ) -> Tensor:
     """None stands for any size, or for any shape of two or more dimensions."""
@@ -61,8 +64,8 @@ class Mxfp4(Scheme):
     suffixes = "_blocks", "_scales"
 
     def read(self, tensors: Tensors, stem: str) -> QTensor:
-        blocks = _read(tensors, f"{stem}_blocks", [torch.uint8], [None, None, None, 16])
-        scales = _read(tensors, f"{stem}_scales", [torch.uint8, E8M0], blocks.shape[:-1])
+        blocks = checked_read(tensors, f"{stem}_blocks", [torch.uint8], [None, None, None, 16])
+        scales = checked_read(tensors, f"{stem}_scales", [torch.uint8, E8M0], blocks.shape[:-1])
         return QTensor(blocks.flatten(-2), scales, format="mxfp4")
 
 
@@ -87,9 +90,9 @@ class Fp8Blocks(Scheme):
         return {name.removesuffix(end) for name in tensors if name in fp8 or name.endswith(end)}
 
     def read(self, tensors: Tensors, stem: str) -> QTensor:
-        data = _read(tensors, stem, [E4M3], None)
+        data = checked_read(tensors, stem, [E4M3], None)
         grid = [*data.shape[:-2], *map(count_blocks, data.shape[-2:], self.block)]
-        scale = _read(tensors, f"{stem}_scale_inv", [*_SCALES, E8M0, torch.uint8], grid)
+        scale = checked_read(tensors, f"{stem}_scale_inv", [*FLOAT_SCALES, E8M0, torch.uint8], grid)
         scale = widen_e8m0(scale.view(torch.uint8)) if scale.itemsize == 1 else scale.float()
         return QTensor(data, scale, format="fp8", block=self.block)
 
@@ -108,12 +111,12 @@ class _Int4(Scheme):
     def _groups(self, tensors: Tensors, stem: str, n: int, k: int) -> tuple[Tensor, Tensor]:
         """The scales `[n, groups]`, and the zero points' words `[groups, n / 8]`."""
         groups = count_blocks(k, self.block[1])
-        scales = _read(tensors, f"{stem}.scales", _SCALES, [groups, n])
-        words = _read(tensors, f"{stem}.qzeros", [torch.int32], [groups, count_blocks(n, 8)])
-        return _transposed(scales), words
+        scales = checked_read(tensors, f"{stem}.scales", FLOAT_SCALES, [groups, n])
+        words = checked_read(tensors, f"{stem}.qzeros", [torch.int32], [groups, count_blocks(n, 8)])
+        return transposed(scales), words
 
 
-def _transposed(matrix: Tensor) -> Tensor:
+def transposed(matrix: Tensor) -> Tensor:
     """`contiguous` would keep the strides of a dimension of size 1."""
     return matrix.T.clone(memory_format=torch.contiguous_format)
 
@@ -140,15 +143,15 @@ class Gptq(_Int4):
             self.word_offset, self.nibble_offset = 0x11111111, 0
 
     def read(self, tensors: Tensors, stem: str) -> QTensor:
-        words = _transposed(_read(tensors, f"{stem}.qweight", [torch.int32], [None, None]))
+        words = transposed(checked_read(tensors, f"{stem}.qweight", [torch.int32], [None, None]))
         n, k = len(words), 8 * words.shape[1]
         if (name := f"{stem}.g_idx") in tensors:
             in_order = torch.arange(k) // (k if self.block[1] == ALL else self.block[1])
-            if (_read(tensors, name, [torch.int32, torch.int64], [k]) != in_order).any():
+            if (checked_read(tensors, name, [torch.int32, torch.int64], [k]) != in_order).any():
                 raise tensors.error(f"{name} is permuted: act-order GPTQ is not supported", name)
         scale, zero_words = self._groups(tensors, stem, n, k)
         zeros = unpack_nibbles((zero_words + self.word_offset).view(torch.uint8), -1, n)
-        zero_point = _transposed((zeros + self.nibble_offset) & 15)
+        zero_point = transposed((zeros + self.nibble_offset) & 15)
         return QTensor(words.view(torch.uint8), scale, zero_point, format="int4", block=self.block)
 
 
@@ -164,7 +167,7 @@ class Awq(_Int4):
             raise ValueError("AWQ without zero points is not supported")
 
     def read(self, tensors: Tensors, stem: str) -> QTensor:
-        words = _read(tensors, f"{stem}.qweight", [torch.int32], [None, None])
+        words = checked_read(tensors, f"{stem}.qweight", [torch.int32], [None, None])
         k, n = len(words), 8 * words.shape[1]
         scale, zero_words = self._groups(tensors, stem, n, k)
         zeros = unpack_nibbles(zero_words.view(torch.uint8), -1, n)
@@ -181,22 +184,26 @@ class Awq(_Int4):
 _SCHEMES = {"mxfp4": Mxfp4, "fp8": Fp8Blocks, "gptq": Gptq, "awq": Awq}
 
 
-def find(config: Any, folder: Path) -> Scheme | None:
-    """None for float checkpoints and for our own. The scheme's settings leave `config`."""
+def scheme_for(settings: Any) -> Scheme:
+    method = str(settings.get("quant_method") if isinstance(settings, dict) else settings).lower()
+    if method not in _SCHEMES:
+        raise ValueError(f"unknown quant_method {method!r}; load reads {', '.join(_SCHEMES)}")
+    return _SCHEMES[method](settings)
+
+
+def find_settings(config: Any, folder: Path) -> dict[str, Any] | None:
+    """None for a float checkpoint. They leave `config`. A scheme that we cannot read is refused."""
     path, settings = folder / CONFIG, models.take_quantization(config)
     for name, method in SCHEME_FILES.items():
         if settings is None and (folder / name).exists():
             path, settings = folder / name, {"quant_method": method, **read_json(folder / name)}
-    if settings is None:
-        return None
-    method = str(settings.get("quant_method") if isinstance(settings, dict) else settings).lower()
-    if method == own.NAME:
-        return None
-    if method not in _SCHEMES:
-        raise ValueError(
-            f"{path}: unknown quant_method {method!r}; load reads {', '.join(_SCHEMES)}"
-        )
+    is_ours = isinstance(settings, dict) and manifest.NAME in (
+        *settings,
+        settings.get("quant_method"),
+    )
     try:
-        return _SCHEMES[method](settings)
+        if settings is not None and not is_ours:
+            scheme_for(settings)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
+    return settings

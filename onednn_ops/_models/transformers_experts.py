@@ -1,16 +1,19 @@
 """Runs an experts module of transformers on our operators. It does not import transformers."""
 
 import functools
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._ops.dense.api import gemm
 from .._ops.grouped.api import grouped_gemm
 from .._ops.moe import unfused as _experts
 from .._ops.moe.api import moe
-from ..nn._packed import PackedWeight
-from ._transformers_gates import fusion_of
+from ..nn._holder import HoldsPackedWeights
+from ..nn._packed_weight import PackedWeight, operand_of, qtensor_of
+from .transformers_gates import fusion_of
 
 NAME = "onednn_ops"  # in transformers' registry
 
@@ -35,8 +38,8 @@ def _projection(module: Any, name: str) -> tuple[Any, Tensor | None, torch.dtype
     """The weight, as `[E,out,in]`; the bias; and the type that they work in."""
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    if isinstance(weight, PackedWeight):
-        return weight.qtensor(), bias, weight.dtype
+    if type(weight) is PackedWeight:
+        return qtensor_of(weight), bias, weight.dtype
     return weight.mT if module.is_transposed else weight, bias, weight.dtype
 
 
@@ -99,8 +102,33 @@ def forward(
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
-class OnOurKernels(torch.nn.Module):
+class OnOurKernels(HoldsPackedWeights):
     """As a base of an experts class, it decides for one module what the registry does for all."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return forward(self, hidden_states, top_k_index, top_k_weights)
+
+
+# Two families' experts are outside transformers' experts interface.
+
+
+class Llama4Experts(HoldsPackedWeights):
+    """Each expert gets every token, which is zero where the router has not chosen it."""
+
+    is_transposed = True
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        up, down = (
+            qtensor_of(w).mT if type(w) is PackedWeight else w
+            for w in (self.gate_up_proj, self.down_proj)
+        )
+        gate, linear = gemm(hidden_states.view(up.shape[0], -1, up.shape[1]), up).chunk(2, dim=-1)
+        return gemm(linear * self.act_fn(gate), down).flatten(0, 1)
+
+
+class JetMoeExperts(HoldsPackedWeights):
+    """Its rows come sorted by expert."""
+
+    def forward(self: Any, inputs: Tensor, expert_size: list[int]) -> Tensor:
+        offsets = torch.tensor(list(accumulate(expert_size)), device=inputs.device)
+        return grouped_gemm(inputs, operand_of(self.weight).mT, offsets)
