@@ -145,8 +145,9 @@ class Native:
             for name, tensor in named.items():
                 limits.check_size(name, tensor)
             operands = join(structure, stand_ins)
+            renamed = self._public_names(options[0] if options else None)[1]
             for name, operand in zip(self._tensors, operands, strict=True):
-                check_parts(name, operand)
+                check_parts(renamed.get(name, name), operand)
             steps = self._plan(*operands, *options)
             program = _backends.program_for(operator, steps, named, device)
             if not (check and checks_values):

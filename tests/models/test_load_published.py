@@ -11,7 +11,7 @@ import torch
 pytest.importorskip("transformers", minversion="5.7")
 
 import transformers
-from support.models import MODELS, assert_agree, families, tiny_model
+from support.models import MODELS, TOKENS, assert_agree, families, tiny_model
 from support.published import AWQ, FP8, GPTQ, MXFP4, model_of
 from support.publisher import edit_json, publish, random_bits, write_weights
 from support.quantized import packed_names
@@ -20,7 +20,6 @@ from onednn_ops import load, nn, save
 from onednn_ops._models.checkpoints.schemes import Gptq
 from onednn_ops.nn._packed_weight import parts_of
 
-TOKENS = torch.tensor([[3, 9, 27, 31, 43, 29]])
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
 
 
@@ -291,4 +290,4 @@ def test_loading_never_holds_a_second_copy(tmp_path):
         for name, peak in zip(models, peaks, strict=True)
         if "imports" not in name
     }
-    assert all(0.5 < share <= 1.3 for share in shares.values()), shares
+    assert all(0.5 < share <= 1.3 for share in shares.values()), str(shares)

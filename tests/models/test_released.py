@@ -1,5 +1,6 @@
 """Files that the release e3aa967 wrote give the results that it computed from them."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -39,8 +40,12 @@ def test_a_state_dict(assign):
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe_int4", "gpt_oss_mxfp4"])
-def test_a_checkpoint_folder(name):
-    pytest.importorskip("transformers", minversion="5.7")
-    logits = onednn_ops.load(FOLDER / name)(WANT["tokens"]).logits
+@pytest.mark.parametrize("through_transformers", [False, True])
+def test_a_checkpoint_folder(name, through_transformers):
+    transformers = pytest.importorskip("transformers", minversion="5.7")
+    importlib.import_module("onednn_ops.integrations.transformers")
+    from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    model = (from_pretrained if through_transformers else onednn_ops.load)(FOLDER / name)
+    logits = model(WANT["tokens"]).logits
     # Another processor may round a bf16 value differently in each of the layer's steps.
     torch.testing.assert_close(logits, WANT[name], rtol=0, atol=2**-6 * WANT[name].abs().max())

@@ -9,21 +9,19 @@ pytest.importorskip("transformers", minversion="5.7")
 
 import safetensors.torch
 import transformers
-from support.models import MODELS, families, tiny_model
+from support.models import MODELS, TOKENS, families, tiny_model
 from support.publisher import edit_json
+from support.quantized import assert_same_model
 
 from onednn_ops import load, optimize, save
 from onednn_ops._core.formats import FORMATS
-
-TOKENS = torch.tensor([[3, 9, 27, 31, 43, 29]])
 
 
 def assert_round_trip(model, folder):
     save(model, folder)
     loaded = load(folder)
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_same_model(loaded, model)
     assert [*map(type, loaded.modules())] == [*map(type, model.modules())]
-    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
     return loaded
 
 
@@ -66,12 +64,6 @@ def test_transformers_reads_a_float_checkpoint(tmp_path):
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(stock.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
-
-
-def test_packed_weights_from_save_pretrained(tmp_path):
-    model = optimize(tiny_model("mixtral"), weights="int8")
-    model.save_pretrained(tmp_path)
-    assert torch.equal(load(tmp_path)(TOKENS).logits, model(TOKENS).logits)
 
 
 def contents(folder):

@@ -31,6 +31,7 @@ from onednn_ops import Gate
 from onednn_ops._compile.rewrites import rewrite
 from onednn_ops.distributed import shard_experts
 from onednn_ops.nn import Experts, MoE
+from onednn_ops.nn._packed_weight import PackedWeight
 from support.docs import run_examples
 
 SCENARIOS = {}
@@ -156,6 +157,96 @@ def two_dimensions(mesh, folder):
     fully_shard(model.moe.experts, mesh=grid["data"])
     fully_shard(model, mesh=mesh)
     assert_trains_alike(model, single)
+
+
+def packed_twins(format, experts=8, block=None):
+    model = onednn_ops.optimize(Network(experts), weights={"*": format}, block=block)
+    assert isinstance(model.moe.experts.up, PackedWeight)
+    return twins(model)
+
+
+@scenario
+def packed_weights_under_ddp(mesh, folder):
+    model, single = packed_twins("int4")
+    parallel = DistributedDataParallel(model)
+    with torch.profiler.profile() as profile:
+        assert_trains_alike(parallel, single)
+    broadcasts = [e for e in profile.events() if e.name == "gloo:broadcast"]
+    assert len(broadcasts) <= 2  # of the order of its buckets, once
+
+
+@scenario
+def packed_weights_under_fsdp2(mesh, folder):
+    for format, experts, block in ("int4", 8, None), ("nvfp4", 5, None), ("fp8", 8, (3, 8)):
+        model, single = packed_twins(format, experts, block)
+        for module in model.grouped, model.moe.experts, model:
+            fully_shard(module, mesh=mesh)
+        local = model.moe.experts.up.to_local()
+        assert isinstance(local, PackedWeight)
+        assert local.nbytes <= single.moe.experts.up.nbytes * -(-experts // mesh.size()) / experts
+        assert_trains_alike(model, single)
+
+
+@scenario
+def packed_experts_are_sharded(mesh, folder):
+    for format, experts in ("int4", 8), ("nvfp4", 5):
+        model, single = packed_twins(format, experts)
+        fully_shard(model, mesh=mesh, ignored_params=shard_experts(model, mesh))
+        assert isinstance(model.moe.experts.up.to_local(), PackedWeight)
+        assert_trains_alike(model, single)
+
+
+@scenario
+def the_experts_come_in_the_models_order(mesh, folder):
+    model = nn.Sequential(*(MoE(HIDDEN, 12, 8, 2, bias=True) for _ in range(5)))
+    experts = shard_experts(model, mesh)
+    in_order = [p for name, p in model.named_parameters() if ".experts." in name]
+    assert [*map(id, experts)] == [*map(id, in_order)]
+
+
+def recipes(mesh):
+    """Each of the manual's: the model to call, its optimizer's groups, and one process's twin."""
+    model, single = twins(Network())
+    experts = shard_experts(model, mesh)
+    others = [p for p in model.parameters() if p not in experts]
+    yield DistributedDataParallel(model), [{"params": experts}, {"params": others}], single
+    if torch.__version__ < "2.9":
+        return
+    model, single = twins(Network())
+    fully_shard(model, mesh=mesh, ignored_params=shard_experts(model, mesh))
+    yield model, model.parameters(), single
+    grid = init_device_mesh("cpu", (mesh.size() // 2, 2), mesh_dim_names=("data", "experts"))
+    model, single = twins(Network())
+    shard_experts(model, grid["experts"])
+    fully_shard(model.moe.experts, mesh=grid["data"])
+    yield fully_shard(model, mesh=mesh), model.parameters(), single
+
+
+@scenario
+def clipping_and_loss_scaling_in_each_recipe(mesh, folder):
+    for model, groups, single in recipes(mesh):
+        optimizer, scaler = torch.optim.SGD(groups, 0.1), torch.amp.GradScaler("cpu", 8.0)
+        inner, x = getattr(model, "module", model), torch.randn(mesh.size(), 6, HIDDEN)
+        for foreach in False, True:
+            optimizer.zero_grad(), single.zero_grad()
+            scaler.scale(model(x[dist.get_rank()]).square().sum()).backward()
+            sum(single(each).square().sum() for each in x).div(len(x)).backward()
+            scaler.unscale_(optimizer)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=foreach)
+            assert_close(whole(norm), nn.utils.clip_grad_norm_(single.parameters(), 0.5))
+            assert_close(gradients(inner), gradients(single))
+            scaler.update()
+
+        # One rank's experts overflow, and every rank skips the step.
+        before = whole(inner.last.weight.detach()).clone()
+        optimizer.zero_grad()
+        scaler.scale(model(x[0]).sum()).backward()
+        if dist.get_rank() == 0:
+            inner.moe.experts.up.grad.to_local().fill_(torch.inf)
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 4
+        assert torch.equal(whole(inner.last.weight.detach()), before)
 
 
 def assert_exchange_is_right(mesh, layer, ids, run=Experts.__call__, needs_x=lambda rank: True):

@@ -11,6 +11,7 @@ import torch
 
 transformers = pytest.importorskip("transformers", minversion="5.7")
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, VOCABULARY = 32, 24, 6, 3, 50
+TOKENS = torch.tensor([[3, 9, 27, 31, 43, 29]])
 # Errors are measured against a tensor's largest value. float32 differs only in the order of sums.
 FLOAT32_TOLERANCE = 1e-5
 MODEL_SIZES = {
@@ -132,6 +133,17 @@ def tiny_model(family):
         if name.endswith("proj_bias"):  # they start at zero, which would hide a missing one
             torch.nn.init.normal_(parameter, std=0.1)
     return model.eval()
+
+
+def tiny_tokenizer():
+    import tokenizers
+
+    words = tokenizers.models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w2")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="w0", bos_token="w1", eos_token="w2"
+    )
 
 
 def routed_tokens(tokens=19):

@@ -170,5 +170,17 @@ def any_pair(draw, a_shape, b_shape, device):
     return a, draw(any_operand(b_shape, device, floats=not is_float(a)))
 
 
+def formats_of(model):
+    return {name: p.format for name, p in model.named_parameters() if isinstance(p, PackedWeight)}
+
+
 def packed_names(model):
-    return {name for name, p in model.named_parameters() if isinstance(p, PackedWeight)}
+    return set(formats_of(model))
+
+
+def assert_same_model(got, want):
+    """Two language models."""
+    assert formats_of(got) == formats_of(want)
+    torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+    tokens = torch.tensor([[3, 9, 27, 31]], device=want.device)
+    assert torch.equal(got(tokens).logits, want(tokens).logits)
