@@ -10,7 +10,7 @@ EACH_CARD := PYTHONPATH=tests $(BIN)/python -m virtual_card.each $(if $(ALL),--a
 NONE_SELECTED := [ $$? = 5 -a -n "$(if $(PYTEST_ARGS),narrowed)" ]
 CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.hpp' -o -name '*.h')
 
-.PHONY: demo xpu-torch dev test test-host test-cards test-ipex test-newest quick fuzz check-xe sanitize dist test-dist lint format clean
+.PHONY: demo xpu-torch dev test test-host test-cards test-ipex test-newest quick fuzz check-xe count-xe sanitize dist test-dist lint format clean
 
 demo: $(if $(filter xpu%,$(DEVICE)),xpu-torch) .venv/package.done
 	$(BIN)/python scripts/build.py
@@ -59,6 +59,12 @@ test-newest:
 
 check-xe: dev
 	$(BIN)/python scripts/check_xe.py $(if $(ALL),--only .)
+
+# oneDNN needs its own release of the runtime.
+count-xe: dev
+	for card in $(or $(CARDS),b580 lnl a770); do \
+		scripts/on-card --oneapi 2026.0.0 $$card -m virtual_card.count $(COUNT_ARGS) || exit; \
+	done
 
 sanitize: .venv/extras.done
 	$(BIN)/python scripts/sanitize.py $(if $(ALL),--all)

@@ -22,8 +22,9 @@ from onednn_ops._build.tree import Tree
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build/xe"
 # Between them these use each kind of instruction: the weight gradient's tile, which stages a
-# through local memory; the quantized decode tile; and the routing kernel, with its atomics.
-SAMPLE = r"GemmKernel<.*,1,false,false>|LowPrecisionKernel<.*,8>,1,true>|PlaceKernel"
+# through local memory; the quantized decode tiles; and the routing kernel, with its atomics.
+SAMPLE = r"GemmKernel<.*,1,false,false(,true)?>|PackedKernel<.*,8,32,.*,1>|"
+SAMPLE += r"LowPrecisionKernel<.*,8>,1,true>|PlaceKernel"
 
 
 class Job(NamedTuple):

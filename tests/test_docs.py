@@ -15,7 +15,7 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 @pytest.fixture
 def _small_granite(tmp_path, monkeypatch):
     """A folder of the hub id's name is opened in its place."""
-    pytest.importorskip("transformers", minversion="5.7")
+    pytest.importorskip("transformers", minversion="5.17")
     from support.models import tiny_model
 
     monkeypatch.chdir(tmp_path)

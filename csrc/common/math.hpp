@@ -3,6 +3,10 @@
 #pragma once
 #include "common/base.hpp"
 
+#ifdef ONEDNN_OPS_HARDWARE_MATH
+#include <sycl/sycl.hpp>
+#endif
+
 namespace onednn_ops::math {
 
 inline constexpr float kInfinity = __builtin_inff(), kNan = __builtin_nanf("");
@@ -78,6 +82,16 @@ ONEDNN_OPS_INLINE float ratio(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
   return a * reciprocal;
 }
+
+#elif defined(ONEDNN_OPS_HARDWARE_MATH) && defined(__SYCL_DEVICE_ONLY__)
+
+// The same on Intel's GPUs.
+ONEDNN_OPS_INLINE float decay(float x) {
+  const float near = min(x, 110.f), exponent = near * -kLog2E, power = sycl::native::exp2(exponent);
+  return __builtin_fmaf(-power, __builtin_fmaf(exponent, kLn2, near), power);
+}
+
+ONEDNN_OPS_INLINE float ratio(float a, float b) { return a * sycl::native::recip(b); }
 
 #else
 

@@ -83,11 +83,15 @@ struct Tiling {
     const Span<Index> all = row_span(p, span);
     const Index width = tiled_cols(p);
     Index tile_row = 0, tile_col = index;
-    if (all.end - all.begin > rows) {  // skips two divisions, which matter at decode sizes
+    if (all.end - all.begin > rows) {  // a GPU's division takes 30 instructions
       const Index tile_rows = ceil_div(all.end - all.begin, rows);
       const Index bands = max<Index>((tile_rows + band / 2) / band, 1);
-      const Index full = divide<Index>(tile_rows + bands - 1, bands).quotient;
-      const Division<Index> in_band = divide<Index>(index, full * ceil_div(width, cols));
+      Index full = tile_rows;
+      Division<Index> in_band{0, index};
+      if (bands > 1) {
+        full = divide<Index>(tile_rows + bands - 1, bands).quotient;
+        in_band = divide<Index>(index, full * ceil_div(width, cols));
+      }
       const Index first = in_band.quotient * full;
       const Division<Index> in_column = divide(in_band.remainder, min(full, tile_rows - first));
       tile_row = first + in_column.remainder, tile_col = in_column.quotient;

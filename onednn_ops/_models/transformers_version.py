@@ -1,7 +1,7 @@
 """Refuses a transformers that is missing or too old."""
 
-# Earlier releases have the experts registry, but their models refuse any name that was added to it.
-_OLDEST = (5, 7)
+# The oldest whose loader our quantizer has been tested with.
+_OLDEST = (5, 17)
 
 
 def require_transformers(needed_by: str) -> None:

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-pytest.importorskip("transformers", minversion="5.7")
+pytest.importorskip("transformers", minversion="5.17")
 
 import transformers
 from support.models import VOCABULARY, tiny_model

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import operands
 
-from onednn_ops import grouped_gemm
+from onednn_ops import grouped_gemm, quantize
 from onednn_ops._backends.sycl import tuning
 from onednn_ops._cli.bench import dense, layers, tune
 from onednn_ops._runtime.problems import Gemm
@@ -26,6 +26,21 @@ def test_stored_shapes_are_used(sycl_target):
     assert [shape_at(sycl_target, rows) for rows in (1, 100, 300)] == ["decode", "large", "large"]
     tuning.store(device_of(sycl_target), sycl_target.engine, {2: "large", 128: "decode"})
     assert [shape_at(sycl_target, rows) for rows in (1, 100, 300)] == ["large", "decode", "large"]
+
+
+def test_each_precision_has_its_own_shapes(sycl_target):
+    def quantized_shape():
+        x, weight, offsets = operands([1, 1], 64, 32, torch.bfloat16, sycl_target.device)
+        grouped_gemm(x, quantize(weight.mT, "int4").mT, offsets)
+        return sycl_target.ran[-1].split(":")[1]
+
+    device, engine = device_of(sycl_target), sycl_target.engine
+    path = tuning.store(device, engine, {})
+    path.write_text('{"format": 1, "shapes": {"2": "large"}, "dense": {}}')  # as e3aa967 wrote it
+    assert shape_at(sycl_target, 1) == "large"
+    assert quantized_shape() != "large"
+    tuning.store(device, engine, {}, quantized_shapes={2: "large"})
+    assert (shape_at(sycl_target, 1), quantized_shape()) == ("decode", "large")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +76,9 @@ def test_tune_stores_the_fastest_for_each_size(sycl_cpu, monkeypatch):
     monkeypatch.setattr(tune, "_hands_over_until_tuned", lambda device: True)
     monkeypatch.setattr(dense, "_FEATURES", 32)
     ours = measure.OURS  # with 20 rows it wins the forward pass, but loses the training step
-    winners = iter(["large", "decode"] * 2 + [ours] + [ours, "torch"] + [ours, ours])
+    winners = iter(
+        ["large", "decode"] * 2 + ["decode", "medium"] + [ours] + [ours, "torch"] + [ours, ours]
+    )
 
     def time_in_turns(runs, device):
         winner = next(winners)
@@ -71,6 +88,7 @@ def test_tune_stores_the_fastest_for_each_size(sycl_cpu, monkeypatch):
     assert tune.main(torch.device("cpu"), torch.bfloat16, ["tiny"]) == 0
     stored = json.loads((tuning.FOLDER / "cpu.portable.json").read_text())
     assert (stored["format"], stored["shapes"]) == (1, {"1": "large", "8": "decode"})
+    assert stored["quantized_shapes"] == {"1": "decode", "8": "medium"}
 
     def is_ahead(rows, dtype=torch.bfloat16):
         a = torch.empty(rows, 32, dtype=dtype)

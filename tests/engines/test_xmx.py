@@ -45,7 +45,7 @@ def test_main_loops_keep_their_sums_in_registers(xmx_engine, shape, format):
     assert long["dpas"] == 2 * short["dpas"] > 0
     for traffic in "scratch_messages", "bytes_written":
         assert long[traffic] == short[traffic]
-    assert (long["block_messages"] > short["block_messages"]) == (xmx_engine == "xe" and not format)
+    assert (long["block_messages"] > short["block_messages"]) == (xmx_engine == "xe")
 
 
 @pytest.mark.parametrize("depth", [32, 40, 64, 96, 128, 136, 200])

@@ -42,7 +42,7 @@ def test_a_short_run_on_the_card(card, capsys):
 
 
 def test_a_short_run_of_damaged_checkpoints():
-    pytest.importorskip("transformers", minversion="5.7")
+    pytest.importorskip("transformers", minversion="5.17")
     assert_none_fails(runner.CHECKPOINTS, 100)
 
 

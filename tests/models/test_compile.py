@@ -126,7 +126,7 @@ def test_options_reach_inductor(ran):
 
 
 def language_model(experts):
-    transformers = pytest.importorskip("transformers", minversion="5.7")
+    transformers = pytest.importorskip("transformers", minversion="5.17")
     import onednn_ops.integrations.transformers  # noqa: F401
 
     torch.manual_seed(0)

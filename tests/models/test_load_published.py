@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.importorskip("transformers", minversion="5.7")
+pytest.importorskip("transformers", minversion="5.17")
 
 import transformers
 from support.models import MODELS, TOKENS, assert_agree, families, tiny_model

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers", minversion="5.7")
+transformers = pytest.importorskip("transformers", minversion="5.17")
 tokenizers = pytest.importorskip("tokenizers")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -42,7 +42,7 @@ def test_a_state_dict(assign):
 @pytest.mark.parametrize("name", ["qwen3_moe_int4", "gpt_oss_mxfp4"])
 @pytest.mark.parametrize("through_transformers", [False, True])
 def test_a_checkpoint_folder(name, through_transformers):
-    transformers = pytest.importorskip("transformers", minversion="5.7")
+    transformers = pytest.importorskip("transformers", minversion="5.17")
     importlib.import_module("onednn_ops.integrations.transformers")
     from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
     model = (from_pretrained if through_transformers else onednn_ops.load)(FOLDER / name)

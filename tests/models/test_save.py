@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.importorskip("transformers", minversion="5.7")
+pytest.importorskip("transformers", minversion="5.17")
 
 import safetensors.torch
 import transformers
@@ -149,8 +149,8 @@ def test_damage_is_named(change, manifest, cause, tmp_path):
     [
         ("config.json", {"rms_norm_eps": "small"}, "config.json: .*rms_norm_eps"),
         ("config.json", {"rope_parameters": {"rope_type": "new"}}, "config.json: .*'new'"),
-        ("config.json", {"architectures": [3]}, "config.json: .* none of the architectures"),
-        ("config.json", {"architectures": -1}, "config.json: .* none of the architectures"),
+        ("config.json", {"architectures": [3]}, "config.json: .*architectures"),
+        ("config.json", {"architectures": -1}, "config.json: .*architectures"),
         ("config.json", {"num_hidden_layers": 10**4}, "config.json: num_hidden_layers is 10000"),
         ("config.json", {"head_dim": 10**6}, "safetensors: it holds .* config.json's model needs"),
         ("generation_config.json", {"max_new_tokens": "many"}, "generation_config.json: "),

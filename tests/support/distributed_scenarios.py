@@ -402,7 +402,7 @@ def bad_input_is_named_before_any_exchange(mesh, folder):
 
 @scenario
 def a_transformers_model(mesh, folder):
-    transformers = pytest.importorskip("transformers", minversion="5.7")
+    transformers = pytest.importorskip("transformers", minversion="5.17")
     importlib.import_module("onednn_ops.integrations.transformers")
     config = transformers.GptOssConfig(
         vocab_size=32,

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers", minversion="5.7")
+transformers = pytest.importorskip("transformers", minversion="5.17")
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, VOCABULARY = 32, 24, 6, 3, 50
 TOKENS = torch.tensor([[3, 9, 27, 31, 43, 29]])
 # Errors are measured against a tensor's largest value. float32 differs only in the order of sums.

@@ -12,9 +12,10 @@ struct GatherKernel {
   Gather p;
 
   ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 8) void operator()(sycl::nd_item<1> item) const {
-    for_each_vector(item, p.rows, p.cols, [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-      gather_vector<S::kVector, Vectors>(p, row, col);
-    });
+    for_each_vector_of_rows(item, p.rows, p.cols,
+                            [&](int64_t row, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+                              gather_vector<S::kVector, Vectors>(p, row, col);
+                            });
   }
 };
 
@@ -24,10 +25,10 @@ struct PermuteKernel {
   Permute p;
 
   ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 6) void operator()(sycl::nd_item<1> item) const {
-    for_each_vector(item, p.tokens, p.cols,
-                    [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-                      permute_vector<S::kVector, Vectors>(p, token, col);
-                    });
+    for_each_vector_of_rows(item, p.tokens, p.cols,
+                            [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+                              permute_vector<S::kVector, Vectors>(p, token, col);
+                            });
   }
 };
 
@@ -37,10 +38,10 @@ struct CombineKernel {
   Combine p;
 
   ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 3) void operator()(sycl::nd_item<1> item) const {
-    for_each_vector(item, p.tokens, p.cols,
-                    [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
-                      combine_vector<S::kVector, Vectors>(p, token, col);
-                    });
+    for_each_vector_of_rows(item, p.tokens, p.cols,
+                            [&](int64_t token, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+                              combine_vector<S::kVector, Vectors>(p, token, col);
+                            });
   }
 };
 

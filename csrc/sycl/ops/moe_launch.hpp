@@ -30,20 +30,20 @@ void dispatch(Launcher& launcher, const Route& p) {
 
 template <class Launcher>
 void dispatch(Launcher& launcher, const Gather& p) {
-  const Grid grid = grid_for_vectors(launcher, p.rows, p.cols);
-  if (!p.in_rows) return launcher.template launch<DequantizeKernel>(p, grid);
-  launch_on_vectors<GatherKernel>(launcher, p, grid, {p.in, p.out});
+  if (!p.in_rows)
+    return launcher.template launch<DequantizeKernel>(p,
+                                                      grid_for_vectors(launcher, p.rows, p.cols));
+  launch_copy<GatherKernel>(launcher, p, grid_for_rows(launcher, p.rows, p.cols));
 }
 
 template <class Launcher>
 void dispatch(Launcher& launcher, const Permute& p) {
-  launch_on_vectors<PermuteKernel>(launcher, p, grid_for_vectors(launcher, p.tokens, p.cols),
-                                   {p.in, p.out});
+  launch_copy<PermuteKernel>(launcher, p, grid_for_rows(launcher, p.tokens, p.cols));
 }
 
 template <class Launcher>
 void dispatch(Launcher& launcher, const Combine& p) {
-  launch_on_vectors<CombineKernel>(launcher, p, grid_for_vectors(launcher, p.tokens, p.cols),
+  launch_on_vectors<CombineKernel>(launcher, p, grid_for_rows(launcher, p.tokens, p.cols),
                                    {p.in, p.out});
 }
 

@@ -27,7 +27,7 @@ from .eligibility import engine_takes
 _CLAIM_TILES_FROM = 1 << 22
 # Gathering slows Hopper's loads by a tenth, which from this many rows and columns exceeds a copy.
 _COPY_ROWS_FROM = 4096
-_GEMV_ROWS = 10  # up to these mean rows, Hopper's GEMV is the fastest for packed weights
+_GEMV_ROWS = {"hopper": 10, "xe": 8}  # up to these mean rows, the kernel that gathers is fastest
 # PReLU's chunks are sized to keep its partial sums few. Smaller ones end a launch more evenly.
 _FINER_WITHOUT_SUMS = 8
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.
@@ -54,10 +54,10 @@ def _gathers_in_kernel(p: Gemm, device: torch.device, engine: str) -> bool:
     rows = p.out.shape[0]
     if not engine_takes(p, engine):
         return False
-    if not scaling.is_low_precision(p):
+    if engine == "hopper" and not scaling.is_low_precision(p):
         return min(p.b.shape[-1], rows) < _COPY_ROWS_FROM
-    shape = tuning.shape_for(p, device, engine)
-    return shape in (abi.SHAPES["auto"], abi.SHAPES["decode"]) and rows <= _GEMV_ROWS * p.b.shape[0]
+    shape, most = tuning.shape_for(p, device, engine), _GEMV_ROWS[engine]
+    return shape in (abi.SHAPES["auto"], abi.SHAPES["decode"]) and rows <= most * p.b.shape[0]
 
 
 def _aligned_like(matrix: Tensor) -> Tensor:

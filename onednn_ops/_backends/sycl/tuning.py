@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._runtime import abi
+from ..._runtime import abi, scaling
 from ..._runtime.problems import Gemm, Ragged
 
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onednn_ops", "tuning")
@@ -27,6 +27,7 @@ class _Tables(NamedTuple):
     """An entry serves products of up to its mean rows a group."""
 
     shapes: list[tuple[int, int]]
+    quantized_shapes: list[tuple[int, int]]
     dense: dict[str, list[tuple[int, bool]]]  # for each type, whether ours is ahead of torch's
 
 
@@ -49,18 +50,21 @@ def _load(device: torch.device, engine: str) -> _Tables:
         stored = json.loads(path.read_bytes())
         if stored["format"] != _FORMAT:
             raise ValueError(f"its format is {stored['format']}, and this release reads {_FORMAT}")
-        shapes = sorted((int(rows), abi.SHAPES[shape]) for rows, shape in stored["shapes"].items())
+        shapes, quantized_shapes = (
+            sorted((int(rows), abi.SHAPES[shape]) for rows, shape in table.items())
+            for table in (stored["shapes"], stored.get("quantized_shapes", {}))
+        )
         dense = {
             dtype: sorted((int(rows), _IS_OURS[winner]) for rows, winner in winners.items())
             for dtype, winners in stored["dense"].items()
         }
-        return _Tables(shapes, dense)
+        return _Tables(shapes, quantized_shapes, dense)
     except FileNotFoundError:
-        return _Tables([], {})
+        return _Tables([], [], {})
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         advice = "delete it, or run `python -m onednn_ops bench --tune` again"
         warnings.warn(f"{path} is ignored ({error!r}): {advice}", stacklevel=2)
-        return _Tables([], {})
+        return _Tables([], [], {})
 
 
 def store(
@@ -68,6 +72,7 @@ def store(
     engine: str,
     shapes: Mapping[int, str],
     dense: Mapping[torch.dtype, Mapping[int, str]] | None = None,
+    quantized_shapes: Mapping[int, str] | None = None,
 ) -> Path:
     """Each shape serves groups of up to its key's mean rows. Above all, the engine chooses.
 
@@ -81,6 +86,7 @@ def store(
     }
     winners |= {str(dtype): table for dtype, table in (dense or {}).items()}
     stored = {"format": _FORMAT, "shapes": shapes, "dense": winners}
+    stored["quantized_shapes"] = quantized_shapes or {}
     path = _path(device, engine)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}")
@@ -94,7 +100,8 @@ def store(
 def shape_for(problem: Gemm, device: torch.device, engine: str) -> int:
     if _forced:
         return _forced[-1]
-    table = _load(device, engine).shapes
+    tables = _load(device, engine)
+    table = tables.quantized_shapes if scaling.is_low_precision(problem) else tables.shapes
     if not table or problem.ragged != Ragged.ROWS:
         return abi.SHAPES["auto"]
     rows, groups = problem.out.shape[0], problem.b.shape[0]

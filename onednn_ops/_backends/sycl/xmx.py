@@ -9,12 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.eltwise import Activation
-from ..._core.gate import Gating
 from ..._runtime import abi, library
 from ..._runtime.encode import Encoded
 from ..._runtime.problems import Gemm
-from .xmx_samples import DEFAULT_GATE, low_precision_samples, with_default_gate
+from .xmx_samples import DEFAULT_GATE, low_precision_samples, packed_samples, with_epilogues
 
 # An empty group, unused rows, more than one tile each way, and odd ends: Max 1100 cards are
 # reported to mishandle odd heights in paired loads (intel/intel-xpu-backend-for-triton#7965).
@@ -32,16 +30,22 @@ class _Variant(NamedTuple):
     a_dense_k: bool
     b_dense_n: bool
     low_precision: bool = False
+    fused: bool = False  # the xe engine's kernels that finish in registers
+    packed: bool = False  # the xe engine's kernel for weights that are dense along k
 
     @staticmethod
     def of_bit(bit: int) -> "_Variant":
-        """launch.hpp and low_precision_launch.hpp in csrc/sycl/gemm/xmx number them."""
-        if bit >= 32:
+        """The `*launch.hpp` files in csrc/sycl/gemm number them."""
+        if 48 <= bit < 56:
+            dtype = torch.float16 if bit & 4 else torch.bfloat16
+            return _Variant(bit & 3, dtype, True, False, packed=True)
+        if 32 <= bit < 48:
             dtype = (torch.bfloat16, torch.float16, torch.int8)[bit // 4 - 8]
             shape = abi.SHAPES["decode" if bit & 2 else "large"]
             return _Variant(shape, dtype, True, not bit & 1, low_precision=True)
         dtype = torch.float16 if bit & 4 else torch.bfloat16
-        return _Variant(bit // 8, dtype, bool(bit & 2), not bit & 1)
+        fused = {0: abi.SHAPES["medium"], 7: abi.SHAPES["large"]}.get(bit // 8)
+        return _Variant(fused or bit // 8, dtype, bool(bit & 2), not bit & 1, fused=bool(fused))
 
 
 def _small_integers(shape: tuple[int, ...], like: Tensor, dense_rows: bool) -> Tensor:
@@ -53,7 +57,10 @@ def _small_integers(shape: tuple[int, ...], like: Tensor, dense_rows: bool) -> T
 
 def _samples(variant: _Variant, device: torch.device) -> Iterator[Gemm]:
     """Small products for the variant: one stored plainly, and the others through the epilogue."""
-    shape, dtype, a_dense_k, b_dense_n, low_precision = variant
+    shape, dtype, a_dense_k, b_dense_n, low_precision, fused, packed = variant
+    if packed:
+        yield from packed_samples(dtype, shape, device)
+        return
     if low_precision:
         yield from low_precision_samples(dtype, shape == abi.SHAPES["decode"], b_dense_n, device)
         return
@@ -72,18 +79,18 @@ def _samples(variant: _Variant, device: torch.device) -> Iterator[Gemm]:
     bias = _small_integers((groups, 1, shapes[2][-1]), like, True)
     plain = Gemm(a.new_empty(shapes[2]), a, b, offsets)
     yield plain
-    finished = plain._replace(out=plain.out.float(), bias=bias, activation=Activation("relu"))
-    yield finished
-    halved = finished.out[..., ::2].contiguous()
-    yield finished._replace(out=halved, gate=Gating("interleaved", 64, 1))
-    if a_dense_k:  # as the rows of `moe` are
-        yield with_default_gate(finished)
+    if not fused:
+        yield from with_epilogues(plain._replace(out=plain.out.float()), bias, a_dense_k)
+    elif a_dense_k:
+        yield from with_epilogues(plain, bias, True)
 
 
 def _agrees(sample: Gemm, got: Tensor, expected: Tensor) -> bool:
     """The sums are exact, but two kernels may round the steps of SiLU differently."""
     if sample.gate == DEFAULT_GATE:
-        return torch.allclose(got, expected, rtol=2**-20, atol=2**-100)
+        info = torch.finfo(got.dtype)
+        least = max(2**-100, info.tiny * info.eps)
+        return torch.allclose(got, expected, rtol=max(2**-20, info.eps), atol=least)
     return torch.equal(got, expected)
 
 

@@ -1,10 +1,11 @@
-"""The self-test's products for the low-precision kernels of the XMX engines.
+"""The self-test's products for the XMX engines' epilogues and low-precision kernels.
 
 Their operands are exact in 16 bits, and their sums in any order.
 """
 
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ..._core import eltwise as _eltwise
 from ..._core import gate as _gate
 from ..._core.formats import E4M3, E5M2, E8M0
 from ..._core.qtensor import QTensor
+from ..._runtime import abi
 from ..._runtime.problems import Gemm, Operand
 
 DEFAULT_GATE = _gate.resolve(*_gate.as_arguments(_gate.Gate()))
@@ -26,6 +28,19 @@ def with_default_gate(sample: Gemm) -> Gemm:
     )
 
 
+def with_epilogues(plain: Gemm, bias: Tensor, as_in_moe: bool) -> Iterator[Gemm]:
+    if plain.out.itemsize == 2:  # a gate's sums may wait there, so they must be small
+        a = torch.zeros_like(cast(Tensor, plain.a))
+        a[:, :: a.shape[1] - 1] = cast(Tensor, plain.a)[:, :2].sign()
+        plain = plain._replace(a=a)
+    finished = plain._replace(bias=bias, activation=_eltwise.Activation("relu"))
+    yield finished
+    halved = finished.out[..., ::2].contiguous()
+    yield finished._replace(out=halved, gate=_gate.Gating("interleaved", 64, 1))
+    if as_in_moe:
+        yield with_default_gate(finished)
+
+
 def _bytes(*shape: int) -> Tensor:
     """No generator is used, so the random state stays."""
     index = torch.arange(math.prod(shape), device="cpu")
@@ -36,9 +51,11 @@ def _floats(dtype: torch.dtype, *shape: int) -> Tensor:
     return (_bytes(*shape) % 11).to(dtype) - 5
 
 
-def _scales(dtype: torch.dtype, block: int, *shape: int) -> Tensor:
-    exponents = _bytes(*shape[:-1], -(-shape[-1] // block)) % 3 + 4
-    return (exponents + 127).view(E8M0) if dtype == E8M0 else (2**exponents).to(dtype)
+def _scales(dtype: torch.dtype, block: int, *shape: int, least: int = 4) -> Tensor:
+    steps = _bytes(*shape[:-1], -(-shape[-1] // block)) % 3
+    return (
+        (steps + (127 + least)).view(E8M0) if dtype == E8M0 else (2**steps * 2.0**least).to(dtype)
+    )
 
 
 def _fp8(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -97,3 +114,41 @@ def low_precision_samples(
     out, scales = (many.out.new_empty(rows, n, dtype=torch.uint8) for n in (cols, -(-cols // 32)))
     bias = _floats(torch.float32, 3, 1, cols).to(device)
     yield many._replace(out=out, bias=bias, out_format="mxfp8", out_scales=scales)
+
+
+def _packed_weights(*shape: int) -> Iterator[Operand]:
+    """One for each loop of csrc/sycl/gemm/xe/dequantize.hpp. Their sums stay within float16."""
+    nibbles = _bytes(*shape[:-1], shape[-1] // 2)
+
+    def scales(dtype: torch.dtype, block: int) -> Tensor:
+        return _scales(dtype, block, *shape, least=-2)
+
+    for block, kind in (32, torch.bfloat16), (128, torch.float16):
+        points = _bytes(*shape[:-1], -(-shape[-1] // block)) % 16
+        yield QTensor(nibbles, scales(kind, block), points, format="int4", block=(1, block))
+    yield QTensor(nibbles, scales(E8M0, 32), format="mxfp4")
+    yield QTensor(nibbles, scales(E4M3, 16), format="nvfp4")
+    yield QTensor(_bytes(*shape).view(torch.int8), scales(torch.float32, shape[-1]) / 16)
+    yield QTensor(_fp8(E4M3, *shape), scales(torch.float32, 64), block=(1, 64))
+    for element in E4M3, E5M2:
+        yield QTensor(_fp8(element, *shape))
+        yield QTensor(_fp8(element, *shape), scales(E8M0, 32), block=(1, 32))
+
+
+def packed_samples(dtype: torch.dtype, shape: int, device: torch.device) -> Iterator[Gemm]:
+    """k gives the parts of a split unequal shares, and one of them none."""
+    k, is_decode = 320, shape == abi.SHAPES["decode"]
+
+    def product(ends: list[int], weight: Operand) -> Gemm:
+        rows, offsets = ends[-1] + 3, torch.tensor(ends, dtype=torch.int32, device=device)
+        out = torch.empty(rows, weight.shape[1], dtype=dtype, device=device)
+        return Gemm(out, (_floats(dtype, rows, k) / 8).to(device), weight.to(device).mT, offsets)
+
+    for weight in *_packed_weights(1, 48, k), *[_floats(dtype, 1, 48, k)] * is_decode:
+        yield product([11], weight)
+    # Odd ends, an empty group, unused rows, and more than one tile each way.
+    ends = [1, 1, {abi.SHAPES["decode"]: 12, abi.SHAPES["medium"]: 38}.get(shape, 262)]
+    many = product(ends, next(_packed_weights(3, 272, k)))
+    yield from with_epilogues(many, _floats(dtype, 3, 1, 272).to(device), True)
+    if is_decode:
+        yield many._replace(a_rows=(_bytes(len(many.out)) % 7).int().to(device))

@@ -273,7 +273,8 @@ class OnednnOpsQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         self._open_files.close()
         if self._reading:
-            self._reading.readers.clear()  # a cycle through them would keep a deleted model's memory
+            self._reading.check_shapes()
+            self._reading.readers.clear()  # their cycle would keep a deleted model's memory
             model._weight_conversions = (
                 None if self._manifest else [c for c in self._conversions if c.was_used()]
             )

@@ -48,6 +48,12 @@ class Reading:
         taken = {name for reader in self.readers.values() for name in reader.names} | self.ignored
         return [name for name in self.tensors if name not in taken]
 
+    def check_shapes(self) -> None:
+        """After loading. Beside a quantizer, transformers 5.17 takes a tensor of any shape."""
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if (like := self.places.state.get(name)) is not None and tensor.shape != like.shape:
+                raise self.tensors.misshapen(name, tensor.shape, like.shape)
+
     def _kind(self, target: str) -> swap.Kind | None:
         module, attribute = models.owner_of(self.model, target)
         kind = swap.kind_of(module)

@@ -26,7 +26,8 @@ class TileCursor {
   // False past the last tile.
   ONEDNN_OPS_INLINE bool find(Index place, Tile<Index>& tile) {
     if (p_.ragged == kRaggedNone) {
-      const auto [group, index] = divide(place, tiling_.count(p_, {}));
+      const Index count = tiling_.count(p_, {});
+      const auto [group, index] = place < count ? Division<Index>{0, place} : divide(place, count);
       tile = tiling_.tile(p_, group, {}, index);
       return group < p_.groups.count;
     }
@@ -77,6 +78,15 @@ class TileCursor {
   Span<Index> lengths_{};
   bool chooses_ = false;
 };
+
+// For a launch with a work-group for each possible tile, which the hardware hands out as cores
+// come free. Each work-group scans the groups from the first, so they must be few.
+inline constexpr int kMaxGroupsForOwnTiles = 1024;
+
+ONEDNN_OPS_INLINE bool find_own_tile(const Gemm& p, Tiling<int32_t> tiling, sycl::nd_item<1> item,
+                                     Tile<int32_t>& tile) {
+  return TileCursor<int32_t>(p, tiling, item.get_sub_group()).find(item.get_group(0), tile);
+}
 
 // Calls `body(tile)` for each pass of this work-group's tiles: every n-th, for n work-groups.
 template <class Index, class Body>

@@ -2,8 +2,8 @@
 #pragma once
 #include <sycl/sycl.hpp>
 
+#include "sycl/gemm/common/activations.hpp"
 #include "sycl/gemm/common/staged_accumulators.hpp"
-#include "sycl/gemm/hopper/activations.hpp"
 #include "sycl/gemm/hopper/column_terms.hpp"
 #include "sycl/gemm/hopper/ptx.hpp"
 #include "sycl/gemm/hopper/shapes.hpp"

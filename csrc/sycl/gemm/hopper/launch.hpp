@@ -1,7 +1,7 @@
 // Launches the Hopper engine: which problems it takes, in which shape, and its tensor maps.
 #pragma once
+#include "sycl/gemm/common/activations.hpp"
 #include "sycl/gemm/common/operands.hpp"
-#include "sycl/gemm/hopper/activations.hpp"
 #include "sycl/gemm/hopper/shapes.hpp"
 #include "sycl/launch/grid.hpp"
 

@@ -1,7 +1,7 @@
 // The packed GEMM's two ways of storing its accumulators, which local memory transposes on the way.
 #pragma once
+#include "sycl/gemm/common/activations.hpp"
 #include "sycl/gemm/common/staged_accumulators.hpp"
-#include "sycl/gemm/hopper/activations.hpp"
 #include "sycl/gemm/hopper/block_values.hpp"
 #include "sycl/gemm/hopper/column_terms.hpp"
 #include "sycl/gemm/hopper/ring.hpp"

@@ -1,7 +1,7 @@
 // A consumer warp's three ways of storing its 16 rows of accumulators, each through its buffer.
 #pragma once
 #include "common/epilogue.hpp"
-#include "sycl/gemm/hopper/activations.hpp"
+#include "sycl/gemm/common/activations.hpp"
 #include "sycl/gemm/hopper/ring.hpp"
 
 namespace onednn_ops::gpu::hopper {

@@ -7,30 +7,17 @@
 // of 64 bytes, and its lines are a multiple of 16 bytes apart. library.cpp has the tiles.
 #pragma once
 #include "sycl/gemm/common/schedule.hpp"
+#include "sycl/gemm/xe/epilogue.hpp"
 #include "sycl/gemm/xmx/epilogue.hpp"
-#include "sycl/gemm/xmx/intrinsics.hpp"
 #include "sycl/local_memory.hpp"
 
 namespace onednn_ops::gpu::xe {
 
-using namespace xmx;
-
 inline constexpr int kBlock = 32;  // the most elements a side of a block load
 
-struct Params {
-  Gemm p;
-  bool plain_store;  // the result is only rounded, and block stores can write it
-};
-
-// One group's matrix, up to `lines` lines of `length` elements.
-ONEDNN_OPS_INLINE Surface surface_of(const Matrix& matrix, int group, bool dense_rows, int length,
-                                     int lines) {
-  const int64_t pitch = dense_rows ? matrix.row_stride : matrix.col_stride;
-  return {static_cast<uint16_t*>(matrix.data) + group * matrix.group_stride, 2 * length, lines,
-          int(2 * pitch)};
-}
-
-template <class S, int32_t Type, bool ADenseK, bool BDenseK>
+// A `Fused` kernel finishes in registers, and has one tile for each work-group. In a loop over
+// tiles, the compiler would work out all that it could beforehand, and spill it.
+template <class S, int32_t Type, bool ADenseK, bool BDenseK, bool Fused = false>
 struct GemmKernel {
   static_assert(S::kLanes == 16 && S::kStep % kBlock == 0);
   static constexpr int kRowFragments = S::kRowFragments, kColFragments = S::kColFragments;
@@ -40,7 +27,10 @@ struct GemmKernel {
   static constexpr int kPrefetches = (kRowFragments > 1 ? 128 : 192) / kPrefetchK;
   static constexpr int kTall = min(kRowFragments, kBlock / kFragmentRows);
   using AllAccumulators = Accumulators[kRowFragments][kColFragments];
-  using BlockOfA = Halves[kRowFragments / kTall][2][kTall];  // the middle index is the slice
+  using BlockOfA = Halves[kRowFragments / kTall][2 * kTall];  // a slice's fragments lie together
+  static constexpr int kHalf = Place<S>::kHalf, kHalves = kColFragments / kHalf;
+  using CursorOfB =
+      std::conditional_t<BDenseK, BlockCursor<32, 8, 16>, BlockCursor<16, 16, kBlock, kHalf>>;
 
   Params params;
 
@@ -49,71 +39,88 @@ struct GemmKernel {
   void operator()(sycl::nd_item<1> item) const {
     const Gemm& p = params.p;
     const sycl::sub_group lanes = item.get_sub_group();
-    const int sub_group = lanes.get_group_linear_id();
-    const int row = S::first_row(sub_group), col = S::first_col(sub_group);
-
-    for_each_tile(p, S::kTiling, item, [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      AllAccumulators acc = {};
-      const bool inside = row < tile.rows && col < tile.cols;
-      if (tile.k_size > 0) multiply(item, tile, inside, acc);
-      if (!inside) return;
-      if (params.plain_store)
-        store_plain(tile, tile.row + row, tile.col + col, acc);
+    const auto body = [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
+      const Place<S> place(p, Fused && params.paired, tile, lanes.get_group_linear_id());
+      const int lane = lanes.get_local_linear_id();
+      AllAccumulators acc;
+      clear(acc);
+      if (tile.k_size > 0) multiply(item, tile, place, acc);
+      if (!place.inside) return;
+      if constexpr (Fused)
+        Epilogue<S, Type, false, ADenseK>(params, tile, place, acc).finish(lane);
       else
-        finish_fragments<S>(p, tile, row, col + lanes.get_local_linear_id(), acc);
-    });
+        finish_fragments<S>(p, tile, place.row - tile.row, place.cols[0] - tile.col + lane, acc);
+    };
+    if constexpr (Fused) {
+      if (Tile<int32_t> tile; find_fused_tile<S>(params, item, tile)) body(tile);
+    } else {
+      for_each_tile(p, S::kTiling, item, body);
+    }
   }
 
-  ONEDNN_OPS_INLINE void multiply(sycl::nd_item<1> item, const Tile<int32_t>& tile, bool inside,
+  ONEDNN_OPS_INLINE void multiply(sycl::nd_item<1> item, const Tile<int32_t>& tile, Place<S> place,
                                   AllAccumulators& acc) const {
     const Gemm& p = params.p;
-    const int sub_group = item.get_sub_group().get_group_linear_id();
     // The surfaces end where the group does, so the next group's rows load as zeros.
     const int k_end = tile.k + tile.k_size, row_end = tile.row + tile.rows;
     const Surface a = ADenseK ? surface_of(p.a, tile.group, true, p.k, row_end)
                               : surface_of(p.a, tile.group, false, p.m, k_end);
     const Surface b = BDenseK ? surface_of(p.b, tile.group, false, p.k, p.n)
                               : surface_of(p.b, tile.group, true, p.n, k_end);
-    const int row = tile.row + S::first_row(sub_group), col = tile.col + S::first_col(sub_group);
+    CursorOfB from_b[kHalves];
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < kHalves; ++i)
+      from_b[i] =
+          BDenseK ? CursorOfB(b, tile.k >> 1, place.cols[i]) : CursorOfB(b, place.cols[i], tile.k);
 
-    // Each sub-group prefetches one block at a time, since a prefetch takes 7 more instructions.
-    constexpr int kDeep = kPrefetchK / kBlock;
-    constexpr int kABlocks = ADenseK ? ceil_div(S::kRows, kBlock) * kDeep : 0;
-    constexpr int kBlocks = kABlocks + S::kCols / kBlock * kDeep;
+    // Each sub-group prefetches one block at a time.
+    constexpr unsigned kDeep = kPrefetchK / kBlock, kAcross = S::kCols / kBlock;
+    constexpr unsigned kABlocks = ADenseK ? ceil_div(S::kRows, kBlock) * kDeep : 0;
+    constexpr unsigned kBlocks = kABlocks + kAcross * kDeep;
     static_assert(kBlocks <= S::kSubGroups);
-    const int block = sub_group % kBlocks;
+    const unsigned block = item.get_sub_group().get_group_linear_id() % kBlocks;
     const bool of_a = block < kABlocks, dense_k = of_a ? ADenseK : BDenseK;
+    const unsigned across = (block - kABlocks) / kDeep;
+    const bool is_linear_term = Fused && params.paired && across >= kAcross / 2;
     const int side =
-        (of_a ? tile.row : tile.col - kABlocks / kDeep * kBlock) + block / kDeep * kBlock;
+        of_a ? tile.row + block / kDeep * kBlock
+             : tile.col + across * kBlock + (is_linear_term ? (int(p.n) - S::kCols) >> 1 : 0);
     const int first_k = tile.k + block % kDeep * kBlock;
-    const Surface shared = of_a ? a : b;
-    Coordinate ahead = dense_k ? Coordinate{first_k, side} : Coordinate{side, first_k};
+    BlockCursor<16, kBlock, kBlock> ahead(of_a ? a : b, dense_k ? first_k : side,
+                                          dense_k ? side : first_k);
     const auto prefetch = [&]() ONEDNN_OPS_INLINE_LAMBDA {
-      isa::prefetch<kBlock>(shared, ahead);
-      ahead += dense_k ? Coordinate{kPrefetchK, 0} : Coordinate{0, kPrefetchK};
+      ahead.prefetch();
+      if constexpr (ADenseK || BDenseK) ahead.move_right(dense_k ? kPrefetchK : 0);
+      if constexpr (!BDenseK) ahead.move_down(dense_k ? 0 : kPrefetchK);
     };
 
-#pragma nounroll
+    ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kPrefetches; ++i) prefetch();
     if constexpr (!ADenseK) {
-      add_staged(item, tile, a, b, prefetch, acc);
+      add_staged(item, tile, a, from_b, prefetch, acc);
     } else {
+      BlockCursor<16, 16, kFragmentRows * kTall, 2> from_a(a, tile.k, place.row);
+      const auto for_each_step = [&](auto step) ONEDNN_OPS_INLINE_LAMBDA {
 #pragma nounroll
-      for (int k = tile.k; k < k_end; k += S::kStep) {
-        isa::arrive();
-        prefetch();
-        if (inside) {
-          ONEDNN_OPS_EACH_FRAGMENT
-          for (int part = 0; part < S::kStep; part += kBlock) {
-            BlockOfA from_a;
-            ONEDNN_OPS_EACH_FRAGMENT
-            for (int i = 0; i < kRowFragments; i += kTall)
-              isa::load(a, Coordinate{k + part, row + 8 * i}, from_a[i / kTall]);
-            add_block(from_a, b, col, k + part, acc);
-          }
+        for (int k = tile.k; k < k_end; k += S::kStep) {
+          isa::arrive();
+          prefetch();
+          step();
+          isa::wait();
         }
-        isa::wait();
-      }
+      };
+      if (!place.inside) return for_each_step([] {});
+      for_each_step([&]() ONEDNN_OPS_INLINE_LAMBDA {
+        each<S::kStep / kBlock>([&](auto part) ONEDNN_OPS_INLINE_LAMBDA {
+          BlockOfA block;
+          each<kRowFragments / kTall>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
+            from_a.template load<part * kBlock, i * kBlock>(block[i]);
+          });
+          add_block<part * kBlock>(block, from_b, acc);
+        });
+        from_a.move_right(S::kStep);
+        advance(from_b);
+      });
     }
   }
 
@@ -121,7 +128,8 @@ struct GemmKernel {
   // its row's vector of k, so the lanes' stores transpose it, and no register is moved.
   template <class Prefetch>
   ONEDNN_OPS_INLINE void add_staged(sycl::nd_item<1> item, const Tile<int32_t>& tile, Surface a,
-                                    Surface b, Prefetch prefetch, AllAccumulators& acc) const {
+                                    CursorOfB (&b)[kHalves], Prefetch prefetch,
+                                    AllAccumulators& acc) const {
     static_assert(S::kStep == 2 * kBlock && S::kSubRows == kBlock && S::kWorkItems == 2 * S::kRows);
     // A step as [block of k][32 rows][slice][row], so that a sub-group's block lies together.
     using Stage = Pairs[2][S::kRows / kBlock][2][kBlock];
@@ -129,7 +137,7 @@ struct GemmKernel {
     const unsigned sub_group = item.get_sub_group().get_group_linear_id();
     const unsigned own_block = sub_group % 2, first = sub_group / 2 * S::kLanes;
     const unsigned own_row = first + item.get_sub_group().get_local_linear_id();
-    const int band = S::first_row(sub_group) / kBlock, col = tile.col + S::first_col(sub_group);
+    const int band = S::first_row(sub_group) / kBlock;
 
     Pairs own[1][2];
     const auto read = [&](int k) ONEDNN_OPS_INLINE_LAMBDA {
@@ -153,12 +161,13 @@ struct GemmKernel {
         read(k + S::kStep);
         BlockOfA from_a;
         isa::load_local(stages[turn][0][band], from_a[0]);
-        add_block(from_a, b, col, k, acc);
+        add_block<0>(from_a, b, acc);
         // The last read of this stage comes before the barrier, after which others overwrite it.
         isa::load_local(stages[turn][1][band], from_a[0]);
         write(stages[1 - turn]);
         isa::release();
-        add_block(from_a, b, col, k + kBlock, acc);
+        add_block<kBlock>(from_a, b, acc);
+        advance(b);
         isa::acquire();
         k += S::kStep;
         if (k >= tile.k + tile.k_size) return;
@@ -166,50 +175,35 @@ struct GemmKernel {
     }
   }
 
-  ONEDNN_OPS_INLINE void add_block(const BlockOfA& from_a, Surface b, int col, int k,
-                                   AllAccumulators& acc) const {
-    constexpr int kBlocks = BDenseK ? 1 : min(kColFragments, 2);  // as many as one load gives
+  ONEDNN_OPS_INLINE static void advance(CursorOfB (&b)[kHalves]) {
     ONEDNN_OPS_EACH_FRAGMENT
-    for (int first = 0; first < kColFragments; first += kBlocks) {
-      Pairs from_b[kBlocks][2];
-      load_b(b, k, col + 16 * first, from_b);
+    for (CursorOfB& half : b) BDenseK ? half.move_right(S::kStep / 2) : half.move_down(S::kStep);
+  }
+
+  // The block that begins `K` into the step.
+  template <int K>
+  ONEDNN_OPS_INLINE static void add_block(const BlockOfA& from_a, const CursorOfB (&b)[kHalves],
+                                          AllAccumulators& acc) {
+    each<kHalves>([&](auto half) ONEDNN_OPS_INLINE_LAMBDA {
+      Pairs from_b[2 * kHalf];  // a fragment's slices lie together
+      if constexpr (BDenseK) {
+        each<2 * kHalf>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
+          Pairs one[1];
+          b[half].template load_transposed<K / 2 + i % 2 * 8, i / 2 * 16>(one);
+          from_b[i] = one[0];
+        });
+      } else {
+        b[half].template load_paired<0, K>(from_b);
+      }
       ONEDNN_OPS_EACH_FRAGMENT
       for (int slice = 0; slice < 2; ++slice) ONEDNN_OPS_EACH_FRAGMENT
-      for (int j = 0; j < kBlocks; ++j) ONEDNN_OPS_EACH_FRAGMENT
-      for (int i = 0; i < kRowFragments; ++i)
-        acc[i][first + j] = isa::multiply_add<Type>(from_a[i / kTall][slice][i % kTall],
-                                                    from_b[j][slice], acc[i][first + j]);
-    }
-  }
-
-  template <int Blocks>
-  ONEDNN_OPS_INLINE void load_b(Surface b, int k, int col, Pairs (&to)[Blocks][2]) const {
-    if constexpr (BDenseK) {
-      ONEDNN_OPS_EACH_FRAGMENT
-      for (int j = 0; j < Blocks; ++j) ONEDNN_OPS_EACH_FRAGMENT
-      for (int slice = 0; slice < 2; ++slice)
-        isa::load_transposed(b, Coordinate{(k >> 1) + 8 * slice, col + 16 * j}, to[j][slice]);
-    } else {
-      isa::load_paired(b, Coordinate{col, k}, to);
-    }
-  }
-
-  ONEDNN_OPS_INLINE void store_plain(const Tile<int32_t>& tile, int row, int col,
-                                     const AllAccumulators& acc) const {
-    const Surface out =
-        surface_of(params.p.out, tile.group, true, params.p.n, tile.row + tile.rows);
-    ONEDNN_OPS_EACH_FRAGMENT
-    for (int i = 0; i < kRowFragments; ++i) ONEDNN_OPS_EACH_FRAGMENT
-    for (int j = 0; j < kColFragments; ++j) {
-      Halves rounded;
-      ONEDNN_OPS_EACH_FRAGMENT
-      for (int r = 0; r < kFragmentRows; ++r) {
-        Element<Type> element;
-        narrow(acc[i][j][r], element);
-        rounded[r] = element.bits;
+      for (int j = 0; j < kHalf; ++j) ONEDNN_OPS_EACH_FRAGMENT
+      for (int i = 0; i < kRowFragments; ++i) {
+        Accumulators& sums = acc[i][half * kHalf + j];
+        sums = isa::multiply_add<Type>(from_a[i / kTall][slice * kTall + i % kTall],
+                                       from_b[2 * j + slice], sums);
       }
-      isa::store(out, Coordinate{col + 16 * j, row + kFragmentRows * i}, rounded);
-    }
+    });
   }
 };
 

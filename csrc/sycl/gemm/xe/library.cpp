@@ -1,6 +1,8 @@
 // The xe engine's library: its shapes, and the problems that it takes.
+#define ONEDNN_OPS_HARDWARE_MATH
 #include "common/exports.hpp"
 #include "sycl/gemm/xe/gemm.hpp"
+#include "sycl/gemm/xe/packed_launch.hpp"
 #include "sycl/gemm/xmx/launch.hpp"
 #include "sycl/gemm/xmx/shape.hpp"
 
@@ -22,21 +24,41 @@ struct Engine {
   template <class S, int32_t Type, bool ADenseK, bool BDenseK>
   using Kernel = GemmKernel<S, Type, ADenseK, BDenseK>;
 
-  // The rules of block loads and stores. A pitch of exactly 2^24 is known to fail on Xe2.
-  static bool is_surface(const Lines& lines) {
-    constexpr int64_t kMax = 1 << 24;
-    const int64_t width = 2 * lines.length;
-    return lines.aligned(64, 16) && width >= 64 && width % 4 == 0 && width <= lines.pitch_bytes &&
-           lines.pitch_bytes < kMax && lines.count <= kMax;
-  }
-
   static bool supports(const Gemm& p) { return is_surface(a_lines(p)) && is_surface(b_lines(p)); }
 
-  static Params params(const Gemm& p) {
-    return {p, is_only_rounded(p) && is_surface(out_lines(p))};
-  }
+  static Params params(const Gemm& p) { return {p, false}; }
 };
+
+// False if it leaves the GEMM to the kernels with the general epilogue.
+bool run_fused(const Gemm& p, OnednnOpsXmxCall& call) {
+  const int32_t shape = float_shape<Engine>(p, call.shape);
+  if (!takes_floats<Engine>(p) || shape == kShapeDecode || !finishes_in_registers(p) ||
+      (!a_is_dense_k(p) && has_epilogue(p)))
+    return false;
+  if (!(shape == kShapeMedium ? fits_one_launch<Engine::Medium>(p)
+                              : fits_one_launch<Engine::Large<true, true>>(p)))
+    return false;
+  call.variant = uint64_t{1} << ((shape == kShapeLarge ? 56 : 0) + operands_number(p));
+  if (!(call.variant & call.trusted)) return true;
+
+  with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) {
+    const auto launch = [&](auto known) {
+      using S = decltype(known);
+      launch_fused<GemmKernel<S, type, a_dense_k, b_dense_k, true>, S>(
+          call.queue, Params{p, p.gate.layout == kGateHalves});
+    };
+    if constexpr (a_dense_k)
+      if (shape == kShapeMedium) return launch(Engine::Medium{});
+    launch(Engine::Large<a_dense_k, b_dense_k>{});
+  });
+  call.ran = Engine::kNames[shape - kShapeDecode];
+  return true;
+}
+
+void run(const Gemm& p, OnednnOpsXmxCall& call) {
+  if (!run_packed(p, call, Engine::kNames) && !run_fused(p, call)) xmx::run<Engine>(p, call);
+}
 
 }  // namespace onednn_ops::gpu::xe
 
-ONEDNN_OPS_EXPORT_GEMM(onednn_ops::gpu::xmx::run<onednn_ops::gpu::xe::Engine>)
+ONEDNN_OPS_EXPORT_GEMM(onednn_ops::gpu::xe::run)

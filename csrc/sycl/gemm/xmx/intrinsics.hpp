@@ -1,5 +1,5 @@
 // Intel's matrix and block instructions, as SPIR-V, or as inline virtual ISA where SPIR-V has only
-// a slower form. No operand of that assembly is an immediate ("P"), which some drivers drop.
+// a slower form.
 #pragma once
 #include <sycl/ext/intel/experimental/grf_size_properties.hpp>
 #include <sycl/sycl.hpp>
@@ -16,11 +16,7 @@
 #define XMX onednn_ops::gpu::xmx
 #define BLOCK int element_bytes, int block_cols, int block_rows, int blocks
 #define REGION int width, int height, int pitch, XMX::Coordinate at
-BUILTIN void __spirv_Subgroup2DBlockLoadINTEL(BLOCK, const void* base, REGION, void* to);
 BUILTIN void __spirv_Subgroup2DBlockLoadTransformINTEL(BLOCK, const void* base, REGION, void* to);
-BUILTIN void __spirv_Subgroup2DBlockLoadTransposeINTEL(BLOCK, const void* base, REGION, void* to);
-BUILTIN void __spirv_Subgroup2DBlockPrefetchINTEL(BLOCK, const void* base, REGION);
-BUILTIN void __spirv_Subgroup2DBlockStoreINTEL(BLOCK, const void* from, void* base, REGION);
 BUILTIN XMX::Accumulators __spirv_SubgroupMatrixMultiplyAccumulateINTEL(int k, XMX::Halves,
                                                                         XMX::Pairs,
                                                                         XMX::Accumulators,
@@ -112,13 +108,6 @@ ONEDNN_OPS_INLINE void prefetch(const char* byte) {
       (const __attribute__((opencl_global)) uint8_t*)byte, 0, 4));
 }
 
-// Rows x 32 elements, as [16 columns][8 rows].
-template <int Fragments>
-ONEDNN_OPS_INLINE void load(Surface s, Coordinate at, Halves (&to)[2][Fragments]) {
-  ON_DEVICE(__spirv_Subgroup2DBlockLoadINTEL(2, 16, 8 * Fragments, 2, s.base, s.width, s.height,
-                                             s.pitch, at, to));
-}
-
 // 32 rows of one or two times 16 elements, as [16 columns][16 rows], with the rows in pairs.
 template <int Blocks>
 ONEDNN_OPS_INLINE void load_paired(Surface s, Coordinate at, Pairs (&to)[Blocks][2]) {
@@ -126,30 +115,11 @@ ONEDNN_OPS_INLINE void load_paired(Surface s, Coordinate at, Pairs (&to)[Blocks]
                                                       s.pitch, at, to));
 }
 
-// 16 rows of 8 pairs, a row to each lane. The column is counted in pairs.
-ONEDNN_OPS_INLINE void load_transposed(Surface s, Coordinate at, Pairs& to) {
-  ON_DEVICE(__spirv_Subgroup2DBlockLoadTransposeINTEL(4, 8, 16, 1, s.base, s.width, s.height,
-                                                      s.pitch, at, &to));
-}
-
-// Rows x 32 elements.
-template <int Rows>
-ONEDNN_OPS_INLINE void prefetch(Surface s, Coordinate at) {
-  ON_DEVICE(
-      __spirv_Subgroup2DBlockPrefetchINTEL(2, 16, Rows, 2, s.base, s.width, s.height, s.pitch, at));
-}
-
-// 8 x 16 elements.
-ONEDNN_OPS_INLINE void store(Surface s, Coordinate at, Halves from) {
-  ON_DEVICE(__spirv_Subgroup2DBlockStoreINTEL(2, 16, 8, 1, &from, s.base, s.width, s.height,
-                                              s.pitch, at));
-}
-
 // SPIR-V's block read fills 4 registers a message, and these fill 8. A message takes its address
 // from the start of a register, and the compiler does not move an operand there: hence AT.
 //
 // For 16 lanes, 8 fragments in a row. Component i of lane l is a fragment's element 16 * i + l.
-ONEDNN_OPS_INLINE void load_local(const void* local, Halves (&to)[2][4]) {
+ONEDNN_OPS_INLINE void load_local(const void* local, Halves (&to)[8]) {
   using Two = short __attribute__((ext_vector_type(16)));
   Two twos[4] = {};
 #ifdef __SYCL_DEVICE_ONLY__
@@ -168,8 +138,8 @@ ONEDNN_OPS_INLINE void load_local(const void* local, Halves (&to)[2][4]) {
 #endif
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    to[i / 2][i % 2 * 2] = twos[i].lo;
-    to[i / 2][i % 2 * 2 + 1] = twos[i].hi;
+    to[2 * i] = twos[i].lo;
+    to[2 * i + 1] = twos[i].hi;
   }
 }
 

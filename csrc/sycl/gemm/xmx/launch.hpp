@@ -10,16 +10,30 @@
 namespace onednn_ops::gpu::xmx {
 
 template <class Engine>
+bool takes_floats(const Gemm& p) {
+  return !p.a_rows && suits_matrix_hardware(p, Engine::Decode::kTiling) && Engine::supports(p);
+}
+
+// An `a` that is dense along its rows comes from a weight gradient, which is never thin.
+template <class Engine>
+int32_t float_shape(const Gemm& p, int32_t asked) {
+  return a_is_dense_k(p) ? wanted_shape(p, asked, Engine::Decode::kRows, Engine::Medium::kRows)
+                         : kShapeLarge;
+}
+
+// The low three bits of a variant's number.
+inline int operands_number(const Gemm& p) {
+  return 4 * (p.a.type == kFloat16) + 2 * a_is_dense_k(p) + b_is_dense_k(p);
+}
+
+template <class Engine>
 void run(const Gemm& p, OnednnOpsXmxCall& call) {
   using Decode = typename Engine::Decode;
   using Medium = typename Engine::Medium;
   if (p.low_precision && !p.a_rows) return run_low_precision<Engine>(p, call);
-  if (p.a_rows || !suits_matrix_hardware(p, Decode::kTiling) || !Engine::supports(p)) return;
-  // An `a` that is dense along its rows comes from a weight gradient, which is never thin.
-  call.shape =
-      a_is_dense_k(p) ? wanted_shape(p, call.shape, Decode::kRows, Medium::kRows) : kShapeLarge;
-  call.variant = uint64_t{1} << (8 * call.shape + 4 * (p.a.type == kFloat16) + 2 * a_is_dense_k(p) +
-                                 b_is_dense_k(p));
+  if (!takes_floats<Engine>(p)) return;
+  call.shape = float_shape<Engine>(p, call.shape);
+  call.variant = uint64_t{1} << (8 * call.shape + operands_number(p));
   if (!(call.variant & call.trusted)) return;
 
   with_operands(p, [&](auto type, auto a_dense_k, auto b_dense_k) {

@@ -18,8 +18,12 @@ struct Shape {
   static constexpr int kPerComputeUnit = 1024 * 128 / Registers / kWorkItems;
   static constexpr Tiling<int32_t> kTiling{kRows, kCols, 8};
 
-  ONEDNN_OPS_INLINE static int first_row(int sub_group) { return sub_group / GridCols * SubRows; }
-  ONEDNN_OPS_INLINE static int first_col(int sub_group) { return sub_group % GridCols * SubCols; }
+  ONEDNN_OPS_INLINE static int first_row(unsigned sub_group) {
+    return sub_group / GridCols * SubRows;
+  }
+  ONEDNN_OPS_INLINE static int first_col(unsigned sub_group) {
+    return sub_group % GridCols * SubCols;
+  }
 };
 
 // `Parts` times the sub-groups of shape S, on one tile.

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/eltwise.hpp"
 
-namespace onednn_ops::gpu::hopper {
+namespace onednn_ops::gpu {
 
 template <int32_t... Algorithms>
 struct Activations {
@@ -15,4 +15,4 @@ struct Activations {
 };
 using FusedActivations = Activations<kIdentity, kRelu, kSwish, kGeluErf, kGeluTanh>;
 
-}  // namespace onednn_ops::gpu::hopper
+}  // namespace onednn_ops::gpu

@@ -1,0 +1,102 @@
+// 2D block messages, in virtual ISA. SPIR-V's form rebuilds the address for each message. Here one
+// register holds it, and each message adds a constant offset.
+#pragma once
+#include <type_traits>
+
+#include "sycl/gemm/xmx/intrinsics.hpp"
+
+#ifdef __SYCL_DEVICE_ONLY__
+#define ONEDNN_OPS_VISA(...) asm volatile(__VA_ARGS__)
+#else
+#define ONEDNN_OPS_VISA(...) __builtin_trap()
+#endif
+
+namespace onednn_ops::gpu::xe {
+
+using namespace xmx;
+
+template <class Component, int N>
+using VectorOf __attribute__((ext_vector_type(N))) = Component;
+
+// Calls `body` with each of 0 to Count - 1 as a compile-time constant, as an immediate must be.
+template <int Count, int First = 0, class Body>
+ONEDNN_OPS_INLINE void each(Body body) {
+  if constexpr (First < Count) {
+    body(std::integral_constant<int, First>{});
+    each<Count, First + 1>(body);
+  }
+}
+
+// `Count` blocks side by side, each of Cols x Rows elements of `Bits` bits, at a place in a
+// surface. Offsets count elements and rows. All 16 lanes must take part.
+template <int Bits, int Cols, int Rows, int Count = 1>
+class BlockCursor {
+ public:
+  BlockCursor() = default;
+
+  ONEDNN_OPS_INLINE BlockCursor([[maybe_unused]] Surface s, [[maybe_unused]] int x,
+                                [[maybe_unused]] int y) {
+    ONEDNN_OPS_VISA(
+        "{\n"
+        ".decl BASE v_type=G type=uq num_elts=8 alias=<%0, 0>\n"
+        "mov (M1_NM, 1) BASE(0,0)<1> %1(0,0)<0;1,0>\n"
+        "add (M1_NM, 1) %0(0,2)<1> %2(0,0)<0;1,0> 0xffffffff:d\n"
+        "add (M1_NM, 1) %0(0,3)<1> %3(0,0)<0;1,0> 0xffffffff:d\n"
+        "add (M1_NM, 1) %0(0,4)<1> %4(0,0)<0;1,0> 0xffffffff:d\n"
+        "mov (M1_NM, 1) %0(0,5)<1> %5(0,0)<0;1,0>\n"
+        "mov (M1_NM, 1) %0(0,6)<1> %6(0,0)<0;1,0>\n"
+        "mov (M1_NM, 1) %0(0,7)<1> %7:d\n"
+        "}\n" : "=rw"(address_) : "rw.u"(reinterpret_cast<std::uintptr_t>(s.base)),
+        "rw.u"(s.width), "rw.u"(s.height), "rw.u"(s.pitch), "rw.u"(x), "rw.u"(y),
+        "P"((Cols - 1) | (Rows - 1) << 8 | (Count - 1) << 16));
+  }
+
+  ONEDNN_OPS_INLINE void move_right([[maybe_unused]] int by) {
+    ONEDNN_OPS_VISA(
+        "add (M1_NM, 1) %0(0,5)<1> %0(0,5)<0;1,0> %1(0,0)<0;1,0>\n" : "+rw"(address_) : "rw.u"(by));
+  }
+  ONEDNN_OPS_INLINE void move_down([[maybe_unused]] int by) {
+    ONEDNN_OPS_VISA(
+        "add (M1_NM, 1) %0(0,6)<1> %0(0,6)<0;1,0> %1(0,0)<0;1,0>\n" : "+rw"(address_) : "rw.u"(by));
+  }
+
+#define LOAD(name, order)                                                                  \
+  template <int X, int Y, class T, int N>                                                  \
+  ONEDNN_OPS_INLINE void name(T(&to)[N]) const {                                           \
+    static_assert(sizeof(to) * 16 * 8 == Bits * Cols * Rows * Count);                      \
+    VectorOf<std::conditional_t<std::is_same_v<T, Halves>, short, int>, 8 * N> whole = {}; \
+    ONEDNN_OPS_VISA("lsc_load_block2d.ugm (M1, 1) %0:d%2.%3x%4x%5" order                   \
+                    " flat[%1+(%6,%7)]\n" : "=rw"(whole) : "rw"(address_),                 \
+                    "P"(Bits), "P"(Count), "P"(Cols), "P"(Rows), "P"(X), "P"(Y));          \
+    ONEDNN_OPS_EACH_FRAGMENT                                                               \
+    for (int i = 0; i < 8 * N; ++i) to[i / 8][i % 8] = whole[i];                           \
+  }
+  // As Halves, 8 rows of one block at a time.
+  LOAD(load, "nn")
+  // As Pairs, 16 rows of one block at a time.
+  LOAD(load_paired, "nt")
+  // As Pairs, a row to each lane.
+  LOAD(load_transposed, "tn")
+#undef LOAD
+
+  template <int X = 0, int Y = 0>
+  ONEDNN_OPS_INLINE void prefetch() const {
+    ONEDNN_OPS_VISA(
+        "lsc_load_block2d.ugm.ca.ca (M1, 1) %%null:d%1.%2x%3x%4nn flat[%0+(%5,%6)]\n" : : "rw"(
+            address_),
+        "P"(Bits), "P"(Count), "P"(Cols), "P"(Rows), "P"(X), "P"(Y));
+  }
+
+  // Component i of lane l is the block's element 16 * i + l.
+  template <int X, int Y, class T>
+  ONEDNN_OPS_INLINE void store([[maybe_unused]] T from) const {
+    ONEDNN_OPS_VISA(
+        "lsc_store_block2d.ugm (M1, 1) flat[%0+(%5,%6)] %1:d%2.%3x%4nn\n" : : "rw"(address_),
+        "rw"(from), "P"(Bits), "P"(Cols), "P"(Rows), "P"(X), "P"(Y));
+  }
+
+ private:
+  int address_;  // the message's whole register, so not a value for each lane
+};
+
+}  // namespace onednn_ops::gpu::xe
