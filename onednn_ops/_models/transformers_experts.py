@@ -38,7 +38,7 @@ def _projection(module: Any, name: str) -> tuple[Any, Tensor | None, torch.dtype
     """The weight, as `[E,out,in]`; the bias; and the type that they work in."""
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    if type(weight) is PackedWeight:
+    if isinstance(weight, PackedWeight):
         return qtensor_of(weight), bias, weight.dtype
     return weight.mT if module.is_transposed else weight, bias, weight.dtype
 
@@ -119,7 +119,7 @@ class Llama4Experts(HoldsPackedWeights):
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
         up, down = (
-            qtensor_of(w).mT if type(w) is PackedWeight else w
+            qtensor_of(w).mT if isinstance(w, PackedWeight) else w
             for w in (self.gate_up_proj, self.down_proj)
         )
         gate, linear = gemm(hidden_states.view(up.shape[0], -1, up.shape[1]), up).chunk(2, dim=-1)

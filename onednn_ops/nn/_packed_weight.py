@@ -59,6 +59,7 @@ class PackedWeight(Wrapper):
     _zero_point: Tensor | None
     _tensor_scale: Tensor | None
     encoding: Encoding
+    _flattened: tuple[list[str], Any]  # a compiled call asks each weight for this, twice
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         """As `Parameter`'s, since accelerate makes a parameter by calling the old one's class."""
@@ -152,10 +153,7 @@ class PackedWeight(Wrapper):
     # torch.compile, torch.export and Module.to
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return [name for name in PARTS if getattr(self, name) is not None], (
-            self.encoding,
-            self.dtype,
-        )
+        return self._flattened
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, shape: Any, _: Any) -> Tensor:
@@ -226,7 +224,9 @@ def map_parts(function: Callable[[Tensor], Tensor], weight: PackedWeight) -> lis
 
 
 def set_parts(weight: PackedWeight, parts: Sequence[Any], encoding: Encoding) -> None:
-    vars(weight).update(zip(PARTS, parts, strict=True), encoding=encoding)
+    named = dict(zip(PARTS, parts, strict=True))
+    flattened = [name for name in PARTS if named[name] is not None], (encoding, weight.dtype)
+    vars(weight).update(named, encoding=encoding, _flattened=flattened)
 
 
 def wrap(parts: Sequence[Any], encoding: Encoding, dtype: torch.dtype, shape: Any) -> PackedWeight:
@@ -257,7 +257,7 @@ def qtensor_of(weight: PackedWeight) -> QTensor:
 
 
 def operand_of(weight: Tensor) -> Any:
-    return qtensor_of(weight) if type(weight) is PackedWeight else weight
+    return qtensor_of(weight) if isinstance(weight, PackedWeight) else weight
 
 
 def describe(weight: PackedWeight) -> str:

@@ -38,9 +38,11 @@ def test_each_precision_has_its_own_shapes(sycl_target):
     path = tuning.store(device, engine, {})
     path.write_text('{"format": 1, "shapes": {"2": "large"}, "dense": {}}')  # as e3aa967 wrote it
     assert shape_at(sycl_target, 1) == "large"
-    assert quantized_shape() != "large"
+    untuned = quantized_shape()
     tuning.store(device, engine, {}, quantized_shapes={2: "large"})
-    assert (shape_at(sycl_target, 1), quantized_shape()) == ("decode", "large")
+    assert shape_at(sycl_target, 1) == "decode"
+    assert untuned not in ("large", "packed")
+    assert quantized_shape() == ("packed" if engine == "hopper" else "large")
 
 
 @pytest.mark.parametrize(

@@ -140,12 +140,15 @@ def test_what_breaks_an_engines_rules_goes_to_the_portable_one(
     assert ran == (xmx_engine if xmx_engine in takers.split() else "portable")
 
 
-# The bits of csrc/sycl/xmx/plan.hpp and low_precision_plan.hpp that have a kernel.
+# The bits of the launch headers in csrc/sycl/gemm that have a kernel.
 VARIANTS = [10, 11, 14, 15, 18, 19, *range(22, 34), 35, 36, 37, 39, 40, 41, 43]
+OF_XE_ALONE = [2, 3, 6, 7, 49, 50, 51, 53, 54, 55, *range(56, 64)]
 
 
-@pytest.mark.parametrize("bit", VARIANTS)
+@pytest.mark.parametrize("bit", VARIANTS + OF_XE_ALONE)
 def test_every_variant_passes_its_self_test_and_does_not_spill(xmx_engine, bit):
+    if bit in OF_XE_ALONE and xmx_engine != "xe":
+        pytest.skip("only the xe engine has this kernel")
     engine = sycl._xmx_engine(torch.device("cpu"), xmx_engine)
     with counting() as launches:
         assert engine._passes(bit, sycl.cpu_queue())

@@ -56,7 +56,7 @@ def _small_integers(shape: tuple[int, ...], like: Tensor, dense_rows: bool) -> T
 
 
 def _samples(variant: _Variant, device: torch.device) -> Iterator[Gemm]:
-    """Small products for the variant: one stored plainly, and the others through the epilogue."""
+    """Small products for the variant: one nearly plain, and the others with epilogues."""
     shape, dtype, a_dense_k, b_dense_n, low_precision, fused, packed = variant
     if packed:
         yield from packed_samples(dtype, shape, device)
@@ -78,7 +78,8 @@ def _samples(variant: _Variant, device: torch.device) -> Iterator[Gemm]:
     b = _small_integers(shapes[1], like, b_dense_n)
     bias = _small_integers((groups, 1, shapes[2][-1]), like, True)
     plain = Gemm(a.new_empty(shapes[2]), a, b, offsets)
-    yield plain
+    # A residual keeps it from the kernels that finish in registers.
+    yield plain if fused else plain._replace(residual=_small_integers(shapes[2], like, True))
     if not fused:
         yield from with_epilogues(plain._replace(out=plain.out.float()), bias, a_dense_k)
     elif a_dense_k:

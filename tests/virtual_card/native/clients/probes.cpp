@@ -1,5 +1,5 @@
 // Small kernels for the card's own tests. Most commit one fault, if they are told to.
-#include "sycl/gemm/xmx/intrinsics.hpp"
+#include "sycl/gemm/xe/blocks.hpp"
 #include "sycl/local_memory.hpp"
 
 namespace {
@@ -94,9 +94,10 @@ void copy(sycl::queue* queue, const int* from, int* to, int from_step, int to_st
 void load_block(sycl::queue* queue, char* base, int* out, int width, int height, int pitch,
                 int column) {
   launch(queue, [=](sycl::nd_item<1>, int id) {
-    xmx::Halves block[2][1];
-    isa::load({base, width, height, pitch}, xmx::Coordinate{column, 0}, block);
-    out[id] = block[0][0][0] + block[1][0][7];
+    xmx::Halves block[2];
+    onednn_ops::gpu::xe::BlockCursor<16, 16, 8, 2>({base, width, height, pitch}, column, 0)
+        .load<0, 0>(block);
+    out[id] = block[0][0] + block[1][7];
   });
 }
 
