@@ -47,7 +47,7 @@ def test_speed(run, capsys):
     stock, same, int4 = rows.values()
     assert int4["decode speed-up"] == int4["decode tokens/s"] / stock["decode tokens/s"]
     assert int4["weights MiB"] < same["weights MiB"] == stock["weights MiB"]
-    assert 0.29 < int4["packed / float"] < 0.32
+    assert 0.35 < int4["packed / float"] < 0.38  # the attention is in int8
     assert "| onednn_ops int4 " in capsys.readouterr().out
 
 

@@ -262,5 +262,5 @@ def test_mismatched_routing_is_refused(family):
 def test_import_error_says_what_to_install(installed, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", installed)
     monkeypatch.delitem(sys.modules, INTEGRATION)
-    with pytest.raises(ImportError, match=r'pip install "transformers>=5\.7"'):
+    with pytest.raises(ImportError, match=r'pip install "transformers>=5\.17"'):
         importlib.import_module(INTEGRATION)

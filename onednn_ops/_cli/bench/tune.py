@@ -39,7 +39,10 @@ def _with_shape(shape: str, contender: Contender) -> Contender:
 def _relative_times(
     row: Row | moe_quantized.Row, device: torch.device, dtype: torch.dtype
 ) -> dict[str, float]:
-    case = row.prepare(device, dtype, compiled=False, graphs=True)
+    if isinstance(row, Row):
+        case = row.prepare(device, dtype, compiled=False, graphs=True)
+    else:
+        case = row.prepare(device, dtype, compiled=False)
     shapes = {f"{OURS} {shape}": _with_shape(shape, case.contenders[OURS]) for shape in _SHAPES}
     captured = shapes if OURS in case.captured else ()
     seconds, _ = time_contenders(

@@ -7,7 +7,8 @@
 namespace onednn_ops::gpu::xe {
 
 // With few rows, k is split four ways, so that a narrow GEMM still fills the card.
-using PackedDecode = InParts<Shape<16, 8, 32, 1, 1, kPackedStep, 128>, 4>;
+// Decoding fits 128 registers on Xe2, but would spill on Nova Lake P and Crescent Island.
+using PackedDecode = InParts<Shape<16, 8, 32, 1, 1, kPackedStep, 256>, 4>;
 using PackedMedium = InParts<Shape<16, 32, 32, 1, 1, kPackedStep, 256>, 4>;
 // Tall accumulators share each dequantized weight between more rows.
 using PackedLarge = InParts<Shape<16, 64, 32, 4, 8, kPackedStep, 256>, 1>;
