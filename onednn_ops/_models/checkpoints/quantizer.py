@@ -140,7 +140,8 @@ class OnednnOpsQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, **_: Any
     ) -> None:
-        paths = vars(self.quantization_config).pop("files", checkpoint_files)
+        config: Any = self.quantization_config
+        paths = config.__dict__.pop("files", checkpoint_files)
         self._model, self._paths = model, [Path(path) for path in paths or ()]
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
