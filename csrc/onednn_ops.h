@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-#define ONEDNN_OPS_ABI_VERSION 3
+#define ONEDNN_OPS_ABI_VERSION 4
 #define ONEDNN_OPS_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -204,7 +204,8 @@ typedef struct {
 /* Each slot's way back from an expert's second GEMM to its first. `grad` is the token's row of
  * `grad_out` times the second weight, without the routing weight. From it come
  * `grad_pre_activation` and `grad_weights`. `weighted` is the second GEMM's input times the
- * routing weight, and may be `grad`. Any result may be absent. Rows of no slot are left unset. */
+ * routing weight, and may be `grad`. Any result may be absent. Rows of no slot are left unset.
+ * With `terms`, an XMX engine may do this in the GEMM just before, and leave `grad` unset. */
 typedef struct {
   OnednnOpsMatrix pre_activation, grad, weights, grad_out, down_bias;
   OnednnOpsMatrix grad_pre_activation, weighted, grad_weights;
@@ -214,7 +215,10 @@ typedef struct {
   int64_t tokens, top_k, cols, out_cols; /* `grad` has cols, and `grad_out` has out_cols */
   OnednnOpsEltwise activation;
   OnednnOpsGate gate;
+  float* terms; /* a workspace with a value for each kColsOfTerm of grad; may be null */
 } OnednnOpsGateBackward;
+
+enum { kColsOfTerm = 16 };
 
 enum { kPreluInnerAxes = 2 };
 
@@ -295,7 +299,7 @@ typedef struct {
 
 /* Where and how a call runs.
  * Each XMX kernel variant has a bit. If the products that suit an XMX engine need variants that
- * are not `tested`, nothing runs, and `untested` names them. Those not `trusted` are passed over.
+ * are not `tested`, nothing runs, and `untested` names them. Those not `trusted` are refused.
  */
 typedef struct {
   void* stream;    /* a sycl::queue* or a CUstream */
@@ -307,13 +311,31 @@ typedef struct {
   int32_t engine;  /* used for every problem that it supports */
 } OnednnOpsContext;
 
-/* What an XMX engine is asked. It launches only a variant that is `trusted`. */
+/* An XMX engine's kernels for floats have the general epilogue, the one in registers, or a gate's
+ * backward. The packed one takes the usual weights, and the last any low-precision operands. */
+enum OnednnOpsFamily {
+  kFamilyGeneral,
+  kFamilyFused,
+  kFamilyThroughGate,
+  kFamilyPacked,
+  kFamilyLowPrecision,
+  kFamilies
+};
+
+typedef struct {
+  int32_t family, shape, type; /* the type is what dpas multiplies */
+  int32_t a_dense_k, b_dense_k;
+} OnednnOpsVariant;
+
+/* What an XMX engine is asked. It passes over a `refused` variant, and launches a `trusted` one. */
 typedef struct {
   void* queue;
-  const char* ran; /* set if it launched */
-  uint64_t trusted;
-  uint64_t variant; /* set if it supports the GEMM */
+  const OnednnOpsGateBackward* gate; /* if not null, the GEMM is wanted only with this fused */
+  uint64_t trusted, refused;
   int32_t shape;
+  uint64_t variant;     /* set if it supports the GEMM */
+  int32_t cols_of_term; /* set with it: the columns that each of a gate's `terms` covers */
+  const char* ran;      /* set if it launched */
 } OnednnOpsXmxCall;
 
 ONEDNN_OPS_API int32_t onednn_ops_abi_version(void);
@@ -322,9 +344,11 @@ ONEDNN_OPS_API const char* onednn_ops_run(const OnednnOpsProgram*, const int64_t
 
 /* An XMX engine's library has this in place of onednn_ops_run. */
 ONEDNN_OPS_API const char* onednn_ops_gemm(const OnednnOpsGemm*, OnednnOpsXmxCall*);
+/* Likewise: the variant that has this bit, or null past the last. */
+ONEDNN_OPS_API const OnednnOpsVariant* onednn_ops_variant(int32_t bit);
 
 /* The XMX and CUDA libraries: whether their matrix engine takes a GEMM. It reads no memory. */
-ONEDNN_OPS_API int32_t onednn_ops_engine_takes(const OnednnOpsGemm*);
+ONEDNN_OPS_API int32_t onednn_ops_engine_takes(const OnednnOpsGemm*, uint64_t refused);
 
 /* The CPU libraries alone: the best instruction set here. 0 is baseline, 1 AVX2, 2 AVX-512,
  * 3 AVX-512 with products of bfloat16 pairs that are faster than float32, and 4 AMX. */

@@ -75,14 +75,3 @@ const char* run_steps(const std::vector<Step>& steps, const char* name, Multiply
     return onednn_ops::guarded(                                                         \
         [&] { run(onednn_ops::with_arguments(*program, arguments), *context); });       \
   }
-
-// `run(gemm, call)`. With no variant trusted it launches nothing, and only names the variant.
-#define ONEDNN_OPS_EXPORT_GEMM(run)                                                \
-  ONEDNN_OPS_EXPORT_VERSION                                                        \
-  const char* onednn_ops_gemm(const OnednnOpsGemm* gemm, OnednnOpsXmxCall* call) { \
-    return onednn_ops::guarded([&] { run(*gemm, *call); });                        \
-  }                                                                                \
-  int32_t onednn_ops_engine_takes(const OnednnOpsGemm* gemm) {                     \
-    OnednnOpsXmxCall call{};                                                       \
-    return !onednn_ops_gemm(gemm, &call) && call.variant;                          \
-  }

@@ -77,6 +77,7 @@ class SlotBackward {
     weight_ = load_one(p.weights, offset_in(p.weights));
   }
 
+  ONEDNN_OPS_INLINE int32_t row() const { return row_; }
   ONEDNN_OPS_INLINE bool skipped() const { return row_ == kSkipped; }
 
   // Stores a vector of the results, and adds its terms of the weight's gradient to `terms`.
@@ -95,12 +96,10 @@ class SlotBackward {
 
     ONEDNN_OPS_EACH_LANE
     for (int i = 0; i < N; ++i) {
-      const float factor = gated ? linear_factor(p_.gate, u[i]) : 1.f;
-      const float scaled = weight_ * grad[i], result = values[i] * factor;
-      terms[i] += i < count ? grad[i] * result : 0.f;
-      g[i] = through_gate_input(p_.gate, g[i], scaled * factor * slopes[i]);
-      u[i] = through_linear_factor(p_.gate, u[i], scaled * values[i]);
-      values[i] = weight_ * result;
+      const GateGradients back =
+          through_gate(p_.gate, gated, g[i], u[i], values[i], slopes[i], weight_ * grad[i]);
+      terms[i] += i < count ? grad[i] * back.result : 0.f;
+      g[i] = back.g, u[i] = back.u, values[i] = weight_ * back.result;
     }
     if (p_.grad_pre_activation.data) store_grad_pre_activation(col, count, g, u);
     if (p_.weighted.data) Vectors::store(p_.weighted, row_, col, count, values);
@@ -143,6 +142,10 @@ class SlotBackward {
   ONEDNN_OPS_INLINE void finish(float sum_of_terms) const {
     const float total[] = {sum_of_terms};
     if (p_.grad_weights.data) store_vector(p_.grad_weights, offset_in(p_.grad_weights), 1, total);
+    store_row_weight();
+  }
+
+  ONEDNN_OPS_INLINE void store_row_weight() const {
     if (p_.row_weights && !skipped()) p_.row_weights[row_] = weight_;
   }
 

@@ -124,4 +124,10 @@ inline int64_t typical_rows(const Gemm& p) {
   return p.ragged == kRaggedRows ? ceil_div(p.m, max<int64_t>(p.groups.count, 1)) : p.m;
 }
 
+// Where the groups divide k, a tile costs as much as its group is long. Those of this length or
+// more go first, so that short ones end the launch.
+inline int64_t least_long_group(const Gemm& p) {
+  return max<int64_t>(p.k / p.groups.count * 5 / 4, 256);
+}
+
 }  // namespace onednn_ops

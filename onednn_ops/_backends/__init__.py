@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.torch_private import is_mkldnn_enabled
 from .._runtime.buffers import Buffers
-from .._runtime.problems import Copy, Gemm, Plan, Problem, addressable
+from .._runtime.problems import Copy, Gemm, Plan, Problem, Zero, addressable
 from .._runtime.program import Part, Program
 from . import choice, cpu, reference, sycl, vendor
 from .choice import environment
@@ -52,7 +52,7 @@ def _divide(
         prepared = [problem]
         if backend == "sycl":
             prepared = prepare(problem, device, sycl.choose_engine(device, engine))
-        steps += [("copy" if isinstance(p, Copy) else backend, p) for p in prepared]
+        steps += [("copy" if isinstance(p, Copy | Zero) else backend, p) for p in prepared]
     native = all(name in ("cpu", "sycl") for name, _ in steps)
     buffers.add_workspaces((problem for _, problem in steps), may_pool=native)
 

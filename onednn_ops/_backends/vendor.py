@@ -137,11 +137,11 @@ def _is_faster_on_gpu(p: Gemm, device: torch.device) -> bool:
     if engine is None:
         return True
     if device.type == "cuda":
-        return not engine_takes(p, engine)
+        return not engine_takes(p, device, engine)
     if not tuning.is_ahead_of_torch(p, device, engine):
         return True
     was_tuned_on_xmx = engine != "portable" and p.out.dtype != torch.float32
-    return was_tuned_on_xmx and not engine_takes(p, engine)
+    return was_tuned_on_xmx and not engine_takes(p, device, engine)
 
 
 def _is_one_row(bias: Tensor) -> bool:

@@ -11,6 +11,11 @@ class Architecture(NamedTuple):
     name: str  # as `ocloc -device` takes it
     engine: str
     binary: str  # the `ocloc -device` whose native code the driver picks for it
+    refuses: tuple[str, ...] = ()  # the families of its engine's kernels that it cannot run
+
+
+# They add offsets to the addresses of block messages: see csrc/sycl/gemm/xe/blocks.hpp.
+_FROM_XE2 = ("fused", "through_gate", "packed")
 
 
 # By the major and minor number of the graphics IP version. The driver looks for native code under
@@ -19,7 +24,7 @@ ARCHITECTURES = {
     (12, 55): Architecture("acm-g10", "xe_hpg", "dg2"),
     (12, 56): Architecture("acm-g11", "xe_hpg", "dg2"),
     (12, 57): Architecture("acm-g12", "xe_hpg", "dg2"),
-    (12, 60): Architecture("pvc", "xe", "pvc"),
+    (12, 60): Architecture("pvc", "xe", "pvc", _FROM_XE2),
     (12, 61): Architecture("pvc-vg", "portable", "pvc-vg"),
     (12, 70): Architecture("mtl-u", "portable", "mtl-u"),
     (12, 71): Architecture("mtl-h", "portable", "mtl-h"),

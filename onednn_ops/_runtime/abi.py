@@ -8,12 +8,14 @@ import torch
 from .._core.eltwise import ALGORITHMS
 from .._core.formats import E2M1, E4M3, E5M2, E8M0, UINT4
 
-VERSION = 3
+VERSION = 4
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
 TYPES |= {torch.int8: 5, torch.uint8: 6, E4M3: 7, E5M2: 8, E8M0: 9, E2M1: 10, UINT4: 11}
 ALGORITHM_CODES = {name: code for code, name in enumerate(["", *ALGORITHMS])}
 ENGINES = {"auto": 0, "portable": 1, "hopper": 2, "xe": 3, "xe_hpg": 4}
 SHAPES = {"auto": 0, "decode": 1, "medium": 2, "large": 3}
+FAMILIES = ("general", "fused", "through_gate", "packed", "low_precision")
+COLS_OF_TERM = 16
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -124,6 +126,7 @@ class GateBackward(Structure):
         *_fields(c_int64, "tokens top_k cols out_cols"),
         ("activation", Eltwise),
         ("gate", Gate),
+        ("terms", c_void_p),
     )
 
 
@@ -185,6 +188,10 @@ class Program(Structure):
         *_fields(c_void_p, "steps patches"),
         *_fields(c_int32, "step_count patch_count"),
     )
+
+
+class Variant(Structure):
+    _fields_ = tuple(_fields(c_int32, "family shape type a_dense_k b_dense_k"))
 
 
 class Context(Structure):

@@ -148,6 +148,7 @@ def _gate_backward(p: problems.GateBackward) -> _Values:
         *map(_matrix, (p.grad_pre_activation, p.weighted, p.grad_weights)),
         *(_groups(p.offsets, 0), p.row_of_slot, p.out),
         *(*p.weights.shape, cols, p.grad_out.shape[1], _eltwise(p.activation), _gate(p.gate)),
+        p.terms,
     )
 
 

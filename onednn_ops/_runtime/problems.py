@@ -137,6 +137,7 @@ class GateBackward(NamedTuple):
     row_of_slot: Tensor
     activation: Activation
     gate: Gating
+    terms: Tensor | None = None  # an XMX engine's workspace
 
 
 class Prelu(NamedTuple):
@@ -188,6 +189,12 @@ class Copy(NamedTuple):
     source: Tensor
 
 
+class Zero(NamedTuple):
+    """torch's own fill, on every backend."""
+
+    out: Tensor
+
+
 # A problem whose `out` has no elements is never handed to a backend.
 Problem = (
     Gemm
@@ -201,6 +208,7 @@ Problem = (
     | Prelu
     | Quantize
     | Copy
+    | Zero
 )
 Plan = Iterator[list[Tensor] | Problem]
 Steps = Generator[Problem, None, Tensor]  # for `tensor = yield from ...`

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from support import assert_matches_loop, each_layout, operands, planned_copies
-from support.moe import assert_right, ids_for, random_layer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_matches, assert_matches_loop, each_layout, operands, planned_copies
+from support.moe import GATES, assert_right, ids_for, random_layer
 from support.quantized import MATRIX_ENGINES
 
-from onednn_ops import grouped_gemm
+from onednn_ops import gemm, grouped_gemm
 from onednn_ops._backends.sycl import prepare_operands
 
 # Depth and width that the engine takes once their lines are a multiple of 16 bytes apart.
@@ -43,6 +45,45 @@ def test_moe(sycl_target, at_any_size):
     sizes, ids = ODD_SIZES[sycl_target.engine], ids_for([9, 0, 31], 2)
     assert_right(random_layer(ids, 3, *sizes, torch.bfloat16, sycl_target.device))
     assert engines_of(sycl_target) == {sycl_target.engine}
+
+
+@pytest.mark.parametrize("gate", GATES)
+@each_layout
+def test_a_layer_of_odd_sizes_is_padded(xmx_engine, sycl_target, at_any_size, transposed, gate):
+    options = {"gate": GATES[gate], "transposed": transposed}
+    assert_right(random_layer(ids_for([9, 0, 31], 2), 3, 37, 19, torch.bfloat16, **options))
+    assert engines_of(sycl_target) == {xmx_engine}
+
+
+@settings(max_examples=20)
+@given(
+    sizes=st.tuples(*[st.sampled_from([3, 17, 32, 45])] * 3),
+    transposed=st.tuples(st.booleans(), st.booleans()),
+    bias_has=st.tuples(st.booleans(), st.booleans()),
+)
+def test_a_dense_product_of_odd_sizes_is_padded(
+    xmx_engine, sycl_target, at_any_size, sizes, transposed, bias_has
+):
+    m, k, n = sizes
+    a, b = (
+        (torch.randn(2, *size[::-1]).mT if flip else torch.randn(2, *size)).bfloat16()
+        for size, flip in zip([(m, k), (k, n)], transposed, strict=True)
+    )
+    bias = torch.randn(m if bias_has[0] else 1, n if bias_has[1] else 1).bfloat16()
+    assert_matches(gemm, lambda a, b, bias: a @ b + bias, [a, b, bias])
+    assert engines_of(sycl_target) == {xmx_engine}
+
+
+@pytest.mark.parametrize("start", [1, 8])
+@pytest.mark.parametrize("sizes", [[1, 0, 1], [9, 0, 30]], ids=["decode", "prompt"])
+def test_weights_that_are_views_into_a_flat_buffer(
+    xmx_engine, sycl_target, at_any_size, sizes, start
+):
+    x, weight, offsets = operands(sizes, 64, 96, torch.bfloat16, "cpu", transposed=True)
+    flat = torch.cat([weight.new_zeros(start), weight.mT.flatten()])
+    got = grouped_gemm(x, flat[start:].view(3, 96, 64).mT, offsets)
+    assert engines_of(sycl_target) == {xmx_engine}
+    torch.testing.assert_close(got, grouped_gemm(x, weight, offsets))
 
 
 @pytest.mark.parametrize("reason", ["aligned", "few_rows", "shared_weight", "small"])

@@ -9,7 +9,7 @@ from virtual_card.device import counting
 
 from onednn_ops import grouped_gemm, grouped_mm, quantize
 from onednn_ops._backends import sycl
-from onednn_ops._backends.sycl import tuning, xmx
+from onednn_ops._backends.sycl import intel, tuning, xmx, xmx_samples, xmx_variants
 from onednn_ops._backends.targets import Target
 from onednn_ops._runtime import library
 
@@ -140,22 +140,32 @@ def test_what_breaks_an_engines_rules_goes_to_the_portable_one(
     assert ran == (xmx_engine if xmx_engine in takers.split() else "portable")
 
 
-# The bits of the launch headers in csrc/sycl/gemm that have a kernel.
-VARIANTS = [10, 11, 14, 15, 18, 19, *range(22, 34), 35, 36, 37, 39, 40, 41, 43]
-OF_XE_ALONE = [2, 3, 6, 7, 49, 50, 51, 53, 54, 55, *range(56, 64)]
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8], ids=str)
+def test_every_variant_passes_its_self_test_and_does_not_spill(xmx_engine, dtype):
+    cpu = torch.device("cpu")
+    engine, refused = sycl._xmx_engine(cpu, xmx_engine), xmx_variants.refused(xmx_engine, cpu)
+    kernels = []
+    for bit, variant in enumerate(xmx_variants.variants(xmx_engine)):
+        if variant.dtype != dtype or refused >> bit & 1:
+            continue
+        with counting() as launches:
+            assert engine._passes(bit, sycl.cpu_queue()), variant
+        own = [launch for launch in launches if launch["dpas"]]
+        assert len(own) == len(list(xmx_samples.samples_for(variant, cpu))), variant
+        assert not any(launch["spill_bytes"] for launch in own), variant
+        (kernel,) = {launch["kernel"] for launch in own}
+        kernels.append(kernel)
+    assert len(set(kernels)) == len(kernels) > 0
 
 
-@pytest.mark.parametrize("bit", VARIANTS + OF_XE_ALONE)
-def test_every_variant_passes_its_self_test_and_does_not_spill(xmx_engine, bit):
-    if bit in OF_XE_ALONE and xmx_engine != "xe":
-        pytest.skip("only the xe engine has this kernel")
-    engine = sycl._xmx_engine(torch.device("cpu"), xmx_engine)
+def test_a_refused_family_gives_way_to_the_general_kernel(xmx_engine, first_use, monkeypatch):
+    monkeypatch.setattr(intel, "refused_families", lambda card: ("fused", "packed"))
+    problem = operands([3, 40], 64, 64, torch.bfloat16, "cpu", transposed=True)
     with counting() as launches:
-        assert engine._passes(bit, sycl.cpu_queue())
-    references, own = launches[::2], launches[1::2]
-    assert len({launch["kernel"] for launch in own}) == 1
-    assert all(launch["dpas"] and not launch["spill_bytes"] for launch in own)
-    assert not any(launch["dpas"] for launch in references)
+        assert_matches_loop(*problem)
+    kernels = [launch["kernel"] for launch in launches if launch["dpas"]]
+    assert kernels
+    assert all("General" in kernel for kernel in kernels)
 
 
 class Watched:

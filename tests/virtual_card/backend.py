@@ -47,3 +47,4 @@ def connect():
     _guard_memory()
     if not HAS_XPU:  # or else the card has tensors of its own
         sycl.cpu_queue, sycl.engines = device.queue, _engines
+        intel.card_of = lambda where: device.properties()

@@ -25,8 +25,6 @@ def count(call, want):
     for result, exact in zip(*([t] if torch.is_tensor(t) else t for t in (got, want)), strict=True):
         error = (result.float() - exact).norm() / exact.norm()
         assert error < 0.01, f"the result is wrong by {error:.1%}"
-
-    assert any(launch["dpas"] for launch in launches), "no matrix engine ran"
     return {key: sum(launch[key] for launch in launches) for key in COUNTS}, launches
 
 
@@ -113,9 +111,14 @@ def main():
         torch.manual_seed(0)
         ours, theirs, want, weight_bytes = make()
         mine, launches = count(ours, want)
+        assert mine["dpas"], "no matrix engine ran"
         for launch in launches if arguments.launches else ():
             print(name, launch["instructions"], launch["dpas"], launch["kernel"], flush=True)
-        peer = count(theirs, want)[0] if theirs and not arguments.alone else None
+        try:
+            peer = count(theirs, want)[0] if theirs and not arguments.alone else None
+        except device.CardFault as fault:
+            print(f"{name}: the card cannot run oneDNN's kernel: {fault}")
+            peer = None
         cells = [
             f"{mine[c] / 1e6:.3g}" + (f" / {peer[c] / 1e6:.3g}" if peer else "") for c in COUNTS
         ]

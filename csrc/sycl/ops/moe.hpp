@@ -45,6 +45,49 @@ struct CombineKernel {
   }
 };
 
+// For many tokens on Intel's GPUs. A slot's row and weight are looked up once for several vectors.
+template <class T>
+struct WideCombineKernel {
+  using S = WideCombineShape;
+  static constexpr int kVector = VectorShape::kVector, kApart = S::kWorkItems * kVector;
+  Combine p;
+
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 8) void operator()(sycl::nd_item<1> item) const {
+    const uint32_t cols = p.cols, own = item.get_local_id(0) * kVector;
+#pragma nounroll
+    for (uint32_t token = item.get_group(0); token < uint32_t(p.tokens);
+         token += item.get_group_range(0))
+#pragma nounroll
+      for (uint32_t first = 0; first < cols; first += S::kCols) {
+        float sums[S::kVectors][kVector] = {};
+#pragma nounroll
+        for (uint32_t choice = 0; choice < uint32_t(p.top_k); ++choice)
+          add_slot(token, choice, first + own, sums);
+#pragma unroll
+        for (int v = 0; v < S::kVectors; ++v)
+          if (const uint32_t col = first + own + v * kApart; col < cols)
+            WholeVectors<T>::store(p.out, token, col, kVector, sums[v]);
+      }
+  }
+
+  // Past the row's end, its last vector is read again.
+  ONEDNN_OPS_INLINE void add_slot(uint32_t token, uint32_t choice, uint32_t col,
+                                  float (&sums)[S::kVectors][kVector]) const {
+    const int32_t row = p.row_of_slot[token * uint32_t(p.top_k) + choice];
+    if (row == kSkipped) return;
+    float weight = 1, values[S::kVectors][kVector];
+    if (p.weights.data) weight = load_one(p.weights, offset_of(p.weights, 0, token, choice));
+#pragma unroll
+    for (int v = 0; v < S::kVectors; ++v)
+      WholeVectors<T>::load(p.in, row, min<uint32_t>(col + v * kApart, p.cols - kVector), kVector,
+                            values[v]);
+#pragma unroll
+    for (int v = 0; v < S::kVectors; ++v)
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) sums[v][i] = sums[v][i] + weight * values[v][i];
+  }
+};
+
 template <class Vectors>
 struct GateBackwardKernel {
   using S = VectorShape;

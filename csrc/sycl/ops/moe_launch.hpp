@@ -13,12 +13,21 @@ template <class Vectors>
 struct PermuteKernel;
 template <class Vectors>
 struct CombineKernel;
+template <class T>
+struct WideCombineKernel;
 template <class Vectors>
 struct GateBackwardKernel;
 
 struct RouteShape {
   // More experts than local memory holds counters for are taken a window at a time.
   static constexpr int kWorkItems = 256, kWindow = 1024;
+};
+
+struct WideCombineShape {
+  static constexpr int kWorkItems = 32, kVectors = 4;
+  static constexpr int kCols = kWorkItems * kVectors * VectorShape::kVector;
+  // With fewer, there are too few threads to hide the wait for one slot's row after another.
+  static constexpr int kFromTokens = 128;
 };
 
 template <class Launcher>
@@ -43,8 +52,18 @@ void dispatch(Launcher& launcher, const Permute& p) {
 
 template <class Launcher>
 void dispatch(Launcher& launcher, const Combine& p) {
-  launch_on_vectors<CombineKernel>(launcher, p, grid_for_rows(launcher, p.tokens, p.cols),
-                                   {p.in, p.out});
+  const Grid grid = grid_for_rows(launcher, p.tokens, p.cols);
+  if constexpr (!Launcher::kCuda) {
+    using S = WideCombineShape;
+    if (p.tokens >= S::kFromTokens && p.cols < 1 << 30 && p.in.type != kFloat32 &&
+        has_whole_vectors(p.cols, {p.in, p.out})) {
+      const Grid narrow{grid.work_groups, S::kWorkItems};
+      if (p.in.type == kBFloat16)
+        return launcher.template launch<WideCombineKernel<BFloat16>>(p, narrow);
+      return launcher.template launch<WideCombineKernel<Float16>>(p, narrow);
+    }
+  }
+  launch_on_vectors<CombineKernel>(launcher, p, grid, {p.in, p.out});
 }
 
 // A sub-group takes a slot.

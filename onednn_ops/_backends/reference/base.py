@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from ..._runtime.problems import Copy, Problem
+from ..._runtime.problems import Copy, Problem, Zero
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -21,3 +21,8 @@ def solve(problem: Problem) -> None:
 @solve.register
 def _copy(p: Copy) -> None:
     p.out.copy_(p.source)
+
+
+@solve.register
+def _zero(p: Zero) -> None:
+    p.out.zero_()

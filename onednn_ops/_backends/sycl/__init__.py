@@ -49,7 +49,7 @@ def cpu_queue() -> int:
 @functools.cache
 def library_for(device: torch.device) -> library.Library:
     if device.type == "xpu":
-        intel.check_driver(torch.xpu.get_device_properties(device))
+        intel.check_driver(intel.card_of(device))
     if device.type in ("xpu", "cpu"):
         return library.load(runtime.name_of("portable"))
     if device.type != "cuda" or torch.version.hip:
@@ -67,7 +67,7 @@ def engines(device: torch.device) -> tuple[str, ...]:
         cpu_queue()
         return ("portable",)
     if device.type == "xpu":
-        return intel.engines(torch.xpu.get_device_properties(device))
+        return intel.engines(intel.card_of(device))
     is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
     return ("hopper", "portable") if is_hopper else ("portable",)
 
@@ -85,7 +85,7 @@ def choose_engine(device: torch.device, forced: str) -> str:
 
 @functools.cache
 def _xmx_engine(device: torch.device, name: str) -> xmx.Engine:
-    return xmx.Engine(runtime.name_of(name), device, library_for(device))
+    return xmx.Engine(name, device, library_for(device))
 
 
 def runner(

@@ -2,19 +2,20 @@
 
 import ctypes
 
+import torch
 from torch import Tensor
 
 from ..._runtime import library
 from ..._runtime.encode import Encoded
 from ..._runtime.problems import Gemm, map_tensors, tensors_in
 from ..._runtime.rows import FixedRowsError, Resizable, Size
-from . import runtime
+from . import runtime, xmx_variants
 
 _LINE = 64  # bytes of a cache line
 _BASE = 1 << 20  # an address as aligned as torch's allocations, and not null
 
 
-def engine_takes(p: Gemm, engine: str) -> bool:
+def engine_takes(p: Gemm, device: torch.device, engine: str) -> bool:
     """For a GEMM on meta tensors, whose storages are assumed to be aligned."""
     if engine == "portable":
         return False
@@ -32,4 +33,6 @@ def engine_takes(p: Gemm, engine: str) -> bool:
         [map_tensors(lambda t: t.pair[0] if isinstance(t, Resizable) else t, p)], locate
     )
     kernels = library.load("cuda" if engine == "hopper" else runtime.name_of(engine))
-    return bool(kernels.functions.onednn_ops_engine_takes(ctypes.byref(steps.steps[0].problem)))
+    refused = ctypes.c_uint64(0 if engine == "hopper" else xmx_variants.refused(engine, device))
+    problem = ctypes.byref(steps.steps[0].problem)
+    return bool(kernels.functions.onednn_ops_engine_takes(problem, refused))

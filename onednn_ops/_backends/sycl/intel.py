@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+import torch
+
 from ..._build.architectures import MIN_DRIVER, identify, is_recent_driver
 from ..._runtime import library
 from . import runtime
@@ -10,6 +12,15 @@ from . import runtime
 
 class SlowCardWarning(UserWarning):
     """The card cannot use its matrix engines. The message has the fix."""
+
+
+def card_of(device: torch.device) -> Any:
+    return torch.xpu.get_device_properties(device)
+
+
+def refused_families(card: Any) -> tuple[str, ...]:
+    architecture = identify(card.architecture)
+    return architecture.refuses if architecture else ()
 
 
 def check_driver(card: Any) -> None:

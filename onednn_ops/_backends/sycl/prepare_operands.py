@@ -7,10 +7,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ..._build.sycl import XMX_ENGINES
 from ..._core.qtensor import QTensor, layout_of, unflatten_qtensor
 from ..._runtime import abi, scaling
 from ..._runtime.problems import (
     Copy,
+    GateBackward,
     Gather,
     Gemm,
     Operand,
@@ -22,12 +24,14 @@ from ..._runtime.problems import (
 )
 from . import tuning
 from .eligibility import engine_takes
+from .padding import padded
 
 # From this many results on, a GEMM has enough tiles for work-groups to claim them as they go.
 _CLAIM_TILES_FROM = 1 << 22
 # Gathering slows Hopper's loads by a tenth, which from this many rows and columns exceeds a copy.
 _COPY_ROWS_FROM = 4096
-_GEMV_ROWS = {"hopper": 10, "xe": 8}  # up to these mean rows, the kernel that gathers is fastest
+# Up to these mean rows, the kernel that gathers is fastest.
+_GEMV_ROWS = {"hopper": 10, "xe": 8, "xe_hpg": 8}
 # PReLU's chunks are sized to keep its partial sums few. Smaller ones end a launch more evenly.
 _FINER_WITHOUT_SUMS = 8
 # Routing gives a work-group at least this many slots. Each reads the counts of all the others.
@@ -52,10 +56,12 @@ def _dequantized(a: Operand, dtype: torch.dtype) -> Generator[Problem, None, Ope
 def _gathers_in_kernel(p: Gemm, device: torch.device, engine: str) -> bool:
     """Whether the engine can read a's rows through `a_rows`, and that is faster than a copy."""
     rows = p.out.shape[0]
-    if not engine_takes(p, engine):
+    if not engine_takes(p, device, engine):
         return False
     if engine == "hopper" and not scaling.is_low_precision(p):
         return min(p.b.shape[-1], rows) < _COPY_ROWS_FROM
+    if engine == "xe_hpg" and scaling.is_low_precision(p):  # each lane reads a row of its own
+        return True
     shape, most = tuning.shape_for(p, device, engine), _GEMV_ROWS[engine]
     return shape in (abi.SHAPES["auto"], abi.SHAPES["decode"]) and rows <= most * p.b.shape[0]
 
@@ -80,13 +86,13 @@ def _copies_pay(p: Gemm) -> bool:
     return (prod(p.out.shape[:-1]) if p.offsets is None else rows) * cols * k >= _ALIGN_FROM
 
 
-def _with_aligned_operands(p: Gemm, engine: str) -> Gemm:
+def _with_aligned_operands(p: Gemm, device: torch.device, engine: str) -> Gemm:
     """With new workspaces for as few of a and b as bring it to the engine, if their copies pay."""
-    if engine_takes(p, engine) or not _copies_pay(p):
+    if engine_takes(p, device, engine) or not _copies_pay(p):
         return p
     a, b = map(_aligned_like, p.tensors)
     candidates = p._replace(a=a), p._replace(b=b), p._replace(a=a, b=b)
-    return next((aligned for aligned in candidates if engine_takes(aligned, engine)), p)
+    return next((aligned for aligned in candidates if engine_takes(aligned, device, engine)), p)
 
 
 def _prepare_gemm(p: Gemm, device: torch.device, engine: str) -> Iterator[Problem]:
@@ -99,18 +105,23 @@ def _prepare_gemm(p: Gemm, device: torch.device, engine: str) -> Iterator[Proble
     if p.a_rows is not None and not _gathers_in_kernel(p, device, engine):
         rows = parts.data.new_empty(p.a_rows.shape[0], p.a.shape[1])
         gathered = p._replace(a=rows, a_rows=None)
-        aligned = _with_aligned_operands(gathered, engine)
+        aligned = _with_aligned_operands(gathered, device, engine)
         yield Gather(cast(Tensor, aligned.a), p.a, p.a_rows)
     else:
         a = p.a
         if engine == "hopper" and not parts.is_plain and arithmetic.itemsize == len(a.shape) == 2:
             a = yield from _dequantized(a, arithmetic)
         a = yield from with_dense_lines(a, anyway=True)
-        aligned = _with_aligned_operands(p._replace(a=a), engine)
+        aligned = _with_aligned_operands(p._replace(a=a), device, engine)
         if aligned.a is not a:
             yield Copy(cast(Tensor, aligned.a), cast(Tensor, a))
     if aligned.b is not p.b:
         yield Copy(cast(Tensor, aligned.b), cast(Tensor, p.b))
+    if engine in XMX_ENGINES and not engine_takes(aligned, device, engine) and _copies_pay(aligned):
+        before, large, after = padded(aligned)
+        if engine_takes(large, device, engine):
+            yield from (*before, large, *after)
+            return
     claims = engine == "hopper" and p.out.numel() >= _CLAIM_TILES_FROM
     yield aligned._replace(tile_counter=p.out.new_empty(1, dtype=torch.int32) if claims else None)
 
@@ -118,6 +129,9 @@ def _prepare_gemm(p: Gemm, device: torch.device, engine: str) -> Iterator[Proble
 def prepare(problem: Problem, device: torch.device, engine: str) -> list[Problem]:
     if isinstance(problem, Gemm):
         return [p for p in _prepare_gemm(problem, device, engine) if p.out.numel()]
+    if isinstance(problem, GateBackward) and problem.grad is not None and engine in XMX_ENGINES:
+        rows, cols = problem.grad.shape
+        return [problem._replace(terms=problem.out.new_empty(rows, -(-cols // abi.COLS_OF_TERM)))]
     if isinstance(problem, Prelu) and problem.sums is None:
         return [problem._replace(chunks=problem.chunks * _FINER_WITHOUT_SUMS)]
     if isinstance(problem, Route):

@@ -187,13 +187,17 @@ void read_alu(Scanner& scan, string_view name, string_view suffix, Instruction& 
   static constexpr string_view kOpcodes[] = {CARD_ALU_OPCODES(CARD_NAME)};
   static constexpr string_view kMath[] = {"inv", "log", "exp",  "sqt",  "rsqt",
                                           "sin", "cos", "invm", "rsqtm"};
-  in.opcode = Opcode(index_in(kOpcodes, name));
+  in.opcode = name == "movi" ? op_mov : Opcode(index_in(kOpcodes, name));
   if (in.opcode == op_math) in.function = index_in(kMath, suffix);
   if (in.opcode == op_bfn) in.function = std::stoi(std::string(suffix), nullptr, 0);
   // Xe-HPG has no macl, and spells it as a mach that leaves the accumulator alone.
   if (in.opcode == op_mach && hardware().register_bytes == 32 && !scan.has_option("AccWrEn"))
     in.opcode = op_macl;
   read_operands(scan, in);
+  if (name == "movi") {  // each lane has its own address, whatever the region says
+    Operand& source = in.sources[0];
+    source.address_per_row = true, source.width = 1, source.vertical = 0, in.source_count = 1;
+  }
   bind_alu(in);
 }
 

@@ -79,15 +79,6 @@ class TileCursor {
   bool chooses_ = false;
 };
 
-// For a launch with a work-group for each possible tile, which the hardware hands out as cores
-// come free. Each work-group scans the groups from the first, so they must be few.
-inline constexpr int kMaxGroupsForOwnTiles = 1024;
-
-ONEDNN_OPS_INLINE bool find_own_tile(const Gemm& p, Tiling<int32_t> tiling, sycl::nd_item<1> item,
-                                     Tile<int32_t>& tile) {
-  return TileCursor<int32_t>(p, tiling, item.get_sub_group()).find(item.get_group(0), tile);
-}
-
 // Calls `body(tile)` for each pass of this work-group's tiles: every n-th, for n work-groups.
 template <class Index, class Body>
 ONEDNN_OPS_INLINE void for_each_tile(const Gemm& p, Tiling<Index> tiling, sycl::nd_item<1> item,

@@ -90,7 +90,7 @@ void launch_tiles(Launcher& launcher, Params& params) {
     params.tile_counter = p.tile_counter;
   }
   if (unequal) {
-    params.long_from = max<int64_t>(p.k / p.groups.count * 5 / 4, 4 * kLine);
+    params.long_from = least_long_group(p);
     const int64_t k_per_compute_unit = p.k * (tiles / p.groups.count) / launcher.compute_units();
     params.halved_from = min<int64_t>(2 * k_per_compute_unit, INT32_MAX);
   }

@@ -1,35 +1,37 @@
 // 2D block messages, in virtual ISA. SPIR-V's form rebuilds the address for each message. Here one
 // register holds it, and each message adds a constant offset.
+//
+// Where the hardware cannot add an offset, the compiler does, and garbles the address. That is any
+// offset on Xe-HPC, and on the others one of 512 or more, or a column of 11 modulo 16.
 #pragma once
-#include <type_traits>
-
+#include "sycl/gemm/common/operands.hpp"
 #include "sycl/gemm/xmx/intrinsics.hpp"
-
-#ifdef __SYCL_DEVICE_ONLY__
-#define ONEDNN_OPS_VISA(...) asm volatile(__VA_ARGS__)
-#else
-#define ONEDNN_OPS_VISA(...) __builtin_trap()
-#endif
 
 namespace onednn_ops::gpu::xe {
 
 using namespace xmx;
 
-template <class Component, int N>
-using VectorOf __attribute__((ext_vector_type(N))) = Component;
+// The rules of block loads and stores. A pitch of exactly 2^24 is known to fail on Xe2.
+inline bool is_surface(const Lines& lines, int bits = 16) {
+  constexpr int64_t kMax = 1 << 24;
+  const int64_t width = lines.length * bits / 8;
+  return lines.aligned(64, 16) && width >= 64 && width % 4 == 0 && width <= lines.pitch_bytes &&
+         lines.pitch_bytes < kMax && lines.count <= kMax;
+}
 
-// Calls `body` with each of 0 to Count - 1 as a compile-time constant, as an immediate must be.
-template <int Count, int First = 0, class Body>
-ONEDNN_OPS_INLINE void each(Body body) {
-  if constexpr (First < Count) {
-    body(std::integral_constant<int, First>{});
-    each<Count, First + 1>(body);
-  }
+// One group's matrix, up to `lines` lines of `length` elements.
+template <int Bits = 16>
+ONEDNN_OPS_INLINE Surface surface_of(const Matrix& matrix, int group, bool dense_rows, int length,
+                                     int lines) {
+  const int pitch = dense_rows ? matrix.row_stride : matrix.col_stride;
+  return {static_cast<char*>(matrix.data) + (group * matrix.group_stride * Bits >> 3),
+          length * Bits >> 3, lines, pitch * Bits >> 3};
 }
 
 // `Count` blocks side by side, each of Cols x Rows elements of `Bits` bits, at a place in a
-// surface. Offsets count elements and rows. All 16 lanes must take part.
-template <int Bits, int Cols, int Rows, int Count = 1>
+// surface. Offsets count elements and rows. All 16 lanes must take part. Without
+// `HasOffsets`, a load moves a copy of the cursor, which Xe-HPC can run.
+template <int Bits, int Cols, int Rows, int Count = 1, bool HasOffsets = true>
 class BlockCursor {
  public:
   BlockCursor() = default;
@@ -60,14 +62,29 @@ class BlockCursor {
         "add (M1_NM, 1) %0(0,6)<1> %0(0,6)<0;1,0> %1(0,0)<0;1,0>\n" : "+rw"(address_) : "rw.u"(by));
   }
 
+#define READ(order)                                                                     \
+  BlockCursor from = *this;                                                             \
+  if constexpr (!HasOffsets && X) from.move_right(X);                                   \
+  if constexpr (!HasOffsets && Y) from.move_down(Y);                                    \
+  static_assert(sizeof(whole) * 16 * 8 == Bits * Cols * Rows * Count && kFits<X, Y>);   \
+  ONEDNN_OPS_VISA("lsc_load_block2d.ugm (M1, 1) %0:d%2.%3x%4x%5" order                  \
+                  " flat[%1+(%6,%7)]\n" : "=rw"(whole) : "rw"(from.address_),           \
+                  "P"(Bits), "P"(Count), "P"(Cols), "P"(Rows), "P"(HasOffsets ? X : 0), \
+                  "P"(HasOffsets ? Y : 0))
+
+  // As `store` takes it.
+  template <int X, int Y, class T>
+  ONEDNN_OPS_INLINE T load_whole() const {
+    T whole = {};
+    READ("nn");
+    return whole;
+  }
+
 #define LOAD(name, order)                                                                  \
   template <int X, int Y, class T, int N>                                                  \
   ONEDNN_OPS_INLINE void name(T(&to)[N]) const {                                           \
-    static_assert(sizeof(to) * 16 * 8 == Bits * Cols * Rows * Count);                      \
     VectorOf<std::conditional_t<std::is_same_v<T, Halves>, short, int>, 8 * N> whole = {}; \
-    ONEDNN_OPS_VISA("lsc_load_block2d.ugm (M1, 1) %0:d%2.%3x%4x%5" order                   \
-                    " flat[%1+(%6,%7)]\n" : "=rw"(whole) : "rw"(address_),                 \
-                    "P"(Bits), "P"(Count), "P"(Cols), "P"(Rows), "P"(X), "P"(Y));          \
+    READ(order);                                                                           \
     ONEDNN_OPS_EACH_FRAGMENT                                                               \
     for (int i = 0; i < 8 * N; ++i) to[i / 8][i % 8] = whole[i];                           \
   }
@@ -78,9 +95,11 @@ class BlockCursor {
   // As Pairs, a row to each lane.
   LOAD(load_transposed, "tn")
 #undef LOAD
+#undef READ
 
   template <int X = 0, int Y = 0>
   ONEDNN_OPS_INLINE void prefetch() const {
+    static_assert(kFits<X, Y>);
     ONEDNN_OPS_VISA(
         "lsc_load_block2d.ugm.ca.ca (M1, 1) %%null:d%1.%2x%3x%4nn flat[%0+(%5,%6)]\n" : : "rw"(
             address_),
@@ -90,12 +109,16 @@ class BlockCursor {
   // Component i of lane l is the block's element 16 * i + l.
   template <int X, int Y, class T>
   ONEDNN_OPS_INLINE void store([[maybe_unused]] T from) const {
+    static_assert(kFits<X, Y>);
     ONEDNN_OPS_VISA(
         "lsc_store_block2d.ugm (M1, 1) flat[%0+(%5,%6)] %1:d%2.%3x%4nn\n" : : "rw"(address_),
         "rw"(from), "P"(Bits), "P"(Cols), "P"(Rows), "P"(X), "P"(Y));
   }
 
  private:
+  template <int X, int Y>
+  static constexpr bool kFits = X < 512 && Y < 512 && X % 16 != 11;
+
   int address_;  // the message's whole register, so not a value for each lane
 };
 

@@ -6,18 +6,15 @@
 // Each operand is bf16 or fp16, and dense along either dimension. Its matrices start at multiples
 // of 64 bytes, and its lines are a multiple of 16 bytes apart. library.cpp has the tiles.
 #pragma once
-#include "sycl/gemm/common/schedule.hpp"
-#include "sycl/gemm/xe/epilogue.hpp"
-#include "sycl/gemm/xmx/epilogue.hpp"
+#include "sycl/gemm/xe/io.hpp"
+#include "sycl/gemm/xmx/endings.hpp"
 #include "sycl/local_memory.hpp"
 
 namespace onednn_ops::gpu::xe {
 
 inline constexpr int kBlock = 32;  // the most elements a side of a block load
 
-// A `Fused` kernel finishes in registers, and has one tile for each work-group. In a loop over
-// tiles, the compiler would work out all that it could beforehand, and spill it.
-template <class S, int32_t Type, bool ADenseK, bool BDenseK, bool Fused = false>
+template <class S, int32_t Type, bool ADenseK, bool BDenseK, class Ending>
 struct GemmKernel {
   static_assert(S::kLanes == 16 && S::kStep % kBlock == 0);
   static constexpr int kRowFragments = S::kRowFragments, kColFragments = S::kColFragments;
@@ -26,13 +23,16 @@ struct GemmKernel {
   // With few rows there is little arithmetic to hide memory latency, so prefetch further ahead.
   static constexpr int kPrefetches = (kRowFragments > 1 ? 128 : 192) / kPrefetchK;
   static constexpr int kTall = min(kRowFragments, kBlock / kFragmentRows);
-  using AllAccumulators = Accumulators[kRowFragments][kColFragments];
+  using AllAccumulators = AccumulatorsOf<S>;
   using BlockOfA = Halves[kRowFragments / kTall][2 * kTall];  // a slice's fragments lie together
   static constexpr int kHalf = Place<S>::kHalf, kHalves = kColFragments / kHalf;
+  // The general kernels are the ones that Xe-HPC runs.
+  template <int Bits, int Cols, int Rows, int Count>
+  using Cursor = BlockCursor<Bits, Cols, Rows, Count, Ending::kOwnsTile>;
   using CursorOfB =
-      std::conditional_t<BDenseK, BlockCursor<32, 8, 16>, BlockCursor<16, 16, kBlock, kHalf>>;
+      std::conditional_t<BDenseK, Cursor<32, 8, 16, 1>, Cursor<16, 16, kBlock, kHalf>>;
 
-  Params params;
+  typename Ending::OwnParams params;
 
   auto get(sycl::ext::oneapi::experimental::properties_tag) const { return isa::properties<S>(); }
 
@@ -40,19 +40,21 @@ struct GemmKernel {
     const Gemm& p = params.p;
     const sycl::sub_group lanes = item.get_sub_group();
     const auto body = [&](const Tile<int32_t>& tile) ONEDNN_OPS_INLINE_LAMBDA {
-      const Place<S> place(p, Fused && params.paired, tile, lanes.get_group_linear_id());
+      const Place<S> place(p, Ending::kOwnsTile && params.paired, tile,
+                           lanes.get_group_linear_id());
       const int lane = lanes.get_local_linear_id();
       AllAccumulators acc;
-      clear(acc);
+      clear<S>(acc);
       if (tile.k_size > 0) multiply(item, tile, place, acc);
       if (!place.inside) return;
-      if constexpr (Fused)
-        Epilogue<S, Type, false, ADenseK>(params, tile, place, acc).finish(lane);
+      if constexpr (Ending::kOwnsTile)
+        Ending::template finish<S, Type, Io, ADenseK>(params, tile, place, lane, acc);
       else
         finish_fragments<S>(p, tile, place.row - tile.row, place.cols[0] - tile.col + lane, acc);
     };
-    if constexpr (Fused) {
-      if (Tile<int32_t> tile; find_fused_tile<S>(params, item, tile)) body(tile);
+    if constexpr (Ending::kOwnsTile) {
+      const auto tile = find_own_tile<S, !ADenseK>(params, item, local_memory<Tile<int32_t>>(item));
+      if (tile.rows) body(tile);
     } else {
       for_each_tile(p, S::kTiling, item, body);
     }
@@ -81,7 +83,7 @@ struct GemmKernel {
     const unsigned block = item.get_sub_group().get_group_linear_id() % kBlocks;
     const bool of_a = block < kABlocks, dense_k = of_a ? ADenseK : BDenseK;
     const unsigned across = (block - kABlocks) / kDeep;
-    const bool is_linear_term = Fused && params.paired && across >= kAcross / 2;
+    const bool is_linear_term = Ending::kOwnsTile && params.paired && across >= kAcross / 2;
     const int side =
         of_a ? tile.row + block / kDeep * kBlock
              : tile.col + across * kBlock + (is_linear_term ? (int(p.n) - S::kCols) >> 1 : 0);
@@ -99,7 +101,7 @@ struct GemmKernel {
     if constexpr (!ADenseK) {
       add_staged(item, tile, a, from_b, prefetch, acc);
     } else {
-      BlockCursor<16, 16, kFragmentRows * kTall, 2> from_a(a, tile.k, place.row);
+      Cursor<16, 16, kFragmentRows * kTall, 2> from_a(a, tile.k, place.row);
       const auto for_each_step = [&](auto step) ONEDNN_OPS_INLINE_LAMBDA {
 #pragma nounroll
         for (int k = tile.k; k < k_end; k += S::kStep) {

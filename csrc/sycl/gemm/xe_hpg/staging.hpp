@@ -25,17 +25,22 @@ class Stager {
     uint32_t fragments[Side / 8][S::kSlices][kIsRegister && !DenseK ? 72 : 64];
   };
 
+  // If `twins` is not 0, the second half of each sub-group's sides lie so far beyond the first.
   ONEDNN_OPS_INLINE Stager(const Matrix& matrix, int64_t origin, int64_t side_stride,
-                           int64_t k_stride, int sides, unsigned sub_group, unsigned lane)
+                           int64_t k_stride, int sides, int twins, unsigned sub_group,
+                           unsigned lane)
       : sub_group_(sub_group),
         lane_(lane),
         k_stride_(DenseK ? 1 : k_stride),
         first_(reinterpret_cast<std::uintptr_t>(matrix.data) + 2 * origin),
-        last_side_(first_ + 2 * (sides - 1) * (DenseK ? side_stride : 1)) {
+        last_side_(first_ + 2 * (twins + sides - 1) * (DenseK ? side_stride : 1)) {
     ONEDNN_OPS_EACH_FRAGMENT
     for (int i = 0; i < kEach; ++i) {
+      constexpr unsigned kHalf = S::kSubCols / 2;
+      const unsigned own = place(i).side;
+      const int among = twins ? own / S::kSubCols * kHalf + own % kHalf : own;
       // Past the edge, the last side is read again, for accumulators that are never stored.
-      const int64_t side = min<int>(place(i).side, sides - (DenseK ? 1 : kVector));
+      const int64_t side = min(among, sides - (DenseK ? 1 : kVector)) + (own & kHalf ? twins : 0);
       from_[i] = static_cast<const uint16_t*>(matrix.data) + origin +
                  side * (DenseK ? side_stride : 1) + 2 * place(i).pair * k_stride_;
     }

@@ -12,10 +12,4 @@ void launch_tiles(void* queue, const Gemm& p, const Params& params) {
   launcher.launch<Kernel>(params, {work_groups, S::kWorkItems});
 }
 
-// For a kernel that calls find_own_tile.
-template <class Kernel, class S, class Params>
-void launch_each_tile(void* queue, const Params& params, int64_t tiles) {
-  QueueLauncher(queue).launch<Kernel>(params, {int(max<int64_t>(tiles, 1)), S::kWorkItems});
-}
-
 }  // namespace onednn_ops::gpu::xmx

@@ -7,8 +7,10 @@
 #include "common/formats.hpp"
 #include "sycl/gemm/xmx/fragments.hpp"
 #include "sycl/gemm/xmx/surface.hpp"
+#include "sycl/gemm/xmx/visa.hpp"
 
 #define LOCAL __attribute__((opencl_local))
+#define GLOBAL __attribute__((opencl_global))
 
 #ifdef __SYCL_DEVICE_ONLY__
 // The SPIR-V translator turns calls to these global names into instructions.
@@ -35,11 +37,13 @@ BUILTIN XMX::IntegerAccumulators intel_sub_group_i8_i8_matrix_mad_k32(XMX::Pairs
 BUILTIN XMX::Halves __spirv_SubgroupBlockReadINTEL_Rshort8(const LOCAL uint16_t*);
 BUILTIN XMX::Pairs __spirv_SubgroupBlockReadINTEL_Rint8(const LOCAL uint32_t*);
 BUILTIN void __spirv_SubgroupBlockWriteINTEL(LOCAL uint32_t*, XMX::Pairs);
+BUILTIN void __spirv_SubgroupBlockWriteINTEL(GLOBAL uint32_t*, uint32_t);
+BUILTIN void __spirv_SubgroupBlockWriteINTEL(GLOBAL uint16_t*, uint16_t);
+BUILTIN void __spirv_SubgroupBlockWriteINTEL(GLOBAL uint16_t*, XMX::VectorOf<uint16_t, 2>);
+BUILTIN void __spirv_SubgroupBlockWriteINTEL(GLOBAL uint16_t*, XMX::VectorOf<uint16_t, 4>);
 SYCL_EXTERNAL uint16_t __spirv_ConvertFToBF16INTEL(float) noexcept;
 // This one is the GPU compiler's own, since SPIR-V's plain prefetch passes over the L1 cache.
-extern "C" SYCL_EXTERNAL void __builtin_IB_lsc_prefetch_global_uchar(const
-                                                                     __attribute__((opencl_global))
-                                                                     uint8_t*,
+extern "C" SYCL_EXTERNAL void __builtin_IB_lsc_prefetch_global_uchar(const GLOBAL uint8_t*,
                                                                      int offset, int caches);
 BUILTIN void __spirv_ControlBarrierArriveINTEL(int execution, int memory, int semantics);
 BUILTIN void __spirv_ControlBarrierWaitINTEL(int execution, int memory, int semantics);
@@ -104,8 +108,7 @@ ONEDNN_OPS_INLINE uint16_t round(float value) {
 
 // Each lane's own byte, into the L1 and L3 caches. It must exist, or the page may fault.
 ONEDNN_OPS_INLINE void prefetch(const char* byte) {
-  ON_DEVICE(__builtin_IB_lsc_prefetch_global_uchar(
-      (const __attribute__((opencl_global)) uint8_t*)byte, 0, 4));
+  ON_DEVICE(__builtin_IB_lsc_prefetch_global_uchar((const GLOBAL uint8_t*)byte, 0, 4));
 }
 
 // 32 rows of one or two times 16 elements, as [16 columns][16 rows], with the rows in pairs.
@@ -249,6 +252,25 @@ ONEDNN_OPS_INLINE T load_next(Cursor& at, uint32_t bytes) {
   return to;
 }
 
+// For 8 lanes, a run of global memory. Component i of lane l is its element 8 * i + l.
+template <class Word, int Count>
+ONEDNN_OPS_INLINE VectorOf<Word, Count> load_block([[maybe_unused]] std::uintptr_t address) {
+  using Bits [[maybe_unused]] = std::make_unsigned_t<Word>;
+  using Run [[maybe_unused]] = std::conditional_t<Count == 1, Bits, VectorOf<Bits, Count>>;
+  using Result [[maybe_unused]] = VectorOf<Word, Count>;
+  ON_DEVICE(return bit_cast<Result>(
+      __spirv_SubgroupBlockReadINTEL<Run>(reinterpret_cast<const GLOBAL Bits*>(address))));
+}
+
+template <class Word, int Count>
+ONEDNN_OPS_INLINE void store_block([[maybe_unused]] std::uintptr_t address,
+                                   [[maybe_unused]] VectorOf<Word, Count> run) {
+  using Bits [[maybe_unused]] = std::make_unsigned_t<Word>;
+  using Run [[maybe_unused]] = std::conditional_t<Count == 1, Bits, VectorOf<Bits, Count>>;
+  ON_DEVICE(
+      __spirv_SubgroupBlockWriteINTEL(reinterpret_cast<GLOBAL Bits*>(address), bit_cast<Run>(run)));
+}
+
 // Keeps the compiler from moving instructions across this point.
 ONEDNN_OPS_INLINE void keep_order() { ON_DEVICE(asm volatile("fence_sw\n")); }
 
@@ -298,4 +320,5 @@ ONEDNN_OPS_INLINE void wait() { ON_DEVICE(__spirv_ControlBarrierWaitINTEL(2, 2, 
 }  // namespace onednn_ops::gpu::xmx::isa
 
 #undef ON_DEVICE
+#undef GLOBAL
 #undef LOCAL

@@ -3,6 +3,7 @@
 #include "sycl/gemm/common/operands.hpp"
 #include "sycl/gemm/xmx/grid.hpp"
 #include "sycl/gemm/xmx/low_precision.hpp"
+#include "sycl/gemm/xmx/variants.hpp"
 
 namespace onednn_ops::gpu::xmx {
 
@@ -43,7 +44,8 @@ inline Reading reading_of(const Gemm& p, const Operand& x, int64_t sides, bool a
                                                               : Reading::kNone;
 }
 
-// The engine names its shapes LowPrecisionDecode and LowPrecisionLarge.
+// The engine names its shapes LowPrecisionDecode and LowPrecisionLarge. They also take 16-bit
+// floats that are too poorly aligned for the other kernels.
 template <class Engine>
 void run_low_precision(const Gemm& p, OnednnOpsXmxCall& call) {
   using Decode = typename Engine::LowPrecisionDecode;
@@ -58,25 +60,22 @@ void run_low_precision(const Gemm& p, OnednnOpsXmxCall& call) {
 
   const bool along_k = b == along;
   const bool decode = along_k && wanted_shape(p, call.shape, 2 * Decode::kRows, 0) == kShapeDecode;
-  const int type = p.arithmetic == kInt32 ? 2 : p.arithmetic == kFloat16;
-  call.shape = decode ? kShapeDecode : kShapeLarge;
-  call.variant = uint64_t{1} << (32 + 4 * type + 2 * decode + along_k);
-  if (!(call.variant & call.trusted)) return;
-
   const auto launch = [&](auto shape, auto type, auto along_k) {
     using S = decltype(shape);
     using Kernel = LowPrecisionKernel<S, type, along_k>;
     launch_tiles<Kernel, S>(call.queue, p,
                             LowPrecisionParams{p, a == Reading::kWide, b == Reading::kWide});
   };
-  const auto launch_for = [&](auto type) {
-    if (decode) return launch(Decode{}, type, std::true_type{});
-    along_k ? launch(Large{}, type, std::true_type{}) : launch(Large{}, type, std::false_type{});
+  const auto offer_for = [&](auto type) {
+    const int32_t shape = decode ? kShapeDecode : kShapeLarge;
+    offer<Engine>(call, {kFamilyLowPrecision, shape, type, true, along_k}, [&] {
+      if (decode) return launch(Decode{}, type, std::true_type{});
+      along_k ? launch(Large{}, type, std::true_type{}) : launch(Large{}, type, std::false_type{});
+    });
   };
-  if (p.arithmetic == kBFloat16) launch_for(std::integral_constant<int32_t, kBFloat16>{});
-  if (p.arithmetic == kFloat16) launch_for(std::integral_constant<int32_t, kFloat16>{});
-  if (p.arithmetic == kInt32) launch_for(std::integral_constant<int32_t, kInt8>{});
-  call.ran = Engine::kNames[call.shape - kShapeDecode];
+  if (p.arithmetic == kBFloat16) offer_for(std::integral_constant<int32_t, kBFloat16>{});
+  if (p.arithmetic == kFloat16) offer_for(std::integral_constant<int32_t, kFloat16>{});
+  if (p.arithmetic == kInt32) offer_for(std::integral_constant<int32_t, kInt8>{});
 }
 
 }  // namespace onednn_ops::gpu::xmx

@@ -127,7 +127,7 @@ void run(const std::vector<Step>& steps, Context& context) {
 
 ONEDNN_OPS_EXPORT_RUN(onednn_ops::gpu::cuda::run)
 
-int32_t onednn_ops_engine_takes(const OnednnOpsGemm* p) {
+int32_t onednn_ops_engine_takes(const OnednnOpsGemm* p, uint64_t) {
   namespace hopper = onednn_ops::gpu::hopper;
   return hopper::supports(*p) || hopper::supports_packed(*p);
 }

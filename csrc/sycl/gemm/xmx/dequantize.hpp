@@ -3,10 +3,9 @@
 // The results are those of chunks.hpp: the exact value, rounded once. For bfloat16, integer
 // instructions make a fragment of the codes, and mixed-type multiply-adds scale and round it.
 #pragma once
-#include "sycl/gemm/xe/blocks.hpp"
 #include "sycl/gemm/xmx/chunks.hpp"
 
-namespace onednn_ops::gpu::xe {
+namespace onednn_ops::gpu::xmx {
 
 inline constexpr int kPackedStep = 64, kSlicesOfStep = kPackedStep / kFragmentK;
 
@@ -63,15 +62,20 @@ class StepValues {
 // A value for each lane, as two registers in which it lies beside both halves of the lane's words.
 using Doubled = VectorOf<float, 2>;
 
+template <int Lanes>
 ONEDNN_OPS_INLINE Doubled doubled([[maybe_unused]] float value) {
   VectorOf<int, 2> both = {};
   ONEDNN_OPS_VISA(
-      "mov (M1_NM, 32) %0(0,0)<1> %1(0,0)<1;2,0>\n" : "=rw"(both) : "rw"(bit_cast<int>(value)));
+      "mov (M1_NM, %2) %0(0,0)<1> %1(0,0)<1;2,0>\n" : "=rw"(both) : "rw"(bit_cast<int>(value)),
+      "P"(2 * Lanes));
   return bit_cast<Doubled>(both);
 }
 
 // Whether any lane's value is infinite. SYCL's any_of_group takes three times the instructions.
-ONEDNN_OPS_INLINE bool any_is_infinite([[maybe_unused]] float value) {
+template <int Lanes>
+ONEDNN_OPS_INLINE bool any_is_infinite(float value) {
+  const auto lanes = sycl::ext::oneapi::this_work_item::get_sub_group();
+  if constexpr (Lanes != 16) return sycl::any_of_group(lanes, sycl::isinf(value));
   int any = 0;
   ONEDNN_OPS_VISA(
       "{\n.decl IS v_type=P num_elts=16\n"
@@ -79,18 +83,17 @@ ONEDNN_OPS_INLINE bool any_is_infinite([[maybe_unused]] float value) {
       ".decl BITS v_type=G type=uw num_elts=1\n"
       "mov (M1_NM, 1) BITS(0,0)<1> IS\n"
       "mov (M1_NM, 1) %0(0,0)<1> BITS(0,0)<0;1,0>\n}\n" : "=rw"(any) : "rw"(value));
-  return sycl::group_broadcast(sycl::ext::oneapi::this_work_item::get_sub_group(), any, 0);
+  return sycl::group_broadcast(lanes, any, 0);
 }
 
 // Gives a lane's 64 weights of a step as fragments of b.
-template <class F, int32_t Type>
+template <class F, int32_t Type, int Lanes>
 class Dequantizer {
   static constexpr bool kE2M1 = F::kElement == kFloat4E2M1, kE4M3 = F::kElement == kFloat8E4M3;
   static constexpr bool kInPairs = Type == kBFloat16 && (F::kHasZeroPoint || kE2M1 || kE4M3);
 
  public:
-  static constexpr int kLoads = F::kBits / 4;  // of 8 words
-  using Codes = Pairs[kLoads];
+  using Codes = Pairs[F::kBits / 4];
   // nvfp4's weights come so much too small, or their factors would overflow.
   static constexpr float kSumFactor = kInPairs && F::kScale == kFloat8E4M3 ? 512 : 1;
 
@@ -111,7 +114,7 @@ class Dequantizer {
       return words;
     } else if constexpr (kInPairs) {
       Pairs values = as_bfloat16<kFirst>(words);
-      if (__builtin_expect(is_large_, false)) values = scaled(values, doubled(kRebias));
+      if (__builtin_expect(is_large_, false)) values = scaled(values, doubled<Lanes>(kRebias));
       return scaled(values, factors_);
     } else {
       const auto value = [&](int i) ONEDNN_OPS_INLINE_LAMBDA {
@@ -149,11 +152,11 @@ class Dequantizer {
     point_ = uint8_t(points >> 8 * i);
     if constexpr (kInPairs && F::kHasZeroPoint) {
       // The term is exact, as a 16-bit scale has few bits.
-      factors_ = doubled(scale_), terms_ = doubled((-kOffset - point_) * scale_);
+      factors_ = doubled<Lanes>(scale_), terms_ = doubled<Lanes>((-kOffset - point_) * scale_);
     } else if constexpr (kInPairs) {
       const float factor = scale_ * (kRebias / kSumFactor);
-      is_large_ = kSumFactor == 1 && any_is_infinite(factor);
-      factors_ = doubled(is_large_ ? scale_ : factor);
+      is_large_ = kSumFactor == 1 && any_is_infinite<Lanes>(factor);
+      factors_ = doubled<Lanes>(is_large_ ? scale_ : factor);
     }
   }
 
@@ -172,28 +175,28 @@ class Dequantizer {
   ONEDNN_OPS_INLINE static Pairs as_bfloat16(Pairs words) {
     Pairs values = {};
     // Each half of a word gets its own element's byte, and a shift of its own.
-#define WIDEN(shifts, mask, ...)                                                        \
-  ONEDNN_OPS_VISA(                                                                      \
-      "{\n.decl OUT v_type=G type=w num_elts=256 alias=<%0, 0>\n"                       \
-      ".decl BYTES v_type=G type=b num_elts=%6 alias=<%1, %2>\n"                        \
-      ".decl SHIFTS v_type=G type=w num_elts=2 alias=<%3, 0>\n" __VA_ARGS__             \
-      "}\n" : "=rw"(values) : "rw"(words),                                              \
-      "P"(64 * First), "rw.u"(int(shifts)), "rw.u"(int(mask)), "rw.u"(int(0x43004300)), \
-      "P"(32 * F::kBits))
+#define WIDEN(shifts, mask, ...)                                                               \
+  ONEDNN_OPS_VISA(                                                                             \
+      "{\n.decl OUT v_type=G type=w num_elts=%8 alias=<%0, 0>\n"                               \
+      ".decl BYTES v_type=G type=b num_elts=%6 alias=<%1, %2>\n"                               \
+      ".decl SHIFTS v_type=G type=w num_elts=2 alias=<%3, 0>\n" __VA_ARGS__                    \
+      "}\n" : "=rw"(values) : "rw"(words),                                                     \
+      "P"(4 * Lanes * First), "rw.u"(int(shifts)), "rw.u"(int(mask)), "rw.u"(int(0x43004300)), \
+      "P"(2 * Lanes * F::kBits), "P"(2 * Lanes), "P"(16 * Lanes))
 #define NIBBLES(shift, r, word, at) \
-  shift " (M1_NM, 32) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,0> SHIFTS(0,0)<0;2,1>\n"
+  shift " (M1_NM, %7) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,0> SHIFTS(0,0)<0;2,1>\n"
 #define OF_NIBBLES(shift) \
   NIBBLES(shift, 0, 0, 0) \
   NIBBLES(shift, 1, 0, 1) \
   NIBBLES(shift, 2, 0, 2) \
   NIBBLES(shift, 3, 0, 3) \
   NIBBLES(shift, 4, 1, 0) NIBBLES(shift, 5, 1, 1) NIBBLES(shift, 6, 1, 2) NIBBLES(shift, 7, 1, 3)
-#define BYTES(r, word, at) "shl (M1_NM, 32) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,1> 4:w\n"
+#define BYTES(r, word, at) "shl (M1_NM, %7) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,1> 4:w\n"
 #define OF_WORD(word, low, high) BYTES(low, word, 0) BYTES(high, word, 2)
-#define SPREAD(r) "asr (M1_NM, 32) OUT(" #r ",0)<1> OUT(" #r ",0)<1;1,0> 6:w\n"
-#define MASK(r) "and (M1_NM, 32) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %4(0,0)<0;1,0>\n"
+#define SPREAD(r) "asr (M1_NM, %7) OUT(" #r ",0)<1> OUT(" #r ",0)<1;1,0> 6:w\n"
+#define MASK(r) "and (M1_NM, %7) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %4(0,0)<0;1,0>\n"
 #define OFFSET(r) \
-  "bfn.xf8 (M1_NM, 32) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %4(0,0)<0;1,0> %5(0,0)<0;1,0>\n"
+  "bfn.xf8 (M1_NM, %7) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %4(0,0)<0;1,0> %5(0,0)<0;1,0>\n"
     if constexpr (kE2M1)
       WIDEN(12 | 8 << 16, 0x81c081c0, OF_NIBBLES("shl") EIGHT(SPREAD) FOUR_PAIRS(MASK));
     else if constexpr (kE4M3)
@@ -214,13 +217,15 @@ class Dequantizer {
 
   // values * factors, plus the zero point's terms, in float32 and rounded.
   ONEDNN_OPS_INLINE Pairs scaled(Pairs values, [[maybe_unused]] Doubled factors) const {
-#define AS_BFLOAT16 "{\n.decl BF v_type=G type=bf num_elts=256 alias=<%0, 0>\n"
-#define MAD(r) "mad (M1_NM, 32) BF(" #r ",0)<1> %1(0,0)<1;1,0> BF(" #r ",0)<1;1,0> %2(0,0)<1;1,0>\n"
-#define MUL(r) "mul (M1_NM, 32) BF(" #r ",0)<1> BF(" #r ",0)<1;1,0> %1(0,0)<1;1,0>\n"
+#define AS_BFLOAT16 "{\n.decl BF v_type=G type=bf num_elts=%2 alias=<%0, 0>\n"
+#define MAD(r) "mad (M1_NM, %1) BF(" #r ",0)<1> %3(0,0)<1;1,0> BF(" #r ",0)<1;1,0> %4(0,0)<1;1,0>\n"
+#define MUL(r) "mul (M1_NM, %1) BF(" #r ",0)<1> BF(" #r ",0)<1;1,0> %3(0,0)<1;1,0>\n"
     if constexpr (F::kHasZeroPoint)
-      ONEDNN_OPS_VISA(AS_BFLOAT16 EIGHT(MAD) "}\n" : "+rw"(values) : "rw"(factors), "rw"(terms_));
+      ONEDNN_OPS_VISA(AS_BFLOAT16 EIGHT(MAD) "}\n" : "+rw"(values) : "P"(2 * Lanes),
+                      "P"(16 * Lanes), "rw"(factors), "rw"(terms_));
     else
-      ONEDNN_OPS_VISA(AS_BFLOAT16 EIGHT(MUL) "}\n" : "+rw"(values) : "rw"(factors));
+      ONEDNN_OPS_VISA(AS_BFLOAT16 EIGHT(MUL) "}\n" : "+rw"(values) : "P"(2 * Lanes),
+                      "P"(16 * Lanes), "rw"(factors));
 #undef MUL
 #undef MAD
 #undef AS_BFLOAT16
@@ -230,10 +235,10 @@ class Dequantizer {
 #undef EIGHT
 
   float scale_ = 1, point_ = 0;
-  Doubled factors_ = kInPairs && !F::kScales ? doubled(kRebias) : Doubled{};
+  Doubled factors_ = kInPairs && !F::kScales ? doubled<Lanes>(kRebias) : Doubled{};
   Doubled terms_;
   bool is_large_ = false;  // a scale times kRebias overflows, so they take two steps
   uint32_t carries_ = 0;
 };
 
-}  // namespace onednn_ops::gpu::xe
+}  // namespace onednn_ops::gpu::xmx

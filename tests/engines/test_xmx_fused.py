@@ -1,6 +1,5 @@
-"""The xe engine's kernels that finish in registers: for floats, and for packed weights."""
+"""The XMX engines' kernels that finish in registers: for floats, and for packed weights."""
 
-import re
 import warnings
 from contextlib import contextmanager
 
@@ -8,26 +7,27 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_rounded, ends, loop
+from support import assert_matches_loop, assert_rounded, ends, loop, operands
+from support.moe import assert_right, ids_for, random_layer
 from support.quantized import SCHEMES, quantized, uneven, values
 from virtual_card.device import counting
 
 from onednn_ops import Eltwise, Gate, QTensor, gemm, grouped_gemm, linear, moe
-from onednn_ops._backends.sycl import tuning, xmx
+from onednn_ops._backends.sycl import tuning, xmx, xmx_variants
 from onednn_ops._backends.targets import Target
 from onednn_ops._core.formats import E4M3, E5M2, E8M0
 
 BF16, F16 = torch.bfloat16, torch.float16
 each_half = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "f16"])
 each_shape = pytest.mark.parametrize("shape", ["decode", "medium", "large"])
-PACKED, FUSED = r"PackedKernel<", r"GemmKernel<.*(, true|, false){2}, true>"
+PACKED, FUSED, THROUGH_GATE = "PackedKernel<", "::Fused>", "::ThroughGate>"
 
 
 @pytest.fixture
 def running(xmx_engine):
-    """A context in which the last GEMM must run on a kernel whose name matches `mark`."""
-    if xmx_engine != "xe":
-        pytest.skip("only the xe engine has these kernels")
+    """A context in which the last GEMM must run on a kernel whose name has `mark`."""
+    if xmx_variants.refused(xmx_engine, torch.device("cpu")):
+        pytest.skip("this card cannot run these kernels")
 
     @contextmanager
     def context(mark, shape="auto"):
@@ -36,7 +36,7 @@ def running(xmx_engine):
             with counting() as launches:
                 yield launches
         last = [launch for launch in launches if launch["dpas"]][-1]
-        assert re.search(mark, last["kernel"])
+        assert mark in last["kernel"]
         assert last["spill_bytes"] == last["scratch_messages"] == 0
 
     return context
@@ -175,3 +175,25 @@ def test_decoding_reads_its_rows_in_place_and_each_weight_once(running, scheme):
     assert launches[1]["bytes_read"] < 1.5 * stacks[0].data.nbytes / 2
     want = on_reference(moe, *arguments).float()
     assert (got - want).norm() < 2**-6 * want.norm()
+
+
+@each_half
+@pytest.mark.parametrize("shape", ["medium", "large"])
+@pytest.mark.parametrize("gate", [Gate(), Gate(True), Gate(True, 7.0, 1.0)], ids=str)
+def test_the_gates_backward_is_in_the_gemm_before_it(running, gate, shape, dtype):
+    layer = random_layer(ids_for([70, 0, 9, 261], 2), 4, 64, 104, dtype, "cpu", gate=gate)
+    with running(FUSED, shape):
+        assert_right(layer)
+    with running(FUSED, shape) as launches:  # without the self-test's
+        layer.run(layer.x)
+    kernels = "".join(launch["kernel"] for launch in launches)
+    assert THROUGH_GATE in kernels
+    assert "GateBackwardKernel" not in kernels
+
+
+@pytest.mark.parametrize(
+    "sizes", [[0] * 20 + [900] + [0] * 19, [3, 0, 700, 70, 400, 0], [9] * 17 + [300, 9, 256]]
+)
+def test_a_weights_gradient_takes_long_groups_first_and_each_once(running, sizes):
+    with running(FUSED):
+        assert_matches_loop(*operands(sizes, 264, 40, BF16, "cpu", tail=5))

@@ -1,133 +1,94 @@
 // The epilogue in registers: column scales, a bias, the usual activations and both gates.
-//
-// Half of a sub-group's fragments begin at one column, and the rest at another. For a gate in
-// halves those are the gate's and the linear term's, so a tile makes both in one pass.
 #pragma once
 #include "common/numbers.hpp"
 #include "sycl/gemm/common/activations.hpp"
 #include "sycl/gemm/common/operands.hpp"
-#include "sycl/gemm/common/schedule.hpp"
-#include "sycl/gemm/xe/blocks.hpp"
-#include "sycl/gemm/xmx/grid.hpp"
+#include "sycl/gemm/xmx/own_tile.hpp"
 
-namespace onednn_ops::gpu::xe {
+namespace onednn_ops::gpu::xmx {
 
-struct Params {
-  Gemm p;
-  bool paired;  // it has a gate in halves, in one pass
-};
-
-// The rules of block loads and stores. A pitch of exactly 2^24 is known to fail on Xe2.
-inline bool is_surface(const Lines& lines, int bits = 16) {
-  constexpr int64_t kMax = 1 << 24;
-  const int64_t width = lines.length * bits / 8;
-  return lines.aligned(64, 16) && width >= 64 && width % 4 == 0 && width <= lines.pitch_bytes &&
-         lines.pitch_bytes < kMax && lines.count <= kMax;
+template <class Io>
+bool can_store(const Gemm& p, const Matrix& to, int64_t cols) {
+  return to.type == p.a.type && to.col_stride == 1 &&
+         Io::suits_strips(Lines::of(to, p.m, cols, p.ragged == kRaggedRows, false));
 }
 
-inline bool finishes_in_registers(const Gemm& p) {
-  const auto can_store = [&](const Matrix& to, int64_t cols) {
-    return to.type == p.a.type &&
-           is_surface(Lines::of(to, p.m, cols, p.ragged == kRaggedRows, false));
-  };
+template <class Io>
+bool finishes_in_registers(const Gemm& p) {
   const auto is_one_row = [&](const Matrix& m) { return !m.data || !m.row_stride || p.m == 1; };
   const bool has_more = p.residual.data || p.out_scale.data || p.out_zero_point.data ||
                         p.out_format != kFormatNone || p.sum_scales[kRowScale].data ||
                         p.sum_scales[kTensorScaleOfA].data;
-  return !has_more && p.groups.count <= kMaxGroupsForOwnTiles &&
-         FusedActivations::has(p.activation.algorithm) &&
-         can_store(p.out, p.n >> (p.gate.layout != kGateNone)) &&
-         (!p.pre_activation.data || can_store(p.pre_activation, p.n)) && is_one_row(p.bias) &&
-         is_float(p.bias.type) && is_one_row(p.sum_scales[kColumnScale]) &&
+  return !has_more && FusedActivations::has(p.activation.algorithm) &&
+         can_store<Io>(p, p.out, p.n >> (p.gate.layout != kGateNone)) &&
+         (!p.pre_activation.data || can_store<Io>(p, p.pre_activation, p.n)) &&
+         is_one_row(p.bias) && is_float(p.bias.type) && is_one_row(p.sum_scales[kColumnScale]) &&
          is_one_row(p.sum_scales[kTensorScaleOfB]);
 }
 
-// One group's matrix, up to `lines` lines of `length` elements.
-template <int Bits = 16>
-ONEDNN_OPS_INLINE Surface surface_of(const Matrix& matrix, int group, bool dense_rows, int length,
-                                     int lines) {
-  const int pitch = dense_rows ? matrix.row_stride : matrix.col_stride;
-  return {static_cast<char*>(matrix.data) + (group * matrix.group_stride * Bits >> 3),
-          length * Bits >> 3, lines, pitch * Bits >> 3};
-}
-
-// A gate in halves has the tiles that it would have without one, at half their columns.
-ONEDNN_OPS_INLINE Gemm without_gate(Gemm p) { return p.gate.layout = kGateNone, p; }
-
-// A SYCL launch has fewer than 2^31 work-items.
 template <class S>
-bool fits_one_launch(const Gemm& p) {
-  return S::kTiling.max_tiles(without_gate(p)) <= INT32_MAX / S::kWorkItems;
-}
-
-template <class Kernel, class S, class OwnParams>
-void launch_fused(void* queue, const OwnParams& params) {
-  launch_each_tile<Kernel, S>(queue, params, S::kTiling.max_tiles(without_gate(params.p)));
-}
-
-template <class S>
-ONEDNN_OPS_INLINE bool find_fused_tile(const Params& params, sycl::nd_item<1> item,
-                                       Tile<int32_t>& tile) {
-  if (!find_own_tile(without_gate(params.p), S::kTiling, item, tile)) return false;
-  tile.col >>= params.paired, tile.cols >>= params.paired;
-  return true;
-}
+using AccumulatorsOf = Accumulators[S::kRowFragments][S::kColFragments];
 
 // The compiler's own instructions take one register each, where the hardware's can take two.
 #define ONEDNN_OPS_ON_FRAGMENT(TWO) TWO(0) TWO(2) TWO(4) TWO(6)
 
-template <int Rows, int Cols>
-ONEDNN_OPS_INLINE void clear(Accumulators (&acc)[Rows][Cols]) {
-#define ZERO(r) "mov (M1_NM, 32) %0(" #r ",0)<1> 0x0:f\n"
+template <class S>
+ONEDNN_OPS_INLINE void clear(AccumulatorsOf<S>& acc) {
+#define ZERO(r) "mov (M1_NM, %1) %0(" #r ",0)<1> 0x0:f\n"
   ONEDNN_OPS_EACH_FRAGMENT
-  for (int i = 0; i < Rows * Cols; ++i)
-    ONEDNN_OPS_VISA(ONEDNN_OPS_ON_FRAGMENT(ZERO) : "=rw"(acc[i / Cols][i % Cols]));
+  for (auto& row : acc) ONEDNN_OPS_EACH_FRAGMENT
+  for ([[maybe_unused]] Accumulators& sums : row)
+    ONEDNN_OPS_VISA(ONEDNN_OPS_ON_FRAGMENT(ZERO) : "=rw"(sums) : "P"(2 * S::kLanes));
 #undef ZERO
 }
 
+// Parts the epilogue's values from the main loop's. Xe-HPG's compiler would otherwise keep a second
+// copy of the accumulators in the loop, and spill it.
+template <class S>
+ONEDNN_OPS_INLINE void move_out(AccumulatorsOf<S>& acc) {
+#define MOVE(r) "mov (M1_NM, %2) %0(" #r ",0)<1> %1(" #r ",0)<1;1,0>\n"
+  ONEDNN_OPS_EACH_FRAGMENT
+  for (auto& row : acc) ONEDNN_OPS_EACH_FRAGMENT
+  for ([[maybe_unused]] Accumulators& sums : row)
+    ONEDNN_OPS_VISA(ONEDNN_OPS_ON_FRAGMENT(MOVE) : "=rw"(sums) : "rw"(sums), "P"(2 * S::kLanes));
+#undef MOVE
+}
+
 // x / (1 + 2^(rate * x)). A 16-bit result needs none of math::logistic's care for the last bits.
+template <int Lanes>
 ONEDNN_OPS_INLINE void swish([[maybe_unused]] Accumulators& x, [[maybe_unused]] float rate) {
 #define SWISH(r)                          \
-  "mul (M1_NM, 32) T(" #r ",0)<1> %0(" #r \
+  "mul (M1_NM, %2) T(" #r ",0)<1> %0(" #r \
   ",0)<1;1,0> %1(0,0)<0;1,0>\n"           \
-  "exp (M1_NM, 32) T(" #r ",0)<1> T(" #r  \
+  "exp (M1_NM, %2) T(" #r ",0)<1> T(" #r  \
   ",0)<1;1,0>\n"                          \
-  "add (M1_NM, 32) T(" #r ",0)<1> T(" #r  \
+  "add (M1_NM, %2) T(" #r ",0)<1> T(" #r  \
   ",0)<1;1,0> 0x3f800000:f\n"             \
-  "inv (M1_NM, 32) T(" #r ",0)<1> T(" #r  \
+  "inv (M1_NM, %2) T(" #r ",0)<1> T(" #r  \
   ",0)<1;1,0>\n"                          \
-  "mul (M1_NM, 32) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> T(" #r ",0)<1;1,0>\n"
-  ONEDNN_OPS_VISA("{\n.decl T v_type=G type=f num_elts=128 align=GRF\n" ONEDNN_OPS_ON_FRAGMENT(
-      SWISH) "}\n" : "+rw"(x) : "rw.u"(rate));
+  "mul (M1_NM, %2) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> T(" #r ",0)<1;1,0>\n"
+  ONEDNN_OPS_VISA("{\n.decl T v_type=G type=f num_elts=%3 align=GRF\n" ONEDNN_OPS_ON_FRAGMENT(
+                      SWISH) "}\n" : "+rw"(x) : "rw.u"(rate),
+                  "P"(2 * Lanes), "P"(8 * Lanes));
 #undef SWISH
 }
 #undef ONEDNN_OPS_ON_FRAGMENT
 
-// Where a sub-group's accumulators lie in the GEMM.
-template <class S>
-struct Place {
-  static constexpr int kHalf = max(S::kColFragments / 2, 1);  // fragments
-  int row, cols[2];
-  bool inside;
-
-  ONEDNN_OPS_INLINE Place(const Gemm& p, bool paired, const Tile<int32_t>& tile,
-                          unsigned sub_group) {
-    const int first_row = S::first_row(sub_group), first_col = S::first_col(sub_group) >> paired;
-    row = tile.row + first_row, cols[0] = tile.col + first_col;
-    cols[1] = cols[0] + (paired ? int(p.n) >> 1 : S::kSubCols / 2);
-    inside = first_row < tile.rows && first_col < tile.cols;
-  }
-
-  ONEDNN_OPS_INLINE int col_of(int fragment) const {
-    return cols[fragment / kHalf] + fragment % kHalf * S::kLanes;
-  }
-};
+// `Wide` neighbouring fragments, row by row.
+template <int32_t Type, int Wide>
+ONEDNN_OPS_INLINE VectorOf<short, kFragmentRows * Wide> rounded(const Accumulators* first) {
+  VectorOf<short, kFragmentRows * Wide> rows;
+  ONEDNN_OPS_EACH_FRAGMENT
+  for (int e = 0; e < kFragmentRows * Wide; ++e)
+    rows[e] = isa::round<Type>(first[e % Wide][e / Wide]);
+  return rows;
+}
 
 // `Scaled` is for a quantized b, and `Activates` is false where a GEMM only ever rounds.
-template <class S, int32_t Type, bool Scaled, bool Activates = true>
+template <class S, int32_t Type, class Io, bool Scaled, bool Activates = true>
 class Epilogue {
  public:
-  using All = Accumulators[S::kRowFragments][S::kColFragments];
+  using All = AccumulatorsOf<S>;
 
   ONEDNN_OPS_INLINE Epilogue(const Params& params, const Tile<int32_t>& tile, Place<S> place,
                              All& acc)
@@ -136,6 +97,7 @@ class Epilogue {
   ONEDNN_OPS_INLINE void finish(int lane) {
     const int n = p_.n;
     if constexpr (Activates) {
+      if constexpr (S::kLanes == 8) move_out<S>(acc_);
       if (!tile_.padding) add_column_terms(lane);
       if (const Matrix& kept = p_.pre_activation; kept.data) {
         store<0, kHalf>(kept, params_.paired ? n >> 1 : n, place_.cols[0]);
@@ -186,7 +148,7 @@ class Epilogue {
   ONEDNN_OPS_INLINE void activate(bool gated) {
     const Gate gate = p_.gate;
     if (gate.layout == kGateInterleaved) deinterleave();
-    if (gated && (gate.limit != math::kInfinity || gate.linear_offset != 0)) {
+    if (gated && !is_plain(gate)) {
       update<0, kHalf>([&](float g, int, int, int) { return gate_input(gate, g); });
       update<kHalf, kHalf>([&](float u, int, int, int) { return linear_factor(gate, u); });
     }
@@ -208,7 +170,8 @@ class Epilogue {
     if (activation.algorithm == kSwish) {
       ONEDNN_OPS_EACH_FRAGMENT
       for (auto& row : acc_) ONEDNN_OPS_EACH_FRAGMENT
-      for (int j = First; j < First + kHalf; ++j) swish(row[j], activation.alpha * -math::kLog2E);
+      for (int j = First; j < First + kHalf; ++j)
+        swish<S::kLanes>(row[j], activation.alpha * -math::kLog2E);
     } else if (activation.algorithm == kRelu) {
       eltwise::select<kRelu>(activation, with);
     } else if (activation.algorithm == kGeluErf) {
@@ -227,30 +190,24 @@ class Epilogue {
       ONEDNN_OPS_EACH_FRAGMENT
       for (int j = 0; j < kHalf; ++j)
         ONEDNN_OPS_VISA(
-            "mov (M1_NM, 8) %0(0,0)<1> %2(0,0)<2;1,0>\n"
-            "mov (M1_NM, 8) %0(0,8)<1> %3(0,0)<2;1,0>\n"
-            "mov (M1_NM, 8) %1(0,0)<1> %2(0,1)<2;1,0>\n"
-            "mov (M1_NM, 8) %1(0,8)<1> %3(0,1)<2;1,0>\n" : "=rw"(parted[j]),
+            "mov (M1_NM, %4) %0(0,0)<1> %2(0,0)<2;1,0>\n"
+            "mov (M1_NM, %4) %0(0,%4)<1> %3(0,0)<2;1,0>\n"
+            "mov (M1_NM, %4) %1(0,0)<1> %2(0,1)<2;1,0>\n"
+            "mov (M1_NM, %4) %1(0,%4)<1> %3(0,1)<2;1,0>\n" : "=rw"(parted[j]),
             "=rw"(parted[kHalf + j]) : "rw"(bit_cast<int>(+row[2 * j][r])),
-            "rw"(bit_cast<int>(+row[2 * j + 1][r])));
+            "rw"(bit_cast<int>(+row[2 * j + 1][r])), "P"(S::kLanes / 2));
       ONEDNN_OPS_EACH_FRAGMENT
       for (int j = 0; j < kAll; ++j) row[j][r] = bit_cast<float>(parted[j]);
     }
   }
 
-  // Two neighbouring fragments go in one message, whose rows are whole cache lines.
   template <int First, int Count>
   ONEDNN_OPS_INLINE void store(const Matrix& to, int cols, int col) const {
-    constexpr int kWide = min(Count, 2);
-    const BlockCursor<16, 16 * kWide, kFragmentRows> at(
-        surface_of(to, tile_.group, true, cols, tile_.row + tile_.rows), col, place_.row);
+    constexpr int kWide = min(Count, Io::kWidestStrip);
+    const typename Io::template Strip<short, kWide> at(to, tile_, cols, place_.row, col);
     each<S::kRowFragments * Count / kWide>([&](auto index) ONEDNN_OPS_INLINE_LAMBDA {
       constexpr int i = index / (Count / kWide), j = index % (Count / kWide) * kWide;
-      VectorOf<short, kFragmentRows * kWide> rounded;
-      ONEDNN_OPS_EACH_FRAGMENT
-      for (int e = 0; e < kFragmentRows * kWide; ++e)
-        rounded[e] = isa::round<Type>(acc_[i][First + j + e % kWide][e / kWide]);
-      at.template store<16 * j, kFragmentRows * i>(rounded);
+      at.template store<i, j>(rounded<Type, kWide>(&acc_[i][First + j]));
     });
   }
 
@@ -261,4 +218,4 @@ class Epilogue {
   All& acc_;
 };
 
-}  // namespace onednn_ops::gpu::xe
+}  // namespace onednn_ops::gpu::xmx
