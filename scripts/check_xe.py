@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from onednn_ops._backends.sycl import runtime
 from onednn_ops._build import sycl, toolchain
-from onednn_ops._build.architectures import ARCHITECTURES
+from onednn_ops._build.architectures import ARCHITECTURES, Architecture
 from onednn_ops._build.steps import max_jobs, run_steps
 from onednn_ops._build.tree import Tree
 
@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build/xe"
 # Between them these use each kind of instruction: the weight gradient's tile, which stages a
 # through local memory; the quantized decode tiles; and the routing kernel, with its atomics.
-SAMPLE = r"GemmKernel<.*,1,false,false(,true)?>|PackedKernel<.*,8,32,.*,1>|"
+SAMPLE = r"GemmKernel<.*,1,false,false,(General|Fused)>|PackedKernel<InParts<Shape<\d+,8,.*,1,Io>|"
 SAMPLE += r"LowPrecisionKernel<.*,8>,1,true>|PlaceKernel"
 
 
@@ -48,6 +48,10 @@ def modules_of(icpx: Path, library: Path) -> dict[str, bytes]:
     return {re.sub(r"\w+::|\s", "", name): m for name, m in zip(names, modules, strict=True)}
 
 
+def is_refused(kernel: str, card: Architecture) -> bool:
+    return any(family.title().replace("_", "") in kernel for family in card.refuses)
+
+
 def find_jobs(pattern: str) -> list[Job]:
     # This is the development build's tree, so after `make dev` there is nothing to build.
     tree = Tree(ROOT / "csrc", ROOT / "build/native", ROOT / "onednn_ops/_lib")
@@ -60,7 +64,7 @@ def find_jobs(pattern: str) -> list[Job]:
             Job(card.name, engine, name, module)
             for name, module in sorted(modules_of(tools.icpx, step.output).items())
             for card in ARCHITECTURES.values()
-            if engine in ("portable", card.engine)
+            if engine in ("portable", card.engine) and not is_refused(name, card)
         ]
     return [job for job in jobs if re.search(pattern, str(job))]
 

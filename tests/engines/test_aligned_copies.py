@@ -70,11 +70,12 @@ def test_a_dense_product_of_odd_sizes_is_padded(
         for size, flip in zip([(m, k), (k, n)], transposed, strict=True)
     )
     bias = torch.randn(m if bias_has[0] else 1, n if bias_has[1] else 1).bfloat16()
+    sycl_target.ran.clear()
     assert_matches(gemm, lambda a, b, bias: a @ b + bias, [a, b, bias])
     assert engines_of(sycl_target) == {xmx_engine}
 
 
-@pytest.mark.parametrize("start", [1, 8])
+@pytest.mark.parametrize("start", [2, 8])
 @pytest.mark.parametrize("sizes", [[1, 0, 1], [9, 0, 30]], ids=["decode", "prompt"])
 def test_weights_that_are_views_into_a_flat_buffer(
     xmx_engine, sycl_target, at_any_size, sizes, start

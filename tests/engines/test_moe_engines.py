@@ -41,6 +41,14 @@ def test_any_tile_shape_serves_any_gate(sycl_target, shape, gate):
     assert sycl_target.ran[0] == f"{sycl_target.engine}:{'large' if lacking else shape}"
 
 
+@each_half
+@pytest.mark.parametrize("hidden", [40, 1096])
+def test_many_tokens_with_skipped_slots(sycl_target, hidden, dtype):
+    """Intel's GPUs combine these with a kernel of their own, 1024 columns at a time."""
+    ids = random_ids(130, 3, 2)
+    assert_right(random_layer(ids, 2, hidden, 32, dtype, sycl_target.device, biased=False))
+
+
 @pytest.mark.parametrize("wanted", ["x", "expert_weights", "up", "down"])
 def test_a_lone_gradient_stays_on_the_engine(sycl_target, wanted):
     layer = random_layer(ids_for([40, 0, 9], 2), 3, 64, 32, torch.bfloat16, sycl_target.device)

@@ -114,14 +114,16 @@ RULE = {
     "even_width": (lambda: (view(8, 34, pitch=40), view(34, 34, pitch=48, groups=2)), "xe"),
     "odd_width": (lambda: (view(8, 33, pitch=40), view(33, 32, groups=2)), ""),
     "narrow": (lambda: (view(8, 24), view(24, 32, groups=2)), "xe_hpg"),
-    "start_at_16_bytes": (lambda: (view(8, 32, start=8), view(32, 32, groups=2)), "xe_hpg"),
+    "start_at_4_bytes": (lambda: (view(8, 32, start=2), view(32, 32, groups=2)), "xe xe_hpg"),
     "start_at_2_bytes": (lambda: (view(8, 32), view(32, 32, start=1, groups=2)), ""),
-    "groups_at_16_bytes": (lambda: (view(8, 32), view(32, 32, groups=2, group_gap=8)), "xe_hpg"),
-    "pitch_of_8_bytes": (lambda: (view(8, 32, pitch=36), view(32, 32, groups=2)), ""),
-    "overlapping_rows": (lambda: (view(8, 32, pitch=16), view(32, 32, groups=2)), "xe_hpg"),
-    "repeated_row": (lambda: (view(8, 32, pitch=0), view(32, 32, groups=2)), ""),
+    "groups_at_16_bytes": (lambda: (view(8, 40), view(40, 32, groups=2, group_gap=8)), "xe_hpg"),
+    "pitch_of_8_bytes": (lambda: (view(8, 32, pitch=36), view(32, 32, groups=2)), "xe xe_hpg"),
+    "overlapping_rows": (lambda: (view(8, 32, pitch=16), view(32, 32, groups=2)), "xe xe_hpg"),
+    "repeated_row": (lambda: (view(8, 32, pitch=0), view(32, 32, groups=2)), "xe xe_hpg"),
+    # With a k that is no multiple of 32, the low-precision kernel cannot stand in.
+    "start_at_16_bytes": (lambda: (view(8, 40, start=8), view(40, 32, groups=2)), "xe_hpg"),
+    "pitch_of_2_to_the_24": (lambda: (view(1, 40, pitch=2**23), view(40, 32, groups=2)), "xe_hpg"),
     "groups_divide_a_line": (lambda: (view(32, 32).T, view(32, 32, groups=2)), ""),
-    "pitch_of_2_to_the_24": (lambda: (view(1, 32, pitch=2**23), view(32, 32, groups=2)), "xe_hpg"),
     "float32": (lambda: (view(8, 32).float(), view(32, 32, groups=2).float()), ""),
 }
 

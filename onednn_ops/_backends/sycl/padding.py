@@ -6,7 +6,8 @@ from ..._runtime.problems import Copy, Gemm, Problem, Ragged, Zero
 
 
 def _whole(length: int) -> int:
-    return max(-(-length // 16) * 16, 32)
+    """In whole cache lines."""
+    return -(-length // 32) * 32
 
 
 def _enlarged(

@@ -51,17 +51,22 @@ class Engine:
 
     def run(self, steps: Encoded, arguments: Sequence[int], context: abi.Context) -> str:
         context.xmx_gemm = self._gemm
-        context.tested, context.trusted = self._tested, self._trusted
-        if ran := self._portable.run(steps, arguments, context):
-            return ran
-        if not _is_capturing(self._device):
-            with self._lock:
-                for bit in range(64):
-                    if (context.untested & ~self._tested) >> bit & 1:
-                        self._trusted |= self._passes(bit, context.stream) << bit
-                        self._tested |= 1 << bit
-        context.tested, context.trusted = _ALL, self._trusted
-        return self._portable.run(steps, arguments, context)
+        tested = self._tested
+        # A variant that fails gives way to another, which may be untested too.
+        while True:
+            context.tested, context.trusted = tested, self._trusted
+            if ran := self._portable.run(steps, arguments, context):
+                return ran
+            tested = _ALL if _is_capturing(self._device) else self._test(context)
+
+    def _test(self, context: abi.Context) -> int:
+        """Tests the variants that a run asked for. Returns the bits of all that are tested."""
+        with self._lock:
+            for bit in range(len(self._variants)):
+                if (context.untested & ~self._tested) >> bit & 1:
+                    self._trusted |= self._passes(bit, context.stream) << bit
+                    self._tested |= 1 << bit
+            return self._tested
 
     def _solve(self, sample: Sample, shape: str, trusted: int, stream: int) -> Tensor:
         out = torch.full_like(sample.out, torch.nan if sample.out.is_floating_point() else 1)
@@ -94,7 +99,7 @@ class Engine:
             self._warned = True
             warnings.warn(
                 f"onednn_ops cannot use all of {self._library_name} on {self._device}: {cause}. "
-                "Results stay right, from the much slower portable engine. Please report this, "
+                "Results stay right, from slower kernels. Please report this, "
                 "with the output of `python -m onednn_ops check`.",
                 SelfTestWarning,
                 stacklevel=2,

@@ -9,10 +9,11 @@ namespace onednn_ops::gpu::xe {
 struct Engine {
   // 32x64 accumulators fill half of a sub-group's 256 registers, and a step's fragments most of the
   // rest. A b that is dense along k takes four times the loads, so there the accumulators are
-  // 64x32.
-  template <bool ADenseK, bool BDenseK>
-  using Large = std::conditional_t<ADenseK && BDenseK, Shape<16, 64, 32, 4, 8, 64, 256>,
-                                   Shape<16, 32, 64, 8, 4, 64, 256>>;
+  // 64x32, which leaves the general kernel too few registers.
+  template <bool ADenseK, bool BDenseK, class Ending>
+  using Large =
+      std::conditional_t<ADenseK && BDenseK && Ending::kOwnsTile, Shape<16, 64, 32, 4, 8, 64, 256>,
+                         Shape<16, 32, 64, 8, 4, 64, 256>>;
   using Medium = Shape<16, 32, 32, 2, 4, 32, 256>;
   using Decode = Shape<16, 8, 16, 1, 4, 32, 128>;
   // With few rows, k is split, so that a narrow GEMM still fills the card.

@@ -90,7 +90,8 @@ struct Io {
     ONEDNN_OPS_INLINE void read_next(Pairs (&to)[Bits / 4]) {
       each<Bits / 4>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
         to[i] = detail::words_at<8>(at_ + sizeof(Pairs) * i);
-        if constexpr (i % 2 == 0) prefetch(sizeof(Pairs) * i + kLinesAhead * kLineBytes);
+        if (Bits == 4 ? left_ % kLineBytes == 0 : i % 2 == 0)
+          prefetch(sizeof(Pairs) * i + kLinesAhead * kLineBytes);
       });
       at_ += sizeof(to), left_ -= sizeof(to);
     }

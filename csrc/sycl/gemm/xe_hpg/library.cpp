@@ -8,13 +8,13 @@ namespace onednn_ops::gpu::xe_hpg {
 
 struct Engine {
   // Registers are half as wide as Xe2's, so 32x32 accumulators fill half of them.
-  template <bool ADenseK, bool BDenseK>
+  template <bool ADenseK, bool BDenseK, class Ending>
   using Large = Shape<8, 32, 32, 8, 4, 32, 256>;
   using Medium = Shape<8, 32, 16, 2, 8, 32, 256>;
   using Decode = Shape<8, 8, 8, 1, 8, 64, 256>;
   using PackedDecode = InParts<Shape<8, 8, 16, 1, 1, kPackedStep, 256>, 8>;
   using PackedMedium = InParts<Shape<8, 32, 16, 1, 4, kPackedStep, 256>, 4>;
-  using PackedLarge = InParts<Shape<8, 64, 16, 4, 8, kPackedStep, 256>, 1>;
+  using PackedLarge = InParts<Shape<8, 64, 16, 2, 16, kPackedStep, 256>, 1>;
   using LowPrecisionLarge = InParts<Shape<8, 32, 32, 8, 4, 32, 256>, 1>;
   using LowPrecisionDecode = InParts<Shape<8, 8, 8, 1, 4, 32, 128>, 8>;
   static constexpr const char* kNames[] = {"xe_hpg:decode", "xe_hpg:medium", "xe_hpg:large"};

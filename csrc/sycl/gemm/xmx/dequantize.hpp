@@ -35,7 +35,7 @@ using Formats =
                Format<kFloat8E5M2>, Format<kFloat8E5M2, kE8M0, 2>>;
 
 // A lane's scales or zero points, `Count` of `Bits` bits for a step, which one load gives.
-template <int Bits, int Count>
+template <int Bits, int Count, int Lanes>
 class StepValues {
  public:
   StepValues() = default;
@@ -47,10 +47,8 @@ class StepValues {
                uint64_t{uint32_t(group)} * uint32_t(blocks.values.group_stride) * (Bits / 8)) {}
 
   ONEDNN_OPS_INLINE uint32_t read(uint32_t k) const {
-    using Word = std::conditional_t<Bits * Count == 32, uint32_t,
-                                    std::conditional_t<Bits * Count == 16, uint16_t, uint8_t>>;
-    const uint32_t offset = line_ + (k >> shift_) * sizeof(Word);
-    return *reinterpret_cast<const __attribute__((opencl_global)) Word*>(first_ + offset);
+    const uint32_t offset = line_ + (k >> shift_) * (Bits * Count / 8);
+    return isa::load_widened<Bits * Count, Lanes>(first_ + offset);
   }
 
  private:
@@ -86,8 +84,9 @@ ONEDNN_OPS_INLINE bool any_is_infinite(float value) {
   return sycl::group_broadcast(lanes, any, 0);
 }
 
-// Gives a lane's 64 weights of a step as fragments of b.
-template <class F, int32_t Type, int Lanes>
+// Gives a lane's 64 weights of a step as fragments of b. A `Tight` kernel has no registers for a
+// branch beside 8-bit codes, so it treats all their scales as large.
+template <class F, int32_t Type, int Lanes, bool Tight>
 class Dequantizer {
   static constexpr bool kE2M1 = F::kElement == kFloat4E2M1, kE4M3 = F::kElement == kFloat8E4M3;
   static constexpr bool kInPairs = Type == kBFloat16 && (F::kHasZeroPoint || kE2M1 || kE4M3);
@@ -114,7 +113,8 @@ class Dequantizer {
       return words;
     } else if constexpr (kInPairs) {
       Pairs values = as_bfloat16<kFirst>(words);
-      if (__builtin_expect(is_large_, false)) values = scaled(values, doubled<Lanes>(kRebias));
+      if ((Tight && kE4M3 && F::kScales) || __builtin_expect(is_large_, false))
+        values = scaled(values, doubled<Lanes>(kRebias));
       return scaled(values, factors_);
     } else {
       const auto value = [&](int i) ONEDNN_OPS_INLINE_LAMBDA {
@@ -151,11 +151,14 @@ class Dequantizer {
     }
     point_ = uint8_t(points >> 8 * i);
     if constexpr (kInPairs && F::kHasZeroPoint) {
+      // 2^23 plus the zero point, which saves a conversion.
+      const float raised = bit_cast<float>(0x4b000000 | (points >> 8 * i & 0xff));
       // The term is exact, as a 16-bit scale has few bits.
-      factors_ = doubled<Lanes>(scale_), terms_ = doubled<Lanes>((-kOffset - point_) * scale_);
+      factors_ = doubled<Lanes>(scale_),
+      terms_ = doubled<Lanes>((0x1p23f - kOffset - raised) * scale_);
     } else if constexpr (kInPairs) {
       const float factor = scale_ * (kRebias / kSumFactor);
-      is_large_ = kSumFactor == 1 && any_is_infinite<Lanes>(factor);
+      is_large_ = (Tight && kE4M3) || (kSumFactor == 1 && any_is_infinite<Lanes>(factor));
       factors_ = doubled<Lanes>(is_large_ ? scale_ : factor);
     }
   }
@@ -172,38 +175,37 @@ class Dequantizer {
 
   // The codes of 16 k from word `First` on, as bfloat16: plus kOffset, or over kRebias.
   template <int First>
-  ONEDNN_OPS_INLINE static Pairs as_bfloat16(Pairs words) {
+  ONEDNN_OPS_INLINE Pairs as_bfloat16(Pairs words) const {
     Pairs values = {};
     // Each half of a word gets its own element's byte, and a shift of its own.
-#define WIDEN(shifts, mask, ...)                                                               \
-  ONEDNN_OPS_VISA(                                                                             \
-      "{\n.decl OUT v_type=G type=w num_elts=%8 alias=<%0, 0>\n"                               \
-      ".decl BYTES v_type=G type=b num_elts=%6 alias=<%1, %2>\n"                               \
-      ".decl SHIFTS v_type=G type=w num_elts=2 alias=<%3, 0>\n" __VA_ARGS__                    \
-      "}\n" : "=rw"(values) : "rw"(words),                                                     \
-      "P"(4 * Lanes * First), "rw.u"(int(shifts)), "rw.u"(int(mask)), "rw.u"(int(0x43004300)), \
-      "P"(2 * Lanes * F::kBits), "P"(2 * Lanes), "P"(16 * Lanes))
+#define WIDEN(...)                                                                         \
+  ONEDNN_OPS_VISA(                                                                         \
+      "{\n.decl OUT v_type=G type=w num_elts=%6 alias=<%0, 0>\n"                           \
+      ".decl BYTES v_type=G type=b num_elts=%4 alias=<%1, %2>\n"                           \
+      ".decl SHIFTS v_type=G type=w num_elts=2 alias=<%3, 0>\n" __VA_ARGS__                \
+      "}\n" : "=rw"(values) : "rw"(words),                                                 \
+      "P"(4 * Lanes * First), "rw"(constants_), "P"(2 * Lanes * F::kBits), "P"(2 * Lanes), \
+      "P"(16 * Lanes))
 #define NIBBLES(shift, r, word, at) \
-  shift " (M1_NM, %7) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,0> SHIFTS(0,0)<0;2,1>\n"
+  shift " (M1_NM, %5) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,0> SHIFTS(0,0)<0;2,1>\n"
 #define OF_NIBBLES(shift) \
   NIBBLES(shift, 0, 0, 0) \
   NIBBLES(shift, 1, 0, 1) \
   NIBBLES(shift, 2, 0, 2) \
   NIBBLES(shift, 3, 0, 3) \
   NIBBLES(shift, 4, 1, 0) NIBBLES(shift, 5, 1, 1) NIBBLES(shift, 6, 1, 2) NIBBLES(shift, 7, 1, 3)
-#define BYTES(r, word, at) "shl (M1_NM, %7) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,1> 4:w\n"
+#define BYTES(r, word, at) "shl (M1_NM, %5) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,1> 4:w\n"
 #define OF_WORD(word, low, high) BYTES(low, word, 0) BYTES(high, word, 2)
-#define SPREAD(r) "asr (M1_NM, %7) OUT(" #r ",0)<1> OUT(" #r ",0)<1;1,0> 6:w\n"
-#define MASK(r) "and (M1_NM, %7) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %4(0,0)<0;1,0>\n"
+#define SPREAD(r) "asr (M1_NM, %5) OUT(" #r ",0)<1> OUT(" #r ",0)<1;1,0> 6:w\n"
+#define MASK(r) "and (M1_NM, %5) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %3(0,1)<0;1,0>\n"
 #define OFFSET(r) \
-  "bfn.xf8 (M1_NM, %7) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %4(0,0)<0;1,0> %5(0,0)<0;1,0>\n"
+  "bfn.xf8 (M1_NM, %5) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %3(0,1)<0;1,0> %3(0,2)<0;1,0>\n"
     if constexpr (kE2M1)
-      WIDEN(12 | 8 << 16, 0x81c081c0, OF_NIBBLES("shl") EIGHT(SPREAD) FOUR_PAIRS(MASK));
+      WIDEN(OF_NIBBLES("shl") EIGHT(SPREAD) FOUR_PAIRS(MASK));
     else if constexpr (kE4M3)
-      WIDEN(0, 0x87f087f0,
-            OF_WORD(0, 0, 1) OF_WORD(1, 2, 3) OF_WORD(2, 4, 5) OF_WORD(3, 6, 7) FOUR_PAIRS(MASK));
+      WIDEN(OF_WORD(0, 0, 1) OF_WORD(1, 2, 3) OF_WORD(2, 4, 5) OF_WORD(3, 6, 7) FOUR_PAIRS(MASK));
     else
-      WIDEN(4 << 16, 0x000f000f, OF_NIBBLES("asr") FOUR_PAIRS(OFFSET));
+      WIDEN(OF_NIBBLES("asr") FOUR_PAIRS(OFFSET));
 #undef OFFSET
 #undef MASK
 #undef SPREAD
@@ -234,6 +236,16 @@ class Dequantizer {
 #undef FOUR_PAIRS
 #undef EIGHT
 
+  // Lanes 0 to 2 have WIDEN's shifts, its mask and kOffset. The compiler would set plain constants
+  // anew for each fragment.
+  ONEDNN_OPS_INLINE static int constants() {
+    constexpr int kShifts = kE2M1 ? 12 | 8 << 16 : 4 << 16;
+    constexpr int kMask = kE2M1 ? 0x81c081c0 : kE4M3 ? 0x87f087f0 : 0x000f000f;
+    const int lane = sycl::ext::oneapi::this_work_item::get_sub_group().get_local_linear_id();
+    return lane == 0 ? kShifts : lane == 1 ? kMask : 0x43004300;
+  }
+
+  const int constants_ = constants();
   float scale_ = 1, point_ = 0;
   Doubled factors_ = kInPairs && !F::kScales ? doubled<Lanes>(kRebias) : Doubled{};
   Doubled terms_;

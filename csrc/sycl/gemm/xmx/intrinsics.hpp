@@ -158,21 +158,30 @@ ONEDNN_OPS_INLINE T load_fragment(const uint32_t* local) {
 // For 8 lanes, two fragments: at `local + ahead`, and `apart` further on. Component i of lane l
 // is a fragment's word 8 * i + l. Xe-HPG's messages have no offset of their own, so one addition
 // makes both addresses, from those of the first two lanes.
-ONEDNN_OPS_INLINE void load_local(const uint32_t* local, int ahead, int apart, Pairs& first,
+// A constant `ahead` is an immediate.
+template <class Ahead>
+ONEDNN_OPS_INLINE void load_local(const uint32_t* local, Ahead ahead, int apart, Pairs& first,
                                   Pairs& second) {
 #ifdef __SYCL_DEVICE_ONLY__
   const uint32_t lane = sycl::ext::oneapi::this_work_item::get_sub_group().get_local_linear_id();
-  asm volatile(
-      "{\n"
-      ".decl AT v_type=G type=ud num_elts=16 align=GRF\n"
-      ".decl AT2 v_type=G type=ud num_elts=8 alias=<AT, 32>\n"
-      "add (M1_NM, 16) AT(0,0)<1> %2(0,0)<1;8,0> %3(0,0)<0;1,0>\n"
-      "lsc_load.slm (M1_NM, 1) %0:d64x32t flat[AT]:a32\n"
-      "lsc_load.slm (M1_NM, 1) %1:d64x32t flat[AT2]:a32\n"
-      "}\n"
-      : "=rw"(first), "=rw"(second)
-      : "rw"(local_address(local) + 4 * apart * lane), "rw.u"(4 * ahead)
-      : "memory");
+#define LOAD_TWO(region, operand)                              \
+  asm volatile(                                                \
+      "{\n"                                                    \
+      ".decl AT v_type=G type=ud num_elts=16 align=GRF\n"      \
+      ".decl AT2 v_type=G type=ud num_elts=8 alias=<AT, 32>\n" \
+      "add (M1_NM, 16) AT(0,0)<1> %2(0,0)<1;8,0> %3" region    \
+      "\n"                                                     \
+      "lsc_load.slm (M1_NM, 1) %0:d64x32t flat[AT]:a32\n"      \
+      "lsc_load.slm (M1_NM, 1) %1:d64x32t flat[AT2]:a32\n"     \
+      "}\n"                                                    \
+      : "=rw"(first), "=rw"(second)                            \
+      : "rw"(local_address(local) + 4 * apart * lane), operand \
+      : "memory")
+  if constexpr (std::is_class_v<Ahead>)
+    LOAD_TWO(":d", "P"(4 * Ahead::value));
+  else
+    LOAD_TWO("(0,0)<0;1,0>", "rw.u"(4 * ahead));
+#undef LOAD_TWO
 #endif
 }
 
@@ -249,6 +258,35 @@ ONEDNN_OPS_INLINE T load_next(Cursor& at, uint32_t bytes) {
   if constexpr (sizeof(T) == sizeof(Pairs)) LOAD_WORDS(8);
 #undef LOAD_WORDS
 #endif
+  return to;
+}
+
+// For 8 lanes: those whose `count` is positive load 8 words. The others' result is undefined. The
+// compiler copies the result of a load under a branch, and so waits for it at once.
+ONEDNN_OPS_INLINE Pairs load_if([[maybe_unused]] int count, [[maybe_unused]] const char* from) {
+  Pairs to = {};
+  ONEDNN_OPS_VISA(
+      "{\n.decl SOME v_type=P num_elts=8\n"
+      "lifetime.start %0\n"
+      "cmp.gt (M1, 8) SOME %1(0,0)<1;1,0> 0:d\n"
+      "(SOME) lsc_load.ugm.ca.ca (M1, 8) %0:d32x8 flat[%2]:a64\n}\n" : "=rw"(to) : "rw"(count),
+      "rw"(reinterpret_cast<std::uintptr_t>(from)));
+  return to;
+}
+
+// Each lane's own `Bits` bits. The compiler packs a narrow load's result, and so waits for it at
+// once.
+template <int Bits, int Lanes>
+ONEDNN_OPS_INLINE uint32_t load_widened([[maybe_unused]] std::uintptr_t address) {
+  uint32_t to = 0;
+#define LOAD(size)                                               \
+  ONEDNN_OPS_VISA("lsc_load.ugm.ca.ca (M1, %2) %0:" size         \
+                  " flat[%1]:a64\n" : "=rw"(to) : "rw"(address), \
+                  "P"(Lanes))
+  if constexpr (Bits == 8) LOAD("d8u32");
+  if constexpr (Bits == 16) LOAD("d16u32");
+  if constexpr (Bits == 32) LOAD("d32");
+#undef LOAD
   return to;
 }
 

@@ -36,7 +36,7 @@ bool run_floats(const typename Ending::OwnParams& params, int32_t family, Onednn
       if (shape == kShapeMedium) return in_shape(Medium{});
     if constexpr (a_dense_k || !std::is_same_v<Ending, ThroughGate>)
       if (shape == kShapeLarge)
-        return in_shape(typename Engine::template Large<a_dense_k, b_dense_k>{});
+        return in_shape(typename Engine::template Large<a_dense_k, b_dense_k, Ending>{});
     return false;
   });
 }

@@ -2,7 +2,7 @@
 //
 // Each lane reads its own column's codes, dequantizes them and hands them to dpas. Each format has
 // its own loop. The engine's Rows give it a: a sub-group calls begin_step; for each slice, read of
-// each band of 4 fragments, and end_slice; end_step; and after the last step, end. One that has
+// each band of fragments, and end_slice; end_step; and after the last step, end. One that has
 // nothing to multiply calls stand_by, for the others' sake.
 #pragma once
 #include "sycl/gemm/xmx/dequantize.hpp"
@@ -38,7 +38,9 @@ struct Share {
 template <class S, int32_t Type, class Io>
 struct PackedKernel {
   static_assert(S::kColFragments == 2 && S::kStep == kPackedStep);
-  static constexpr int kRowFragments = S::kRowFragments, kBand = min(kRowFragments, 4);
+  static constexpr int kRowFragments = S::kRowFragments;
+  // Xe-HPG's registers are half as wide, so its large tile has few to spare.
+  static constexpr bool kIsTight = S::kLanes == 8 && kRowFragments > 4;
   using Rows = typename Io::template Rows<S>;
   using Sums = Accumulators[S::kPartSubGroups][kRowFragments][2][S::kLanes];
   union Memory {
@@ -55,34 +57,43 @@ struct PackedKernel {
 
   void operator()(sycl::nd_item<1> item) const {
     Memory& memory = local_memory<Memory>(item);
-    const Tile<int32_t> tile = find_own_tile<S>(params, item, memory.rest.tile);
+    // From local memory, these are read where they are needed, and hold no register until then.
+    const PackedParams* from = &params;
+    Tile<int32_t>* found = &memory.rest.tile;
+    if constexpr (kIsTight) {
+      auto& shared = local_memory<PackedParams>(item);
+      if (item.get_local_id(0) == 0) shared = params;
+      from = &shared, found = &local_memory<Tile<int32_t>>(item);
+    }
+    Tile<int32_t> tile = find_own_tile<S>(params, item, *found);
     if (!tile.rows) return;
-    const Share<S> own(params, tile, item.get_sub_group());
+    Share<S> own(*from, tile, item.get_sub_group());
     AccumulatorsOf<S> acc;
     clear<S>(acc);
     if (own.place.inside && own.span.begin < own.span.end)
       Formats::find([&](int format, auto known) ONEDNN_OPS_INLINE_LAMBDA {
-        if (format != params.format) return false;
+        if (format != from->format) return false;
         if constexpr (kRowFragments == 1 || decltype(known)::kBits < 16)
-          multiply<decltype(known)>(tile, own, memory, acc);
+          multiply<decltype(known)>(from->p, tile, own, memory, acc);
         return true;
       });
     else
-      Rows::stand_by(params.p, tile, own, memory.rows);
+      Rows::stand_by(from->p, tile, own, memory.rows);
     if constexpr (S::kParts > 1) add_parts(memory.rest.parts, own, acc);
+    if constexpr (kIsTight) tile = *found, own = {*from, tile, item.get_sub_group()};
     if (own.part == 0 && own.place.inside)
-      Epilogue<S, Type, Io, true>(params, tile, own.place, acc).finish(own.lane);
+      Epilogue<S, Type, Io, true>(*from, tile, own.place, acc).finish(own.lane);
   }
 
   // One fragment's columns of b. Their scales are read a step early.
   template <class F>
   struct Columns {
     typename Io::template Codes<F::kBits> reader;
-    StepValues<bits_of(F::kScale), F::kScales> scales;
-    StepValues<8, F::kScales> points;
+    StepValues<bits_of(F::kScale), F::kScales, S::kLanes> scales;
+    StepValues<8, F::kScales, S::kLanes> points;
     uint32_t next_scales = 0, next_points = 0, step_scales, step_points;
     Pairs codes[F::kBits / 4];
-    Dequantizer<F, Type, S::kLanes> dequantizer;
+    Dequantizer<F, Type, S::kLanes, kIsTight> dequantizer;
 
     ONEDNN_OPS_INLINE Columns(const Gemm& p, int group, int col, const Share<S>& own)
         : Columns(p, group, col, min<int>(col + own.lane, int(p.n) - 1), own.span) {}
@@ -107,14 +118,18 @@ struct PackedKernel {
   };
 
   template <class F>
-  ONEDNN_OPS_INLINE void multiply(const Tile<int32_t>& tile, const Share<S>& own, Memory& memory,
-                                  AccumulatorsOf<S>& acc) const {
-    const Gemm& p = params.p;
+  ONEDNN_OPS_INLINE static void multiply(const Gemm& p, const Tile<int32_t>& tile,
+                                         const Share<S>& own, Memory& memory,
+                                         AccumulatorsOf<S>& acc) {
+    // Where registers allow, the first band of a is on its way while b is dequantized.
+    constexpr bool kReadsEarly = !kIsTight || (F::kBits == 4 && F::kScale != kE8M0);
+    constexpr int kBand = min(kRowFragments, kReadsEarly ? 4 : 2);
+    const bool has_float16_scales = p.b_scaling.scale.values.type == kFloat16;
     Columns<F> b[2] = {{p, tile.group, own.place.cols[0], own},
                        {p, tile.group, own.place.cols[1], own}};
     const auto fragment = [&](auto slice, Columns<F>& of) ONEDNN_OPS_INLINE_LAMBDA {
       return of.dequantizer.template fragment<slice>(of.codes, of.step_scales, of.step_points,
-                                                     p.b_scaling.scale.values.type == kFloat16);
+                                                     has_float16_scales);
     };
     Rows a(p, tile, own, memory.rows);
     int k = own.span.begin;
@@ -126,10 +141,10 @@ struct PackedKernel {
       a.begin_step();
       each<kSlicesOfStep>([&](auto slice) ONEDNN_OPS_INLINE_LAMBDA {
         typename Rows::Fragment from_a[kBand];
-        a.template read<slice, 0>(from_a);
+        if constexpr (kReadsEarly) a.template read<slice, 0>(from_a);
         const Pairs from_b[] = {fragment(slice, b[0]), fragment(slice, b[1])};
         each<kRowFragments / kBand>([&](auto band) ONEDNN_OPS_INLINE_LAMBDA {
-          if constexpr (band > 0) a.template read<slice, band>(from_a);
+          if constexpr (band > 0 || !kReadsEarly) a.template read<slice, band>(from_a);
           ONEDNN_OPS_EACH_FRAGMENT
           for (int i = 0; i < 2 * kBand; ++i) {
             Accumulators& sums = acc[kBand * band + i % kBand][i / kBand];
