@@ -24,7 +24,7 @@ FOLDER = ROOT / "build/xe"
 # Between them these use each kind of instruction: the weight gradient's tile, which stages a
 # through local memory; the quantized decode tiles; and the routing kernel, with its atomics.
 SAMPLE = r"GemmKernel<.*,1,false,false,(General|Fused)>|PackedKernel<InParts<Shape<\d+,8,.*,1,Io>|"
-SAMPLE += r"LowPrecisionKernel<.*,8>,1,true>|PlaceKernel"
+SAMPLE += r"LowPrecisionKernel<.*,8>,1,true,Io>|PlaceKernel"
 
 
 class Job(NamedTuple):

@@ -64,9 +64,9 @@ def layer(name, tokens, experts, format=None, backward=False):
         return torch.einsum("eth,te->th", rows, weights)
 
     def results(function, *inputs):
-        inputs = [t.detach().requires_grad_() for t in inputs] if backward else inputs
-        out = function(*inputs)
-        return [out, *(torch.autograd.grad(out, inputs, grad.to(out.dtype)) if backward else ())]
+        trained = [t.detach().requires_grad_() for t in inputs[: backward * (1 if format else 3)]]
+        out = function(*trained, *inputs[len(trained) :])
+        return [out, *(torch.autograd.grad(out, trained, grad.to(out.dtype)) if backward else ())]
 
     want = results(exact, x.float(), *(w.dequantize() if format else w.float() for w in pair))
     ours = partial(results, lambda x, *pair: moe(x, ids, weights, *pair), x, *pair)
@@ -94,10 +94,14 @@ def rows():
         yield f"256x1024x2048 {format}", partial(product, 256, 1024, 2048, format)
         yield f"256x1024x2048 {format} dX", partial(product, 256, 1024, 2048, format, form="dX")
         yield f"moe qwen3 1 token {format}", partial(layer, "qwen3", 1, 8, format)
-    for name, sizes in LAYERS.items():
+    for name in "granite", "qwen3", "gpt-oss", "mixtral":
+        sizes = LAYERS[name]
         experts = 2 if sizes.hidden * sizes.intermediate < 2**23 else 1
         yield f"moe {name} 1 token bf16", partial(layer, name, 1, experts)
         yield f"moe {name} 256 rows bf16", partial(layer, name, 256, experts)
+    yield "moe gpt-oss 1 token mxfp4", partial(layer, "gpt-oss", 1, 2, "mxfp4")
+    yield "moe odd 256 rows bf16", partial(layer, "odd", 256, 2)
+    yield "moe qwen3 256 rows int4 with backward", partial(layer, "qwen3", 256, 2, "int4", True)
     yield "moe qwen3 256 rows bf16 with backward", partial(layer, "qwen3", 256, 2, backward=True)
 
 
@@ -111,7 +115,7 @@ def main():
         torch.manual_seed(0)
         ours, theirs, want, weight_bytes = make()
         mine, launches = count(ours, want)
-        assert mine["dpas"], "no matrix engine ran"
+        assert mine["dpas"], f"{name}: no matrix engine ran"
         for launch in launches if arguments.launches else ():
             print(name, launch["instructions"], launch["dpas"], launch["kernel"], flush=True)
         try:

@@ -144,6 +144,8 @@ def _low_precision_samples(
     # Odd ends, an empty group, unused rows, and more than one tile each way.
     many = next(products([5, 5, 18], 80) if decode else products([5, 5, 270], 272))
     yield many
+    if dtype != torch.int8:
+        yield many._replace(out=many.out.to(dtype), a=cast(Tensor, many.a) / 64)
     rows, cols = many.out.shape
     out, scales = (many.out.new_empty(rows, n, dtype=torch.uint8) for n in (cols, -(-cols // 32)))
     bias = _floats(torch.float32, 3, 1, cols).to(device)

@@ -89,7 +89,7 @@ ONEDNN_OPS_INLINE bool any_is_infinite(float value) {
 template <class F, int32_t Type, int Lanes, bool Tight>
 class Dequantizer {
   static constexpr bool kE2M1 = F::kElement == kFloat4E2M1, kE4M3 = F::kElement == kFloat8E4M3;
-  static constexpr bool kInPairs = Type == kBFloat16 && (F::kHasZeroPoint || kE2M1 || kE4M3);
+  static constexpr bool kInPairs = Type == kBFloat16;
 
  public:
   using Codes = Pairs[F::kBits / 4];
@@ -115,7 +115,7 @@ class Dequantizer {
       Pairs values = as_bfloat16<kFirst>(words);
       if ((Tight && kE4M3 && F::kScales) || __builtin_expect(is_large_, false))
         values = scaled(values, doubled<Lanes>(kRebias));
-      return scaled(values, factors_);
+      return F::kScales || kE4M3 ? scaled(values, factors_) : values;
     } else {
       const auto value = [&](int i) ONEDNN_OPS_INLINE_LAMBDA {
         return isa::round<Type>(element(words, kFirst * 32 / F::kBits + i));
@@ -158,7 +158,8 @@ class Dequantizer {
       terms_ = doubled<Lanes>((0x1p23f - kOffset - raised) * scale_);
     } else if constexpr (kInPairs) {
       const float factor = scale_ * (kRebias / kSumFactor);
-      is_large_ = (Tight && kE4M3) || (kSumFactor == 1 && any_is_infinite<Lanes>(factor));
+      is_large_ = (Tight && kE4M3) ||
+                  ((kE2M1 || kE4M3) && kSumFactor == 1 && any_is_infinite<Lanes>(factor));
       factors_ = doubled<Lanes>(is_large_ ? scale_ : factor);
     }
   }
@@ -173,7 +174,8 @@ class Dequantizer {
 #define EIGHT(EACH) EACH(0) EACH(1) EACH(2) EACH(3) EACH(4) EACH(5) EACH(6) EACH(7)
 #define FOUR_PAIRS(EACH) EACH(0) EACH(2) EACH(4) EACH(6)
 
-  // The codes of 16 k from word `First` on, as bfloat16: plus kOffset, or over kRebias.
+  // The codes of 16 k from word `First` on, as bfloat16: plus kOffset, over kRebias, or as they
+  // are.
   template <int First>
   ONEDNN_OPS_INLINE Pairs as_bfloat16(Pairs words) const {
     Pairs values = {};
@@ -194,22 +196,43 @@ class Dequantizer {
   NIBBLES(shift, 2, 0, 2) \
   NIBBLES(shift, 3, 0, 3) \
   NIBBLES(shift, 4, 1, 0) NIBBLES(shift, 5, 1, 1) NIBBLES(shift, 6, 1, 2) NIBBLES(shift, 7, 1, 3)
-#define BYTES(r, word, at) "shl (M1_NM, %5) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,1> 4:w\n"
-#define OF_WORD(word, low, high) BYTES(low, word, 0) BYTES(high, word, 2)
+#define BYTES(r, word, at, by) \
+  "shl (M1_NM, %5) OUT(" #r ",0)<1> BYTES(" #word "," #at ")<4;2,1> " #by ":w\n"
+#define OF_BYTES(EACH) \
+  EACH(0, 0, 0)        \
+  EACH(1, 0, 2) EACH(2, 1, 0) EACH(3, 1, 2) EACH(4, 2, 0) EACH(5, 2, 2) EACH(6, 3, 0) EACH(7, 3, 2)
+#define E4M3(r, word, at) BYTES(r, word, at, 4)
 #define SPREAD(r) "asr (M1_NM, %5) OUT(" #r ",0)<1> OUT(" #r ",0)<1;1,0> 6:w\n"
 #define MASK(r) "and (M1_NM, %5) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %3(0,1)<0;1,0>\n"
 #define OFFSET(r) \
   "bfn.xf8 (M1_NM, %5) %0(" #r ",0)<1> %0(" #r ",0)<1;1,0> %3(0,1)<0;1,0> %3(0,2)<0;1,0>\n"
-    if constexpr (kE2M1)
+// Through float32, from bytes or from the float16 whose upper half is an e5m2.
+#define CONVERTING                                                                           \
+  ".decl WIDE v_type=G type=f num_elts=%5 align=GRF\n.decl BF v_type=G type=bf num_elts=%6 " \
+  "alias=<%0, 0>\n.decl HF v_type=G type=hf num_elts=%6 alias=<%0, 0>\n"
+#define ROUND(r) "mov (M1_NM, %5) BF(" #r ",0)<1> WIDE(0,0)<1;1,0>\n"
+#define INT8(r, word, at) "mov (M1_NM, %5) WIDE(0,0)<1> BYTES(" #word "," #at ")<4;2,1>\n" ROUND(r)
+#define E5M2(r, word, at) \
+  BYTES(r, word, at, 8) "mov (M1_NM, %5) WIDE(0,0)<1> HF(" #r ",0)<1;1,0>\n" ROUND(r)
+    if constexpr (F::kElement == kInt8)
+      WIDEN(CONVERTING OF_BYTES(INT8));
+    else if constexpr (F::kElement == kFloat8E5M2)
+      WIDEN(CONVERTING OF_BYTES(E5M2));
+    else if constexpr (kE2M1)
       WIDEN(OF_NIBBLES("shl") EIGHT(SPREAD) FOUR_PAIRS(MASK));
     else if constexpr (kE4M3)
-      WIDEN(OF_WORD(0, 0, 1) OF_WORD(1, 2, 3) OF_WORD(2, 4, 5) OF_WORD(3, 6, 7) FOUR_PAIRS(MASK));
+      WIDEN(OF_BYTES(E4M3) FOUR_PAIRS(MASK));
     else
       WIDEN(OF_NIBBLES("asr") FOUR_PAIRS(OFFSET));
+#undef E5M2
+#undef INT8
+#undef ROUND
+#undef CONVERTING
 #undef OFFSET
 #undef MASK
 #undef SPREAD
-#undef OF_WORD
+#undef E4M3
+#undef OF_BYTES
 #undef BYTES
 #undef OF_NIBBLES
 #undef NIBBLES

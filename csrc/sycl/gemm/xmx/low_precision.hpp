@@ -12,6 +12,7 @@
 #include "sycl/gemm/common/staged_accumulators.hpp"
 #include "sycl/gemm/xmx/chunks.hpp"
 #include "sycl/gemm/xmx/epilogue.hpp"
+#include "sycl/gemm/xmx/fused_epilogue.hpp"
 #include "sycl/local_memory.hpp"
 
 namespace onednn_ops::gpu::xmx {
@@ -19,10 +20,11 @@ namespace onednn_ops::gpu::xmx {
 struct LowPrecisionParams {
   Gemm p;
   bool wide_a, wide_b;  // chunks are dense and aligned
+  bool only_rounds;  // as in dX: the sums are rounded to what dpas multiplies, and stored by strips
 };
 
 // `Type` is what dpas multiplies: kBFloat16, kFloat16 or kInt8.
-template <class S, int32_t Type, bool BAlongK>
+template <class S, int32_t Type, bool BAlongK, class Io>
 struct LowPrecisionKernel {
   static constexpr bool kIntegers = Type == kInt8, kInParts = S::kParts > 1;
   static constexpr int kLanes = S::kLanes, kPerWord = kIntegers ? 4 : 2;
@@ -103,6 +105,8 @@ struct LowPrecisionKernel {
                     uint32_t a_sum = 0, b_sum = 0;
                     multiply(item, memory, tile, acc, a_sum, b_sum);
                     isa::barrier();
+                    if constexpr (!kIntegers && !kInParts)
+                      if (params.only_rounds) return store(item, memory.p, tile, acc);
                     finish(item, memory, tile, acc, a_sum, b_sum);
                     isa::barrier();
                   });
@@ -217,6 +221,22 @@ struct LowPrecisionKernel {
         for (int i = 0; i < S::kRowFragments; ++i)
           acc[i][j] = isa::multiply_add<Type>(from_a[i], from_b[j - first], acc[i][j]);
       }
+    }
+  }
+
+  // Each strip has its own address, as Xe-HPC cannot add offsets.
+  ONEDNN_OPS_INLINE static void store(sycl::nd_item<1> item, const Gemm& p,
+                                      const Tile<int32_t>& tile, const AllAccumulators& acc) {
+    const Share own(item.get_sub_group(), tile);
+    if (own.row >= tile.rows || own.col >= tile.cols) return;
+    constexpr int kWide = Io::kWidestStrip;
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < S::kRowFragments; ++i) ONEDNN_OPS_EACH_FRAGMENT
+    for (int j = 0; j < S::kColFragments; j += kWide) {
+      const typename Io::template Strip<short, kWide> to(p.out, tile, p.n,
+                                                         tile.row + own.row + kFragmentRows * i,
+                                                         tile.col + own.col + kLanes * j);
+      to.template store<0, 0>(rounded<Type, kWide>(&acc[i][j]));
     }
   }
 

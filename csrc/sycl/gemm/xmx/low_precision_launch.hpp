@@ -48,6 +48,7 @@ inline Reading reading_of(const Gemm& p, const Operand& x, int64_t sides, bool a
 // floats that are too poorly aligned for the other kernels.
 template <class Engine>
 void run_low_precision(const Gemm& p, OnednnOpsXmxCall& call) {
+  using Io = typename Engine::Io;
   using Decode = typename Engine::LowPrecisionDecode;
   using Large = typename Engine::LowPrecisionLarge;
   if (p.arithmetic == kFloat32 || p.ragged == kRaggedK || p.k % kChunkLength != 0 ||
@@ -60,11 +61,15 @@ void run_low_precision(const Gemm& p, OnednnOpsXmxCall& call) {
 
   const bool along_k = b == along;
   const bool decode = along_k && wanted_shape(p, call.shape, 2 * Decode::kRows, 0) == kShapeDecode;
+  const bool only_rounds = p.out.type == p.arithmetic && !has_epilogue(p) &&
+                           finishes_in_registers<Io>(p) && !p.sum_scales[kColumnScale].data &&
+                           !p.sum_scales[kTensorScaleOfB].data;
   const auto launch = [&](auto shape, auto type, auto along_k) {
     using S = decltype(shape);
-    using Kernel = LowPrecisionKernel<S, type, along_k>;
-    launch_tiles<Kernel, S>(call.queue, p,
-                            LowPrecisionParams{p, a == Reading::kWide, b == Reading::kWide});
+    using Kernel = LowPrecisionKernel<S, type, along_k, Io>;
+    launch_tiles<Kernel, S>(
+        call.queue, p,
+        LowPrecisionParams{p, a == Reading::kWide, b == Reading::kWide, only_rounds});
   };
   const auto offer_for = [&](auto type) {
     const int32_t shape = decode ? kShapeDecode : kShapeLarge;
