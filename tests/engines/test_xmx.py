@@ -241,9 +241,12 @@ def test_a_faulty_kernel_warns_once_and_never_serves(first_use, fault):
 
 def test_a_kernel_that_is_wrong_only_with_the_default_gate_never_serves(first_use):
     first_use.fault = lambda p: p.gate == ("halves", torch.inf, 0) and p.out.mul_(1.0001)
+    problem = operands([3, 4], 32, 32, torch.bfloat16, "cpu")
     with pytest.warns(xmx.SelfTestWarning, match="gave a wrong result"):
-        grouped_gemm(*operands([3, 4], 32, 32, torch.bfloat16, "cpu"))
-    assert first_use.launches == 4  # the self-test's own
+        grouped_gemm(*problem)
+    first_use.launches = 0
+    grouped_gemm(*problem)
+    assert first_use.launches == 0
 
 
 def test_a_self_test_that_runs_out_of_memory_raises_and_is_tried_again(first_use):
