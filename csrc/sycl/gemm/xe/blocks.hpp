@@ -63,12 +63,9 @@ class BlockCursor {
   }
 
 #define READ(order)                                                                     \
-  BlockCursor from = *this;                                                             \
-  if constexpr (!HasOffsets && X) from.move_right(X);                                   \
-  if constexpr (!HasOffsets && Y) from.move_down(Y);                                    \
-  static_assert(sizeof(whole) * 16 * 8 == Bits * Cols * Rows * Count && kFits<X, Y>);   \
+  static_assert(sizeof(whole) * 16 * 8 == Bits * Cols * Rows * Count);                  \
   ONEDNN_OPS_VISA("lsc_load_block2d.ugm (M1, 1) %0:d%2.%3x%4x%5" order                  \
-                  " flat[%1+(%6,%7)]\n" : "=rw"(whole) : "rw"(from.address_),           \
+                  " flat[%1+(%6,%7)]\n" : "=rw"(whole) : "rw"(address_for<X, Y>()),     \
                   "P"(Bits), "P"(Count), "P"(Cols), "P"(Rows), "P"(HasOffsets ? X : 0), \
                   "P"(HasOffsets ? Y : 0))
 
@@ -97,6 +94,28 @@ class BlockCursor {
 #undef LOAD
 #undef READ
 
+  // Four fragments as Pairs, a row to each lane: two side by side from here, and two from `Apart`
+  // rows below `other`. In separate variables they would be loaded into the same registers in turn.
+  template <int X, int Apart>
+  ONEDNN_OPS_INLINE void load_four_transposed([[maybe_unused]] const BlockCursor& other,
+                                              Pairs (&to)[4]) const {
+    static_assert(Bits == 32 && Cols == 8 && Rows == 16 && Count == 1);
+    VectorOf<int, 32> whole = {};
+#define ONE(i, at, from, x, y)                                  \
+  ".decl TO" #i " v_type=G type=d num_elts=128 alias=<%0, " #at \
+  ">\n"                                                         \
+  "lsc_load_block2d.ugm (M1, 1) TO" #i ":d32.1x8x16tn flat[" from "+(" x "," y ")]\n"
+    ONEDNN_OPS_VISA(
+        "{\n" ONE(0, 0, "%1", "%5", "0") ONE(1, 512, "%2", "%6", "0") ONE(2, 1024, "%3", "%5", "%7")
+            ONE(3, 1536, "%4", "%6", "%7") "}\n" : "=rw"(whole) : "rw"(address_for<X, 0>()),
+        "rw"(address_for<X + 8, 0>()), "rw"(other.template address_for<X, Apart>()),
+        "rw"(other.template address_for<X + 8, Apart>()), "P"(HasOffsets ? X : 0),
+        "P"(HasOffsets ? X + 8 : 0), "P"(HasOffsets ? Apart : 0));
+#undef ONE
+    ONEDNN_OPS_EACH_FRAGMENT
+    for (int i = 0; i < 32; ++i) to[i / 8][i % 8] = whole[i];
+  }
+
   template <int X = 0, int Y = 0>
   ONEDNN_OPS_INLINE void prefetch() const {
     static_assert(kFits<X, Y>);
@@ -118,6 +137,15 @@ class BlockCursor {
  private:
   template <int X, int Y>
   static constexpr bool kFits = X < 512 && Y < 512 && X % 16 != 11;
+
+  template <int X, int Y>
+  ONEDNN_OPS_INLINE int address_for() const {
+    static_assert(kFits<X, Y>);
+    BlockCursor from = *this;
+    if constexpr (!HasOffsets && X) from.move_right(X);
+    if constexpr (!HasOffsets && Y) from.move_down(Y);
+    return from.address_;
+  }
 
   int address_;  // the message's whole register, so not a value for each lane
 };

@@ -186,22 +186,26 @@ struct GemmKernel {
   template <int K>
   ONEDNN_OPS_INLINE static void add_block(const BlockOfA& from_a, const CursorOfB (&b)[kHalves],
                                           AllAccumulators& acc) {
-    each<kHalves>([&](auto half) ONEDNN_OPS_INLINE_LAMBDA {
-      Pairs from_b[2 * kHalf];  // a fragment's slices lie together
-      if constexpr (BDenseK) {
-        each<2 * kHalf>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
-          Pairs one[1];
-          b[half].template load_transposed<K / 2 + i % 2 * 8, i / 2 * 16>(one);
-          from_b[i] = one[0];
-        });
+    constexpr int kAtOnce = BDenseK ? min(kColFragments, 2) : kHalf;
+    each<kColFragments / kAtOnce>([&](auto part) ONEDNN_OPS_INLINE_LAMBDA {
+      Pairs from_b[2 * kAtOnce];  // a fragment's slices lie together
+      if constexpr (!BDenseK) {
+        b[part].template load_paired<0, K>(from_b);
+      } else if constexpr (kAtOnce == 2) {
+        b[part].template load_four_transposed<K / 2, 16 * (kHalf - 1)>(b[kHalf > 1 ? part : 1],
+                                                                       from_b);
       } else {
-        b[half].template load_paired<0, K>(from_b);
+        each<2>([&](auto slice) ONEDNN_OPS_INLINE_LAMBDA {
+          Pairs one[1];
+          b[0].template load_transposed<K / 2 + 8 * slice, 0>(one);
+          from_b[slice] = one[0];
+        });
       }
       ONEDNN_OPS_EACH_FRAGMENT
       for (int slice = 0; slice < 2; ++slice) ONEDNN_OPS_EACH_FRAGMENT
-      for (int j = 0; j < kHalf; ++j) ONEDNN_OPS_EACH_FRAGMENT
+      for (int j = 0; j < kAtOnce; ++j) ONEDNN_OPS_EACH_FRAGMENT
       for (int i = 0; i < kRowFragments; ++i) {
-        Accumulators& sums = acc[i][half * kHalf + j];
+        Accumulators& sums = acc[i][part * kAtOnce + j];
         sums = isa::multiply_add<Type>(from_a[i / kTall][slice * kTall + i % kTall],
                                        from_b[2 * j + slice], sums);
       }
