@@ -45,7 +45,8 @@ def test_main_loops_keep_their_sums_in_registers(xmx_engine, shape, format):
     assert long["dpas"] == 2 * short["dpas"] > 0
     for traffic in "scratch_messages", "bytes_written":
         assert long[traffic] == short[traffic]
-    assert (long["block_messages"] > short["block_messages"]) == (xmx_engine == "xe")
+    by_blocks = xmx_engine == "xe" and "LowPrecision" not in long["kernel"]
+    assert (long["block_messages"] > short["block_messages"]) == by_blocks
 
 
 @pytest.mark.parametrize("depth", [32, 40, 64, 96, 128, 136, 200])

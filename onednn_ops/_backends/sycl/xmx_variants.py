@@ -24,7 +24,8 @@ def variants(engine: str) -> list[Variant]:
     """In the order of their bits."""
     function = library.load(runtime.name_of(engine)).functions["onednn_ops_variant"]
     function.restype = ctypes.POINTER(abi.Variant)
-    shapes, types = ({code: name for name, code in t.items()} for t in (abi.SHAPES, abi.TYPES))
+    shapes = {code: name for name, code in abi.SHAPES.items()}
+    types = {code: dtype for dtype, code in abi.TYPES.items()}
     return [
         Variant(
             abi.FAMILIES[v.family], shapes[v.shape], types[v.type], v.a_dense_k > 0, v.b_dense_k > 0

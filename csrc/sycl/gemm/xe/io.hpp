@@ -42,7 +42,8 @@ struct Io {
     BlockCursor<8 * sizeof(Word), 16 * Wide, kFragmentRows> at_;
   };
 
-  // A fragment's columns of b, a step at a time. A transposed load gives each lane its own column.
+  // A fragment's columns of b, from left to right. A transposed load gives each lane its own
+  // column.
   template <int Bits>
   class Codes {
    public:
@@ -52,14 +53,15 @@ struct Io {
                             ONEDNN_OPS_INLINE_LAMBDA { cursor_.prefetch<i * kLineWords>(); });
     }
 
-    ONEDNN_OPS_INLINE void read_next(Pairs (&to)[Bits / 4]) {
-      each<Bits / 4>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
+    template <int Count>
+    ONEDNN_OPS_INLINE void read_next(Pairs (&to)[Count]) {
+      each<Count>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
         Pairs one[1];
         cursor_.load_transposed<8 * i, 0>(one);
         to[i] = one[0];
         if constexpr (i % 2 == 0) cursor_.prefetch<8 * i + kLinesAhead * kLineWords>();
       });
-      cursor_.move_right(2 * Bits);
+      cursor_.move_right(8 * Count);
     }
 
    private:

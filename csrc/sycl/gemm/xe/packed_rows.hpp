@@ -29,18 +29,23 @@ class GatheredRows {
   ONEDNN_OPS_INLINE static void stand_by(const Gemm&, const Tile<int32_t>&, const Share<S>&,
                                          Memory&) {}
 
-  ONEDNN_OPS_INLINE void begin_step() {
-    each<kSlicesOfStep>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA { slices_[i] = gather<i>(); });
-    for (std::uintptr_t& line : lines_) line += 2 * S::kStep;
-  }
+  // Two slices are on their way at a time. More would spill on Xe3.
+  ONEDNN_OPS_INLINE void begin_step() { slices_[0] = gather<0>(), slices_[1] = gather<1>(); }
 
   template <int Slice, int Band>
   ONEDNN_OPS_INLINE void read(Fragment (&to)[1]) const {
-    to[0] = slices_[Slice];
+    to[0] = slices_[Slice % 2];
   }
 
-  ONEDNN_OPS_INLINE void end_slice(int) {}
-  ONEDNN_OPS_INLINE void end_step() {}
+  template <class Slice>
+  ONEDNN_OPS_INLINE void end_slice(Slice) {
+    if constexpr (Slice::value < 2) slices_[Slice::value] = gather<Slice::value + 2>();
+  }
+
+  ONEDNN_OPS_INLINE void end_step() {
+    for (std::uintptr_t& line : lines_) line += 2 * S::kStep;
+  }
+
   ONEDNN_OPS_INLINE void end() {}
 
  private:
@@ -65,7 +70,7 @@ class GatheredRows {
 
   const int rows_;
   std::uintptr_t lines_[4] = {};
-  Halves slices_[kSlicesOfStep];
+  Halves slices_[2];
 };
 
 // The sub-groups of a large tile share the prefetches, and a split barrier keeps them in step.

@@ -87,8 +87,9 @@ struct Io {
       each<kLinesAhead>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA { prefetch(i * kLineBytes); });
     }
 
-    ONEDNN_OPS_INLINE void read_next(Pairs (&to)[Bits / 4]) {
-      each<Bits / 4>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
+    template <int Count>
+    ONEDNN_OPS_INLINE void read_next(Pairs (&to)[Count]) {
+      each<Count>([&](auto i) ONEDNN_OPS_INLINE_LAMBDA {
         to[i] = detail::words_at<8>(at_ + sizeof(Pairs) * i);
         if (Bits == 4 ? left_ % kLineBytes == 0 : i % 2 == 0)
           prefetch(sizeof(Pairs) * i + kLinesAhead * kLineBytes);

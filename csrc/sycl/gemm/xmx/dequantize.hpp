@@ -92,7 +92,7 @@ class Dequantizer {
   static constexpr bool kInPairs = Type == kBFloat16;
 
  public:
-  using Codes = Pairs[F::kBits / 4];
+  using Codes = Pairs[min(F::kBits, 8) / 4];  // a step's; of floats, half a step's
   // nvfp4's weights come so much too small, or their factors would overflow.
   static constexpr float kSumFactor = kInPairs && F::kScale == kFloat8E4M3 ? 512 : 1;
 
@@ -101,7 +101,7 @@ class Dequantizer {
   ONEDNN_OPS_INLINE Pairs fragment(const Codes& codes, uint32_t scales, uint32_t points,
                                    bool has_float16_scales) {
     constexpr int kWords = F::kBits / 2, kFirst = Slice * kWords % 8;
-    const Pairs words = codes[Slice * kWords / 8];
+    const Pairs words = codes[Slice * kWords / 8 % 2];
     if constexpr (F::kScales > 0 && Slice * F::kScales % kSlicesOfStep == 0)
       begin_block(Slice * F::kScales / kSlicesOfStep, scales, points, has_float16_scales);
     if constexpr (F::kScale == kFloat8E4M3 && Slice == 0) note_nans(scales);

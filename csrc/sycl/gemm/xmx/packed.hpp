@@ -92,8 +92,8 @@ struct PackedKernel {
     StepValues<bits_of(F::kScale), F::kScales, S::kLanes> scales;
     StepValues<8, F::kScales, S::kLanes> points;
     uint32_t next_scales = 0, next_points = 0, step_scales, step_points;
-    Pairs codes[F::kBits / 4];
     Dequantizer<F, Type, S::kLanes, kIsTight> dequantizer;
+    typename decltype(dequantizer)::Codes codes;
 
     ONEDNN_OPS_INLINE Columns(const Gemm& p, int group, int col, const Share<S>& own)
         : Columns(p, group, col, min<int>(col + own.lane, int(p.n) - 1), own.span) {}
@@ -140,6 +140,8 @@ struct PackedKernel {
       b[1].read_next(min(k, own.span.end - S::kStep));
       a.begin_step();
       each<kSlicesOfStep>([&](auto slice) ONEDNN_OPS_INLINE_LAMBDA {
+        if constexpr (F::kBits == 16 && slice == kSlicesOfStep / 2)
+          b[0].reader.read_next(b[0].codes), b[1].reader.read_next(b[1].codes);
         typename Rows::Fragment from_a[kBand];
         if constexpr (kReadsEarly) a.template read<slice, 0>(from_a);
         const Pairs from_b[] = {fragment(slice, b[0]), fragment(slice, b[1])};
