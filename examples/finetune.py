@@ -1,30 +1,23 @@
-"""Fine-tunes a mixture-of-experts model on onednn_ops and on stock PyTorch, and compares losses.
+"""Fine-tunes a 4-bit mixture-of-experts model with LoRA on its attention and its experts.
 
 python examples/finetune.py
-python examples/finetune.py --text notes.txt --steps 100 --length 512 --layers 24
+python examples/finetune.py --text notes.txt --steps 200 --length 512 --output adapter
 """
 
 import argparse
-import itertools
+import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
 
+import peft
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-import onednn_ops.integrations.transformers  # noqa: F401  (registers "onednn_ops")
+import onednn_ops
 
-# Invented, so that no model knows it already.
-TEXT = (
-    "The harbour of Velmouth has eleven cranes, and each is named after a kind of cheese. The "
-    "tallest, Old Gouda, was built in 1931 by Marit Oskelund, who also wrote the town's only "
-    "opera. Ships that arrive on a Tuesday pay their fees in lamp oil, and the harbour master "
-    "keeps it in a cellar under the bandstand. Every spring the children of Velmouth paint the "
-    "lighthouse a new colour, which is chosen by the oldest goat on the island. Last year it "
-    "chose violet. The ferry to Little Sarn leaves at a quarter past six, unless the bell of the "
-    "drowned chapel is heard, in which case everybody goes home and bakes rye bread until the "
-    "wind has turned to the east."
-)
+HELD_OUT = 8  # pieces of the text
+Pieces = list[dict[str, torch.Tensor]]
 
 
 def positive(text: str) -> int:
@@ -35,17 +28,19 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Fine-tune a model's experts in bfloat16, twice, and compare the losses.",
+        description="Train an adapter on a quantized model, save it, reload it, and merge it.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
     add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a hub id or a folder")
-    add("--text", type=Path, help="a file to learn, in place of a built-in paragraph")
-    add("--steps", type=positive, default=8, help="each takes one piece of the text")
-    add("--length", type=positive, default=64, help="the tokens that a step predicts")
-    add("--layers", type=positive, default=3, help="how many layers' experts are trained")
-    add("--learning-rate", type=float, default=1e-4, help="AdamW's")
-    add("--stock", default="grouped_mm", help="transformers' experts to compare with")
+    add("--weights", default="int4", help="the format in which the model is trained")
+    add("--text", type=Path, help="a file to learn, in place of Python's language reference")
+    add("--steps", type=positive, default=20, help="each takes one piece of the text")
+    add("--length", type=positive, default=128, help="a piece's tokens")
+    add("--rank", type=positive, default=16, help="the adapter's")
+    add("--learning-rate", type=float, default=5e-4, help="AdamW's")
+    add("--output", type=Path, help="a folder in which to keep the adapter")
+    add("--stock", action="store_true", help="train with stock PEFT, on the dequantized model")
     add(
         "--device",
         default=torch.accelerator.current_accelerator(check_available=True) or "cpu",
@@ -54,55 +49,70 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def pieces_of_text(arguments: argparse.Namespace) -> Tensor:
-    text = arguments.text.read_text(encoding="utf-8") if arguments.text else TEXT
+def pieces_of_text(arguments: argparse.Namespace) -> Pieces:
+    """In a fixed, shuffled order."""
+    reference = "\n".join(dict.fromkeys(topics.values()))
+    text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else reference
     tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text)["input_ids"])
-    if len(tokens) <= arguments.length:
-        raise SystemExit(f"--length must be less than the text's {len(tokens)} tokens")
-    return tokens.unfold(0, arguments.length + 1, arguments.length).to(arguments.device)
+    if len(tokens) < (HELD_OUT + 1) * arguments.length:
+        raise SystemExit(f"the text's {len(tokens)} tokens must fill --length {HELD_OUT + 1} times")
+    pieces = tokens.unfold(0, arguments.length, arguments.length)
+    order = torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": piece, "labels": piece} for piece in pieces[order]]
 
 
-def unfreeze_experts(model: torch.nn.Module, layers: int) -> list[Tensor]:
-    """Spreads the layers from the first on, so that gradients pass through all the others."""
-    experts = [module for name, module in model.named_modules() if name.endswith(".experts")]
-    if not experts:
-        raise SystemExit("--model has no experts")
-    model.requires_grad_(False)
-    for index in range(layers):
-        experts[index * len(experts) // layers].requires_grad_()
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+def base_model(arguments: argparse.Namespace) -> Any:
+    options = {"dtype": torch.bfloat16, "device": arguments.device}
+    model = onednn_ops.load(arguments.model, weights=arguments.weights, **options)
+    if not arguments.stock:
+        return model
+    stock = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+    stock.load_state_dict(onednn_ops.dequantize(model).state_dict())
+    return stock.to(arguments.device)
 
 
-def finetune(arguments: argparse.Namespace, pieces: Tensor, implementation: str) -> list[float]:
+@torch.no_grad()
+def report(when: str, model: Any, held_out: Pieces) -> None:
+    tokens = torch.stack([piece["input_ids"] for piece in held_out]).to(model.device)
+    loss = model.eval()(tokens, labels=tokens, use_cache=False).loss
+    print(f"held-out loss {when}: {loss:.4f}", flush=True)
+
+
+def train(arguments: argparse.Namespace, pieces: Pieces, folder: str) -> None:
+    config = peft.LoraConfig(
+        r=arguments.rank,
+        lora_alpha=arguments.rank,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        task_type="CAUSAL_LM",
+    )
+    base = base_model(arguments)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=torch.bfloat16, experts_implementation=implementation
-    ).to(arguments.device)
-    trained = unfreeze_experts(model.train(), arguments.layers)
-    # A small update would vanish in bfloat16, so the optimizer works on float32 copies.
-    masters = [parameter.detach().float() for parameter in trained]
-    optimizer = torch.optim.AdamW(masters, arguments.learning_rate, fused=True)
-
-    losses = []
-    for step, piece in zip(range(arguments.steps), itertools.cycle(pieces.unsqueeze(1))):
-        loss = model(piece, labels=piece, use_cache=False).loss
-        for master, gradient in zip(masters, torch.autograd.grad(loss, trained), strict=True):
-            master.grad = gradient.float()
-        optimizer.step()
-        optimizer.zero_grad()
-        for parameter, master in zip(trained, masters, strict=True):
-            parameter.detach().copy_(master)
-        losses.append(loss.item())
-        print(f"{implementation} step {step + 1}: loss {losses[-1]:.4f}", flush=True)
-    return losses
+    model = peft.get_peft_model(base, config)
+    report("before", model, pieces[:HELD_OUT])
+    settings = TrainingArguments(
+        folder,
+        max_steps=arguments.steps,
+        learning_rate=arguments.learning_rate,
+        per_device_train_batch_size=1,
+        save_strategy="no",
+        report_to=[],
+        use_cpu=model.device.type == "cpu",
+    )
+    Trainer(model, settings, train_dataset=pieces[HELD_OUT:]).train()
+    report("after", model, pieces[:HELD_OUT])
+    model.save_pretrained(folder)
 
 
 def main() -> None:
     arguments = parse_arguments()
     pieces = pieces_of_text(arguments)
-    ours, stock = (finetune(arguments, pieces, name) for name in ("onednn_ops", arguments.stock))
-    gap = (torch.tensor(ours) - torch.tensor(stock)).abs().max()
-    print(f"The losses differ by at most {gap:.4f}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = str(arguments.output or scratch)
+        train(arguments, pieces, folder)
+        model = peft.PeftModel.from_pretrained(base_model(arguments), folder)
+    report("reloaded", model, pieces[:HELD_OUT])
+    report("merged", model.merge_and_unload(), pieces[:HELD_OUT])
 
 
 if __name__ == "__main__":

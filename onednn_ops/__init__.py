@@ -3,6 +3,7 @@
 from . import nn
 from ._core.eltwise import Eltwise
 from ._core.gate import Gate
+from ._core.lora import Lora
 from ._core.qtensor import QTensor
 from ._models import pickles as _pickles  # noqa: F401
 from ._models.checkpoints import load, save
@@ -20,6 +21,7 @@ from ._ops.quantize.api import quantize
 __all__ = [
     "Eltwise",
     "Gate",
+    "Lora",
     "QTensor",
     "dequantize",
     "gemm",

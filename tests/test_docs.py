@@ -51,6 +51,13 @@ def test_checkpoints():
     assert isinstance(attention.q_proj, nn.QuantizedLinear)
 
 
+@pytest.mark.usefixtures("_small_granite")
+def test_fine_tuning():
+    pytest.importorskip("peft")
+    merged = run_examples("fine-tuning.md")["merged"]
+    assert type(merged.model.layers[0].self_attn.q_proj.weight) is torch.nn.Parameter
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):

@@ -22,6 +22,12 @@ def state() -> Hashable:
     return environment(), tuning.state, is_mkldnn_enabled()
 
 
+def line_elements(device: torch.device) -> int:
+    """The 16-bit elements of which a GEMM's dense dimensions should be a multiple."""
+    is_sycl = device.type != "cpu" or choice.settings().backend == "sycl"
+    return 1 if not is_sycl else 8 if device.type == "cuda" else 32
+
+
 def program_for(
     operator: str, plan: Plan, arguments: Mapping[str, Tensor], device: torch.device
 ) -> Program:

@@ -1,7 +1,9 @@
 """optimize and dequantize, and the log of what they did."""
 
+import importlib.util
 import logging
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -60,6 +62,15 @@ def report(
         LOG.warning("large weights stay float, as %s: %s", reason, _alike(names))
 
 
+def join_peft() -> None:
+    """A program that has imported neither library should not wait seconds for them."""
+    if sys.modules.keys() & {"peft", "transformers"} and importlib.util.find_spec("peft"):
+        try:
+            from . import peft_layers  # noqa: F401
+        except Exception as error:  # a broken PEFT must not stop a program that never uses it
+            LOG.warning("PEFT cannot use moe's adapters, or merge into float weights: %s", error)
+
+
 def optimize(
     model: _Model,
     *,
@@ -106,6 +117,7 @@ def optimize(
             _replace(module, weight, value, offloaded)
         swap.swap(module, kind, quantized=True)
     pretrained.follow_weights(model)
+    join_peft()
     report(model, policy, decisions, were_ours)
     return model
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.lora import Lora
 from .._ops.dense.api import gemm
 from .._ops.grouped.api import grouped_gemm
 from .._ops.moe import unfused as _experts
@@ -34,6 +35,14 @@ def has_stock_forward(kind: type[torch.nn.Module]) -> bool:
     return scope.get("__name__") == "transformers.integrations.moe"
 
 
+def takes_adapters(module: Any) -> bool:
+    """Whether its forward is `forward` below, and so takes `up_lora` and `down_lora`."""
+    kind = type(module)
+    return kind.forward is OnOurKernels.forward or (
+        is_on_our_kernels(module) and has_stock_forward(kind)
+    )
+
+
 def _projection(module: Any, name: str) -> tuple[Any, Tensor | None, torch.dtype]:
     """The weight, as `[E,out,in]`; the bias; and the type that they work in."""
     weight = getattr(module, name)
@@ -56,13 +65,21 @@ def _as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if fits else x.to(dtype)
 
 
-def _unfused(module: Any, rows: Tensor, groups: _experts.Groups) -> Tensor:
-    def project(name: str, rows: Tensor) -> Tensor:
+def _unfused(
+    module: Any, up_lora: Lora | None, down_lora: Lora | None, rows: Tensor, groups: _experts.Groups
+) -> Tensor:
+    def project(name: str, lora: Lora | None, rows: Tensor) -> Tensor:
         weight, bias, dtype = _projection(module, name)
-        return grouped_gemm(_as_operand(rows, dtype), weight.mT, groups.offsets, bias)
+        rows = _as_operand(rows, dtype)
+        out = grouped_gemm(rows, weight.mT, groups.offsets, bias)
+        if lora is None:
+            return out
+        for factor in lora.a, lora.b:
+            rows = grouped_gemm(rows, factor.to(dtype).mT, groups.offsets)
+        return out.add(rows, alpha=lora.scale)
 
     activate = module._apply_gate if module.has_gate else module.act_fn
-    rows = project("down_proj", activate(project(up_name(module), rows)))
+    rows = project("down_proj", down_lora, activate(project(up_name(module), up_lora, rows)))
     if _has_norm(module):
         # A norm may look its weights up by expert, for the skipped rows too.
         last_expert = module.down_proj.shape[0] - 1
@@ -75,12 +92,14 @@ def forward(
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
+    up_lora: Lora | None = None,
+    down_lora: Lora | None = None,
 ) -> Tensor:
     # Under expert parallelism the weights hold this rank's experts, and higher ids are sentinels.
     down, down_bias, _ = _projection(module, "down_proj")
     activation, gate = fusion_of(module)
     if activation is None or _has_norm(module):
-        experts = functools.partial(_unfused, module)
+        experts = functools.partial(_unfused, module, up_lora, down_lora)
         return _experts.routed_experts(
             hidden_states, top_k_index, top_k_weights, down.shape[0], experts
         )
@@ -98,6 +117,8 @@ def forward(
         down_bias=down_bias,
         activation=activation,
         gate=gate,
+        up_lora=up_lora,
+        down_lora=down_lora,
     )
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
@@ -105,8 +126,10 @@ def forward(
 class OnOurKernels(HoldsPackedWeights):
     """As a base of an experts class, it decides for one module what the registry does for all."""
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return forward(self, hidden_states, top_k_index, top_k_weights)
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **loras: Lora
+    ) -> Tensor:
+        return forward(self, hidden_states, top_k_index, top_k_weights, **loras)
 
 
 # Two families' experts are outside transformers' experts interface.

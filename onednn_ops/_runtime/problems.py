@@ -31,8 +31,8 @@ class Ragged(IntEnum):
 class Gemm(NamedTuple):
     """out = activation(a @ b + bias + residual_scale * residual), for each group.
 
-    bias and residual broadcast against out. With offsets, bias is [G,1,N] and there is no
-    residual. out and pre_activation have dense rows.
+    bias and residual broadcast against out. With offsets, bias is [G,1,N]. The residual
+    may be out or pre_activation. out and pre_activation have dense rows.
 
     a and b may be quantized, or integer or fp8 tensors; so may out, bias and residual be, but for
     4-bit types. out_scale and out_zero_point (not int64) are one value each. With an
@@ -187,6 +187,7 @@ class Copy(NamedTuple):
 
     out: Tensor
     source: Tensor
+    scale: float = 1.0
 
 
 class Zero(NamedTuple):

@@ -4,6 +4,7 @@ from torch import Tensor
 from .._core import gate as _gate
 from .._core.eltwise import Eltwise
 from .._core.gate import Gate
+from .._core.lora import Lora
 from .._ops.moe.api import moe
 from ._construction import check_activation, check_sizes, initialise_as_linear
 from ._packed_weight import operand_of
@@ -55,7 +56,15 @@ class Experts(torch.nn.Module):
         initialise_as_linear(self.up, self.up_bias)
         initialise_as_linear(self.down, self.down_bias)
 
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        *,
+        up_lora: Lora | None = None,
+        down_lora: Lora | None = None,
+    ) -> Tensor:
         """x is `[..., hidden]`, as the result is. The ids and their weights are `[..., top_k]`."""
         check_tokens(x, self.hidden)
         check_routing(x, expert_ids, expert_weights)
@@ -69,6 +78,8 @@ class Experts(torch.nn.Module):
             down_bias=self.down_bias,
             activation=self.activation,
             gate=self.gate,
+            up_lora=up_lora,
+            down_lora=down_lora,
         )
         return out if x.dim() == 2 else out.view(x.shape)
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from onednn_ops import nn
 from onednn_ops._cli import bench
-from onednn_ops._cli.bench import model_training
+from onednn_ops._cli.bench import model_lora, model_training
 
 
 @pytest.fixture
@@ -29,7 +29,8 @@ def run(tmp_path, monkeypatch):
     def once(runs, device):
         return {name: 1.0 + i for i, name in enumerate(runs)}
 
-    monkeypatch.setattr(model_training, "time_in_turns", once)
+    for module in model_training, model_lora:
+        monkeypatch.setattr(module, "time_in_turns", once)
 
     def run(options):
         parser = argparse.ArgumentParser()
@@ -69,6 +70,15 @@ def test_training(run):
     assert ours["loss"] == pytest.approx(stock["loss"], 1e-2)
     assert (ours["step ms"], ours["speed-up"]) == (2000, 0.5)
     assert ours["peak MiB"] >= ours["weights and optimizer MiB"] > 0
+
+
+def test_lora(run):
+    pytest.importorskip("peft")
+    stock, floor, ours = run(TRAIN.replace("train", "lora")).values()  # the last two in int4
+    assert (floor["weights"], ours["weights"]) == ("int4", "int4")
+    assert ours["loss"] == pytest.approx(stock["loss"], 1e-2)
+    assert [row["times the floor"] for row in (stock, floor, ours)] == [1 / 2, 1, 5 / 4]
+    assert ours["times the floor's"] > 1
 
 
 @pytest.mark.parametrize("options", ["--tokens 8", TRAIN])

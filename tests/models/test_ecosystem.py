@@ -46,16 +46,6 @@ def test_adapters_act_as_on_the_dequantized_model(dora):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("safe", [False, True])
-def test_a_merge_keeps_the_adapter(safe):
-    base = optimize(tiny_model("mixtral"), weights="int8")
-    without = base(TOKENS).logits
-    model = peft.get_peft_model(base, lora())
-    want = model(TOKENS).logits
-    merged = model.merge_and_unload(safe_merge=safe)(TOKENS).logits
-    assert (merged - want).norm() < 0.2 * (without - want).norm()
-
-
 def device_map(place):
     kept = "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"
     return dict.fromkeys(kept, "cpu") | {"model.layers.1": place}

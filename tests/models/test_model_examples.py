@@ -37,23 +37,26 @@ def example(tmp_path, monkeypatch):
     return run
 
 
-def test_the_loss_falls_as_stock_pytorchs_does(example, monkeypatch, capsys):
+def test_the_held_out_loss_falls_as_stock_pefts_does(example, monkeypatch, capsys):
+    pytest.importorskip("peft")
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
-    options = "--steps 6 --length 400 --layers 2 --learning-rate 3e-3 --stock eager"
-    example("finetune.py", *options.split())
-    out, log = capsys.readouterr()
-    ours, stock = (
-        torch.tensor([float(loss) for loss in re.findall(rf"{name} step \d: loss (\S+)", out)])
-        for name in ("onednn_ops", "eager")
-    )
-    assert ours[-1] < ours[0] - 0.3
-    torch.testing.assert_close(ours, stock, rtol=torch.finfo(torch.bfloat16).eps / 2, atol=0)
-    assert log.count("onednn_ops,moe,") == log.count("onednn_ops,moe_backward,") == 6 * 3
+    losses = []
+    for stock in [], ["--stock"]:
+        example("finetune.py", "--steps", "8", "--learning-rate", "1e-2", *stock)
+        out, log = capsys.readouterr()
+        losses.append(torch.tensor([*map(float, re.findall(r"held-out loss \w+: (\S+)", out))]))
+        assert log.count("onednn_ops,moe_backward,") == (0 if stock else 8 * 3)
+    before, after, reloaded, merged = losses[0]
+    assert after == reloaded < before - 0.3
+    close = {"rtol": torch.finfo(torch.bfloat16).eps / 2, "atol": 0}
+    torch.testing.assert_close(merged, after, **close)
+    torch.testing.assert_close(*losses, **close)
 
 
 def test_a_text_that_is_too_short_is_refused(example, tmp_path):
+    pytest.importorskip("peft")
     (tmp_path / "short.txt").write_text("short")
-    with pytest.raises(SystemExit, match="less than the text's 5 tokens"):
+    with pytest.raises(SystemExit, match="the text's 5 tokens must fill --length 9 times"):
         example("finetune.py", "--text", str(tmp_path / "short.txt"))
 
 

@@ -260,15 +260,16 @@ def test_the_flop_counter_and_the_profiler_count_the_gemms(call):
     inputs, forward = call.inputs(), 2 * 8 * call.multiplications
     is_frozen = len(inputs[1].shape) < 3 and not {"weight", "b"} & call.shapes.keys()
     passes = 2 if is_frozen and "up" not in call.shapes else 3  # forward, dX, and dW
+    total = 2 * 8 * call.in_both_passes or passes * forward
     with FlopCounterMode(display=False) as counter:
         step(call.function, inputs)
-    assert counter.get_total_flops() == passes * forward
+    assert counter.get_total_flops() == total
 
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, with_flops=True) as profile:
         step(call.function, inputs)
     products = [event for event in profile.events() if event.name == "aten::mm"]
-    assert sum(event.flops for event in products) == passes * forward
+    assert sum(event.flops for event in products) == total
     assert all(event.cpu_parent.name.startswith("onednn_ops::") for event in products)
 
 

@@ -13,6 +13,7 @@ class Call(NamedTuple):
     function: object
     shapes: dict  # of the float arguments, by the names that errors give them; T is the rows
     multiplications: int = 0  # for each row, in the forward pass
+    in_both_passes: int = 0  # the same, where the backward pass is not whole passes
 
     def inputs(self, device="cpu", rows=8, dtype=torch.float32):
         shapes = [[rows if size == T else size for size in s] for s in self.shapes.values()]
@@ -57,6 +58,18 @@ CALLS = {
         lambda x, weights, up, down, bias: ops.moe(x, ids(x), weights, up, down, down_bias=bias),
         ROUTED | {"up": (3, 32, 32), "down": (3, 32, 16), "down_bias": (3, 32)},
         2 * (1024 + 512),
+    ),
+    "moe_with_lora": Call(
+        lambda x, w, *factors: ops.moe(
+            *(x, ids(x), w, packed(x, 3, 64, 32), packed(x, 3, 32, 32)),
+            up_lora=ops.Lora(*factors[:2], 0.5),
+            down_lora=ops.Lora(*factors[2:]),
+        ),
+        ROUTED
+        | {"up_lora_a": (3, 4, 32), "up_lora_b": (3, 64, 4)}
+        | {"down_lora_a": (3, 2, 32), "down_lora_b": (3, 32, 2)},
+        2 * (2048 + 1024 + 4 * 96 + 2 * 64),
+        2 * (2 * (2048 + 1024) + 4 * (4 + 2) * 32 + 3 * (4 * 64 + 2 * 32)),  # a is applied again
     ),
     "prelu": Call(ops.prelu, ROWS | {"weight": (32,)}),
     "quantized_linear": Call(

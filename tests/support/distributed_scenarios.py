@@ -188,6 +188,18 @@ def packed_weights_under_fsdp2(mesh, folder):
 
 
 @scenario
+def adapters_on_packed_experts_under_ddp_and_fsdp2(mesh, folder):
+    peft = pytest.importorskip("peft")
+    importlib.import_module("onednn_ops.integrations.peft")
+    targets = {"target_parameters": ["experts.up", "experts.down"], "init_lora_weights": False}
+    for wrap in DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh):
+        layer = onednn_ops.optimize(MoE(HIDDEN, 12, 8, 2), weights="int4")
+        model, single = twins(peft.get_peft_model(layer, peft.LoraConfig(r=2, **targets)))
+        with mock.patch.object(nn.utils.parametrize, "register_parametrization", None):
+            assert_trains_alike(wrap(model), single)
+
+
+@scenario
 def packed_experts_are_sharded(mesh, folder):
     for format, experts in ("int4", 8), ("nvfp4", 5):
         model, single = packed_twins(format, experts)

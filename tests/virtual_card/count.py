@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from onednn_ops import gemm, moe, quantize
+from onednn_ops import Lora, gemm, moe, quantize
 from onednn_ops._cli.bench.layers import LAYERS
 from onednn_ops._cli.bench.report import markdown
 from onednn_ops._core.formats import FORMATS
@@ -47,7 +47,7 @@ def product(m, n, k, format=None, group=None, silu=False, form="forward"):
     return ours, theirs, want, weight.data.nbytes
 
 
-def layer(name, tokens, experts, format=None, backward=False):
+def layer(name, tokens, experts, format=None, backward=False, rank=0):
     """Each token goes to all of these few experts, or to as many as the layer's top-k."""
     sizes = LAYERS[name]
     hidden, width, top_k = sizes.hidden, sizes.intermediate, min(sizes.top_k, experts)
@@ -58,18 +58,34 @@ def layer(name, tokens, experts, format=None, backward=False):
     ]
     pair = [quantize(weight, format) for weight in pair] if format else pair
 
-    def exact(x, up, down):
+    sizes = (rank, hidden), (2 * width, rank), (rank, width), (hidden, rank)
+    factors = [torch.randn(experts, *size) / 20 for size in sizes if rank]
+
+    def with_adapters(x, *rest):
+        *factors, up, down = rest
+        loras = {"up_lora": Lora(*factors[:2]), "down_lora": Lora(*factors[2:])} if rank else {}
+        return moe(x, ids, weights, up, down, **loras)
+
+    def exact(x, *rest):
+        *factors, up, down = rest
+        if rank:
+            up, down = up + factors[1] @ factors[0], down + factors[3] @ factors[2]
         gate, linear = torch.einsum("th,eih->eti", x, up[:top_k]).chunk(2, -1)
         rows = torch.nn.functional.silu(gate) * linear @ down[:top_k].mT
         return torch.einsum("eth,te->th", rows, weights)
 
     def results(function, *inputs):
-        trained = [t.detach().requires_grad_() for t in inputs[: backward * (1 if format else 3)]]
+        trained = [
+            t.detach().requires_grad_()
+            for t in inputs[: backward * (len(inputs) - 2 * bool(format))]
+        ]
         out = function(*trained, *inputs[len(trained) :])
         return [out, *(torch.autograd.grad(out, trained, grad.to(out.dtype)) if backward else ())]
 
-    want = results(exact, x.float(), *(w.dequantize() if format else w.float() for w in pair))
-    ours = partial(results, lambda x, *pair: moe(x, ids, weights, *pair), x, *pair)
+    want = results(
+        exact, x.float(), *factors, *(w.dequantize() if format else w.float() for w in pair)
+    )
+    ours = partial(results, with_adapters, x, *factors, *pair)
     return ours, None, want, sum(weight.data.nbytes for weight in pair) * top_k // experts
 
 
@@ -102,6 +118,9 @@ def rows():
     yield "moe gpt-oss 1 token mxfp4", partial(layer, "gpt-oss", 1, 2, "mxfp4")
     yield "moe odd 256 rows bf16", partial(layer, "odd", 256, 2)
     yield "moe qwen3 256 rows int4 with backward", partial(layer, "qwen3", 256, 2, "int4", True)
+    for rank in 0, 16:
+        name = f"moe granite 128 rows int4 with backward, rank {rank}"
+        yield name, partial(layer, "granite", 128, 8, "int4", True, rank)
     yield "moe qwen3 256 rows bf16 with backward", partial(layer, "qwen3", 256, 2, backward=True)
 
 

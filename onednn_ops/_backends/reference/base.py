@@ -20,7 +20,7 @@ def solve(problem: Problem) -> None:
 
 @solve.register
 def _copy(p: Copy) -> None:
-    p.out.copy_(p.source)
+    p.out.copy_(p.source if p.scale == 1 else p.source * p.scale)
 
 
 @solve.register

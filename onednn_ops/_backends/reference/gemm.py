@@ -41,10 +41,10 @@ def dense_products(p: Gemm) -> Iterator[Gemm]:
         else:
             a, b = whole_a[:, part], whole_b[part]
         kept = None if p.pre_activation is None else p.pre_activation[where]
+        residual = None if p.residual is None else p.residual[where]
         if len(a):
-            yield Gemm(
-                p.out[where], a, b, None, share(p.bias, group), kept, p.activation, gate=p.gate
-            )
+            ending = share(p.bias, group), kept, p.activation, residual, p.residual_scale
+            yield Gemm(p.out[where], a, b, None, *ending, gate=p.gate)
     for result in (p.out, p.pre_activation) if by_rows else ():
         if result is not None:
             result[parts[-1].stop if parts else 0 :].zero_()

@@ -213,6 +213,10 @@ def _float_sample(variant: Variant, device: torch.device, side: int = _SIDE) -> 
     return Gemm(a.new_empty(shapes[2]), a, b, offsets)
 
 
+def _with_residual(gemm: Gemm) -> Gemm:
+    return gemm._replace(residual=_small_integers(gemm.out.shape, gemm.out, True))
+
+
 def _gate_samples(gemm: Gemm) -> Iterator[ThroughGate]:
     """Each gate is 0, or so large that its logistic is 1. So every step is exact."""
     gemm, (rows, cols), device = _with_small_sums(gemm), gemm.out.shape, gemm.out.device
@@ -230,8 +234,9 @@ def _gate_samples(gemm: Gemm) -> Iterator[ThroughGate]:
         DEFAULT_GATE,
         torch.empty(rows, cols, dtype=torch.float32, device=device),
     )
-    for gate in DEFAULT_GATE, _gate.Gating("interleaved", 0.75, 1):
-        yield ThroughGate(gemm.out.new_empty(rows, 4 * cols), gemm, backward, gate)
+    out = gemm.out.new_empty(rows, 4 * cols)
+    yield ThroughGate(out, gemm, backward, DEFAULT_GATE)
+    yield ThroughGate(out, _with_residual(gemm), backward, _gate.Gating("interleaved", 0.75, 1))
 
 
 def samples_for(variant: Variant, device: torch.device) -> Iterator[Sample]:
@@ -250,3 +255,4 @@ def samples_for(variant: Variant, device: torch.device) -> Iterator[Sample]:
             yield from _with_epilogues(plain._replace(out=plain.out.float()), bias, a_dense_k)
         elif a_dense_k:
             yield from _with_epilogues(plain, bias, True)
+            yield _with_default_gate(_with_residual(_with_small_sums(plain)))

@@ -1,6 +1,7 @@
 """`bench model`: a whole transformers model after `optimize`, beside the stock one."""
 
 import argparse
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from ..._models.transformers_version import require_transformers
 from ..hardware import device_name
 from ..info import versions
 from ..options import positive
-from . import model_decode, model_inference, model_training
+from . import model_decode, model_inference, model_lora, model_training
 from .measure import WrongResultError
 from .report import markdown
 
@@ -37,8 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--accuracy", action="store_true", help="instead, perplexity and agreement with float32")
     add("--text", type=_text_file, metavar="FILE", help="default: Python's language reference")
     mode("--train", action="store_true", help="instead, a training step of a random Qwen3-MoE")
+    mode("--lora", action="store_true", help="instead, such a step for its adapters; needs PEFT")
     mode("--decode", action="store_true", help="instead, decoding with one, eager and compiled")
-    add("--depth", type=positive, help="that model's layers; default: 4 to train, 48 to decode")
+    add(
+        "--depth",
+        type=positive,
+        help="that model's layers; default: 4, 6 for --lora, 48 for --decode",
+    )
     add("--shrink", type=positive, default=1, help="divides that model's sizes")
 
 
@@ -51,11 +57,13 @@ def _cell(value: object) -> str:
 def _measure(
     arguments: argparse.Namespace, device: torch.device, count: int
 ) -> tuple[str, list[model_inference.Row]]:
-    if not (arguments.train or arguments.decode):
+    if not (arguments.train or arguments.lora or arguments.decode):
         return arguments.model, model_inference.measure(arguments, device, count)
-    depth = arguments.depth or (4 if arguments.train else 48)
+    depth = arguments.depth or (4 if arguments.train else 6 if arguments.lora else 48)
     name = f"Qwen3-30B-A3B, {depth} layers, shrunk by {arguments.shrink}"
     stock = model_training.random_model(arguments, device, depth)
+    if arguments.lora:
+        return name, model_lora.measure(stock, arguments.formats or ["int4"], count)
     if arguments.decode:
         return name, model_decode.measure(stock.eval(), arguments.formats or ["int4"], count)
     return name, model_training.measure(stock, optimize(model_inference.twin(stock)), count)
@@ -66,11 +74,13 @@ def main(arguments: argparse.Namespace, device: torch.device) -> int:
         require_transformers("bench model")
     except ImportError as error:
         sys.exit(f"error: {error}")
+    if arguments.lora and not importlib.util.find_spec("peft"):
+        sys.exit("error: --lora needs `pip install peft`")
     title = f"{device_name(device)}, {arguments.dtype}"
     print(f"{versions()}\n{title}", flush=True)
     everything = []
     default = [8192] if arguments.train else [2048] if arguments.accuracy else [16, 512]
-    default = [16] if arguments.decode else default
+    default = [16] if arguments.decode else [1024, 8192] if arguments.lora else default
     for count in arguments.tokens or default:
         try:
             name, rows = _measure(arguments, device, count)

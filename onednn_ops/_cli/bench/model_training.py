@@ -45,11 +45,11 @@ def _backward(model: Any, tokens: Tensor) -> Tensor:
     return loss.detach()
 
 
-def _verify(stock: Any, ours: Any, tokens: Tensor) -> None:
+def verify(stock: Any, ours: Any, tokens: Tensor) -> None:
     gradients = []
     for model in stock, ours:
         _backward(model, tokens)
-        gradients.append({name: parameter.grad for name, parameter in model.named_parameters()})
+        gradients.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
         model.zero_grad()
     for name, want in gradients[0].items():
         # Rounding moves a few tokens to other experts. Unrelated gradients differ by more than 1.
@@ -58,22 +58,30 @@ def _verify(stock: Any, ours: Any, tokens: Tensor) -> None:
             raise WrongResultError(f"{name}'s gradient differs from stock's by {error:.0%}")
 
 
+def random_tokens(model: Any, count: int) -> Tensor:
+    sequences = next(n for n in range(-(-count // _SEQUENCE), count + 1) if count % n == 0)
+    shape = sequences, count // sequences
+    return torch.randint(model.config.vocab_size, shape, device=model.device)
+
+
+def idle_optimizer(model: Any) -> torch.optim.Optimizer:
+    """It does all of its work at a rate of 0, and the routing stays the same for every step."""
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.0, fused=True)
+
+
+def step(model: Any, optimizer: torch.optim.Optimizer, tokens: Tensor) -> list[Tensor]:
+    loss = _backward(model, tokens)
+    optimizer.step()
+    optimizer.zero_grad()
+    return [loss]
+
+
 def measure(stock: Any, ours: Any, count: int) -> list[dict[str, Any]]:
     """The two models share their parameters, and so one optimizer."""
-    sequences = next(n for n in range(-(-count // _SEQUENCE), count + 1) if count % n == 0)
-    device, vocabulary = stock.device, stock.config.vocab_size
-    tokens = torch.randint(vocabulary, (sequences, count // sequences), device=device)
-    _verify(stock, ours, tokens)
-    # It does all of its work at a rate of 0, and the routing stays the same for every step.
-    optimizer = torch.optim.AdamW(stock.parameters(), lr=0.0, fused=True)
-
-    def step(model: Any) -> list[Tensor]:
-        loss = _backward(model, tokens)
-        optimizer.step()
-        optimizer.zero_grad()
-        return [loss]
-
-    steps = {"transformers": functools.partial(step, stock), OURS: functools.partial(step, ours)}
+    device, tokens, optimizer = stock.device, random_tokens(stock, count), idle_optimizer(stock)
+    verify(stock, ours, tokens)
+    models = {"transformers": stock, OURS: ours}
+    steps = {name: functools.partial(step, m, optimizer, tokens) for name, m in models.items()}
     losses = {name: run()[0].item() for name, run in steps.items()}
     seconds = time_in_turns({**steps}, device)
     moments = [tensor for state in optimizer.state.values() for tensor in state.values()]

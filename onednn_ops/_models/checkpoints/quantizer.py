@@ -15,7 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...nn._packed_weight import PackedWeight
 from .. import pretrained, swap
-from ..optimize import report
+from ..optimize import join_peft, report
 from ..policy import Decision, Policy, Weights
 from . import compressed_tensors, files, manifest, models, schemes
 from .places import Places
@@ -286,6 +286,7 @@ class OnednnOpsQuantizer(HfQuantizer):
                 setattr(*models.owner_of(model, name), buffer.to(types[name]))
         report(model, self._policy, self._decisions)
         pretrained.follow_weights(model)
+        join_peft()
         if not pretrained.has_packed_weights(model):
             self.remove_quantization_config(model)
         # The model keeps its quantizer, and may be copied or pickled.

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core import checks, eltwise
+from ..._backends import line_elements
+from ..._core import checks, eltwise, lora
 from ..._core import gate as gates
 from ..._core.eltwise import Eltwise
 from ..._core.gate import Gate
+from ..._core.lora import Lora
 from ..._runtime.problems import Operand
 from .. import operands
 from ..autograd import Family
@@ -62,10 +64,19 @@ def _apply(
     gate: str = "halves",
     limit: float | None = None,
     linear_offset: float = 0.0,
+    up_lora_a: Tensor | None = None,
+    up_lora_b: Tensor | None = None,
+    up_lora_scale: float = 1.0,
+    down_lora_a: Tensor | None = None,
+    down_lora_b: Tensor | None = None,
+    down_lora_scale: float = 1.0,
 ) -> Tensor:
     """Every entry comes here."""
     gating = gates.resolve(gate, limit, linear_offset)
-    options = Options(*eltwise.resolve(activation, alpha, beta), *gating)
+    factors = up_lora_a, up_lora_b, down_lora_a, down_lora_b
+    is_adapted = any(factor is not None for factor in factors)
+    adapting = (up_lora_scale, down_lora_scale, line_elements(x.device)) if is_adapted else ()
+    options = Options(*eltwise.resolve(activation, alpha, beta), *gating, *adapting)
     x, up, down = autocast(x, up, down)
     if not operands.is_float(x):
         operands.check_operands({"x": x, "up": up, "down": down})
@@ -78,13 +89,17 @@ def _apply(
             checks.check_product_types(
                 ("x", name), operands.data_of(x), operands.data_of(weight), None, None
             )
-    return _MOE((x, expert_ids, expert_weights, up, down, up_bias, down_bias), options)[0]
+    return _MOE((x, expert_ids, expert_weights, up, down, up_bias, down_bias, *factors), options)[0]
 
 
+_LORAS = ", ".join(
+    f"Tensor? {name}_a=None, Tensor? {name}_b=None, float {name}_scale=1.0"
+    for name in ("up_lora", "down_lora")
+)
 _SHARED = (
     "(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor up, Tensor down, *, "
     "Tensor? up_bias=None, Tensor? down_bias=None, str activation='silu', float? alpha=None, "
-    "float? beta=None, str gate='halves', float? limit=None, float linear_offset=0.0"
+    f"float? beta=None, str gate='halves', float? limit=None, float linear_offset=0.0, {_LORAS}"
 )
 
 
@@ -114,12 +129,11 @@ _general = composite_of_parts(
     "moe",
     ("x", "up", "down"),
     "Tensor expert_ids, Tensor expert_weights, Tensor? up_bias, Tensor? down_bias, str activation, "
-    "float? alpha, float? beta, str gate, float? limit, float linear_offset) -> Tensor",
+    f"float? alpha, float? beta, str gate, float? limit, float linear_offset, {_LORAS}) -> Tensor",
     _apply,
 )
 
 
-@shortcut(operands=7, keyed_by=3)
 def _call(
     x: Operand,
     expert_ids: Tensor,
@@ -130,6 +144,7 @@ def _call(
     down_bias: Tensor | None,
     activation: Eltwise | str | None,
     gate: Gate | None,
+    *loras: Any,
 ) -> Tensor:
     required = {
         "x": operands.data_of(x),
@@ -147,10 +162,14 @@ def _call(
         alpha,
         beta,
         *gates.as_arguments(gate),
+        *loras,
     )
     if isinstance(x, Tensor) and isinstance(up, Tensor) and isinstance(down, Tensor):
         return _plain(x, expert_ids, expert_weights, up, down, *rest)
     return _general(x, up, down, expert_ids, expert_weights, *rest)
+
+
+_repeatable_call = shortcut(operands=7, keyed_by=3)(_call)
 
 
 def moe(
@@ -164,6 +183,8 @@ def moe(
     down_bias: Tensor | None = None,
     activation: Eltwise | str | None = "silu",
     gate: Gate | None = _PLAIN_GATE,
+    up_lora: Lora | None = None,
+    down_lora: Lora | None = None,
 ) -> Tensor:
     """For each token, the sum over its experts e of `weight * (down[e] @ hidden + down_bias[e])`.
 
@@ -179,8 +200,13 @@ def moe(
         down_bias: `[E,H]`.
         activation: An `Eltwise` or a name.
         gate: How g and u are laid out and clamped. With None, `hidden` is the activation alone.
+        up_lora, down_lora: Low-rank adapters on the two weights. No summed weight is formed.
 
     Returns:
         `[T,H]` in x's type.
     """
-    return _call(x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation, gate)
+    arguments = x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation, gate
+    if up_lora is None and down_lora is None:
+        return _repeatable_call(*arguments)
+    loras = *lora.as_arguments("up_lora", up_lora), *lora.as_arguments("down_lora", down_lora)
+    return _call(*arguments, *loras)

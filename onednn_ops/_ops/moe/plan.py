@@ -1,5 +1,6 @@
 """The MoE layer's private operators. Each is one native call."""
 
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.eltwise import Activation
 from ..._core.gate import Gating
+from ..._core.lora import Lora
 from ..._runtime.problems import (
     Combine,
     GateBackward,
@@ -16,6 +18,7 @@ from ..._runtime.problems import (
     Operand,
     Permute,
     Plan,
+    Problem,
     Route,
     dense,
     split_routing,
@@ -23,6 +26,8 @@ from ..._runtime.problems import (
 from .. import limits, operands
 from ..grouped.plan import new_gradient, weight_gradient
 from ..native import Gemms, Native, Wanted
+from . import adapter
+from .adapter import Adapter
 
 
 class Options(NamedTuple):
@@ -32,6 +37,9 @@ class Options(NamedTuple):
     gate_layout: str
     limit: float
     linear_offset: float
+    up_lora_scale: float = 1.0
+    down_lora_scale: float = 1.0
+    rank_multiple: int = 1
 
     @property
     def activation(self) -> Activation:
@@ -66,6 +74,31 @@ def _check_ids(x: Tensor, ids: Tensor, weights: Tensor, up: Operand, *_: object)
         )
 
 
+def _loras(
+    x: Tensor, up: Operand, down: Operand, factors: Sequence[Tensor | None], options: Options
+) -> tuple[Lora | None, Lora | None]:
+    return (
+        adapter.checked("up_lora", factors[0], factors[1], options.up_lora_scale, x, up),
+        adapter.checked("down_lora", factors[2], factors[3], options.down_lora_scale, x, down),
+    )
+
+
+def _adapters(
+    loras: Sequence[Lora | None], x: Tensor, offsets: Tensor, options: Options
+) -> Generator[Problem, None, list[Adapter | None]]:
+    """All copies come first, so that the other steps are one native call."""
+    adapters = []
+    for lora in loras:
+        adapters.append(
+            lora and (yield from adapter.prepared(lora, x, offsets, options.rank_multiple))
+        )
+    return adapters
+
+
+def _any(*values: object) -> bool:
+    return any(value is not None for value in values)
+
+
 def _for_each_expert(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.unsqueeze(1)
 
@@ -78,6 +111,10 @@ def _forward(
     down: Operand,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
+    up_lora_a: Tensor | None,
+    up_lora_b: Tensor | None,
+    down_lora_a: Tensor | None,
+    down_lora_b: Tensor | None,
     options: Options,
     training: bool,
 ) -> Plan:
@@ -88,6 +125,7 @@ def _forward(
         if bias is not None:
             checks.check_shape(name, bias, E=experts, N=width)
             checks.check_dtype(name, bias.dtype, checks.floats_beside(x.dtype))
+    loras = _loras(x, up, down, (up_lora_a, up_lora_b, down_lora_a, down_lora_b), options)
     slots = expert_ids.numel()
     out = x.new_empty(x.shape)
     routing = x.new_empty(experts + 2 * slots, dtype=torch.int32)
@@ -98,20 +136,23 @@ def _forward(
     limits.check_count("up", experts, "experts", limits.MAX_GROUPS)
     offsets, row_of_slot, token_of_row = split_routing(routing, slots)
     activated, results = x.new_empty(slots, intermediate), x.new_empty(slots, hidden)
+    by_token = row_of_slot.view(expert_ids.shape)
+    on_up, on_down = yield from _adapters(loras, x, offsets, options)
     yield Route(routing, expert_ids)
-    yield Gemm(
-        activated,
-        x,
-        up.mT,
-        offsets,
-        _for_each_expert(up_bias),
-        kept,
-        options.activation,
-        a_rows=token_of_row,
-        gate=options.gate,
-    )
+    ending: Any = {"pre_activation": kept, "activation": options.activation, "gate": options.gate}
+    first = Gemm(activated, x, up.mT, offsets, _for_each_expert(up_bias))
+    if on_up is None:
+        yield first._replace(a_rows=token_of_row, **ending)
+    else:
+        sums = x.new_empty(slots, up.shape[1]) if kept is None else kept
+        yield Permute(results, x, by_token)
+        yield first._replace(out=sums, a=results)
+        low = yield from on_up.through_a(results)
+        yield on_up.added_to(sums, low)._replace(out=activated, **ending)
     yield Gemm(results, activated, down.mT, offsets, _for_each_expert(down_bias))
-    yield Combine(out, results, row_of_slot.view(expert_ids.shape), expert_weights)
+    if on_down is not None:
+        yield on_down.added_to(results, (yield from on_down.through_a(activated)))
+    yield Combine(out, results, by_token, expert_weights)
 
 
 def _backward(
@@ -122,26 +163,37 @@ def _backward(
     down: Operand,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
+    up_lora_a: Tensor | None,
+    up_lora_b: Tensor | None,
+    down_lora_a: Tensor | None,
+    down_lora_b: Tensor | None,
     pre_activation: Tensor,
     routing: Tensor,
     options: Options,
     wanted: Wanted,
 ) -> Plan:
-    """The wanted gradients of x, the routing weights, up, down and the two biases."""
+    """The wanted gradients of x, the routing weights, up, down, the biases and the adapters."""
     inputs: Any = x, expert_weights, up, down, up_bias, down_bias
     gradients = [
         new_gradient(tensor, None if tensor.dim() == 3 else False) if needed else None
-        for tensor, needed in zip(inputs, wanted, strict=True)
+        for tensor, needed in zip(inputs, wanted[:6], strict=True)
     ]
+    factors: Any = up_lora_a, up_lora_b, down_lora_a, down_lora_b
+    pairs = zip(factors, wanted[6:], strict=True)
+    gradients += [torch.empty_like(factor) if needed else None for factor, needed in pairs]
     yield [gradient for gradient in gradients if gradient is not None]
 
-    d_x, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
+    d_x, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients[:6]
+    d_up_a, d_up_b, d_down_a, d_down_b = gradients[6:]
     slots = expert_weights.numel()
     # A saved-tensor hook may have given these other strides.
     routing, pre_activation = (yield from dense(routing)), (yield from dense(pre_activation))
     offsets, row_of_slot, token_of_row = split_routing(routing, slots)
     by_token = row_of_slot.view(expert_weights.shape)
-    reaches_up = not (d_x is None and d_up is None and d_up_bias is None)
+    loras = _loras(x, up, down, factors, options)
+    on_up, on_down = yield from _adapters(loras, x, offsets, options)
+    reads_x, reads_activated = _any(d_up, d_up_a, d_up_b), _any(d_down, d_down_a, d_down_b)
+    reaches_up = reads_x or _any(d_x, d_up_bias)
     needs_d_activated = reaches_up or d_weights is not None
     # `rows` holds the gathered gradient, then the gathered x, and then the gradient of that.
     rows, activated = x.new_empty(slots, x.shape[1]), x.new_empty(slots, down.shape[2])
@@ -151,12 +203,16 @@ def _backward(
     row_weights = x.new_empty(slots, dtype=torch.promote_types(x.dtype, torch.float32))
     d_z = x.new_empty(pre_activation.shape) if reaches_up else None
 
-    if d_down is None and d_down_bias is None:
+    if not _any(d_down, d_down_bias, on_down):
         yield Gemm(d_activated, grad, down, offsets, a_rows=token_of_row)
     else:
         yield Permute(rows, grad, by_token)
         if needs_d_activated:
             yield Gemm(d_activated, rows, down, offsets)
+    if on_down is not None:
+        d_low = yield from on_down.back_through_b(rows)
+        if needs_d_activated:
+            yield on_down.added_to_gradient(d_activated, d_low)
     yield GateBackward(
         row_weights,
         pre_activation,
@@ -165,7 +221,7 @@ def _backward(
         grad,
         down_bias,
         d_z,
-        None if d_down is None else activated,
+        activated if reads_activated else None,
         d_weights,
         offsets,
         row_of_slot,
@@ -176,39 +232,50 @@ def _backward(
         yield weight_gradient(d_down, rows.T, activated, offsets)
     if d_down_bias is not None:
         yield GroupSums(d_down_bias, rows, offsets, row_weights)
-    if d_z is None:
-        return
-    if d_up_bias is not None:
-        yield GroupSums(d_up_bias, d_z, offsets)
-    if d_up is not None:
-        yield Permute(rows, x, by_token)
-        yield weight_gradient(d_up, d_z.T, rows, offsets)
-    if d_x is not None:
-        yield Gemm(rows, d_z, up, offsets)
-        yield Combine(d_x, rows, by_token)
+    if on_down is not None:
+        yield from on_down.gradients(d_down_a, d_down_b, activated, d_low, rows)
+    if d_z is not None:
+        if d_up_bias is not None:
+            yield GroupSums(d_up_bias, d_z, offsets)
+        if reads_x:
+            yield Permute(rows, x, by_token)
+        if d_up is not None:
+            yield weight_gradient(d_up, d_z.T, rows, offsets)
+        if on_up is not None:
+            d_low = yield from on_up.back_through_b(d_z)
+            yield from on_up.gradients(d_up_a, d_up_b, rows, d_low, d_z)
+        if d_x is not None:
+            yield Gemm(rows, d_z, up, offsets)
+            if on_up is not None:
+                yield on_up.added_to_gradient(rows, d_low)
+            yield Combine(d_x, rows, by_token)
+    for used in on_up, on_down:
+        yield from used.last_copies if used else ()
 
 
-def _gemms(ids: Tensor, up: Operand, down: Operand, ups: int = 1, downs: int = 1) -> Gemms:
+def _gemms(slots: int, weights: Sequence[Any], counts: Sequence[int]) -> Gemms:
     """Skipped slots count too, since only their values tell."""
-    slots = ids.numel()
-    return [(slots, up.shape[1], up.shape[2])] * ups + [
-        (slots, down.shape[1], down.shape[2])
-    ] * downs
+    pairs = [pair for pair in zip(weights, counts, strict=True) if pair[0] is not None]
+    return [(slots, w.shape[1], w.shape[2]) for w, count in pairs for _ in range(count)]
+
+
+def _forward_gemms(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Operand, down: Operand, *rest: Any
+) -> Gemms:
+    return _gemms(ids.numel(), (up, down, *rest[2:6]), [1] * 6)
 
 
 def _backward_gemms(
     grad: Tensor, x: Tensor, weights: Tensor, up: Operand, down: Operand, *rest: Any
 ) -> Gemms:
-    d_x, d_weights, d_up, d_down, d_up_bias, _ = rest[-1]
-    through_down = d_x or d_weights or d_up or d_up_bias
-    return _gemms(weights, up, down, d_x + d_up, through_down + d_down)
+    d_x, d_weights, d_up, d_down, d_up_bias, _, d_up_a, d_up_b, d_down_a, d_down_b = rest[-1]
+    reaches_up = d_x or d_up or d_up_bias or d_up_a or d_up_b
+    through_down = reaches_up or d_weights
+    counts = [d_x + d_up, through_down + d_down]
+    counts += [d_x + d_up_a + d_up_b, reaches_up + d_up_b]
+    counts += [through_down + d_down_a + d_down_b, 1 + d_down_b]
+    return _gemms(weights.numel(), (up, down, *rest[2:6]), counts)
 
 
-forward = Native(
-    "moe",
-    _forward,
-    "up",
-    gemms=lambda x, ids, weights, up, down, *_: _gemms(ids, up, down),
-    check_values=_check_ids,
-)
+forward = Native("moe", _forward, "up", gemms=_forward_gemms, check_values=_check_ids)
 backward = Native("moe_backward", _backward, "up", gemms=_backward_gemms)

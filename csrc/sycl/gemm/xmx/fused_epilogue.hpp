@@ -1,4 +1,5 @@
-// The epilogue in registers: column scales, a bias, the usual activations and both gates.
+// The epilogue in registers: column scales, a bias, a residual, the usual activations and both
+// gates.
 #pragma once
 #include "common/numbers.hpp"
 #include "sycl/gemm/common/activations.hpp"
@@ -16,13 +17,13 @@ bool can_store(const Gemm& p, const Matrix& to, int64_t cols) {
 template <class Io>
 bool finishes_in_registers(const Gemm& p) {
   const auto is_one_row = [&](const Matrix& m) { return !m.data || !m.row_stride || p.m == 1; };
-  const bool has_more = p.residual.data || p.out_scale.data || p.out_zero_point.data ||
-                        p.out_format != kFormatNone || p.sum_scales[kRowScale].data ||
-                        p.sum_scales[kTensorScaleOfA].data;
+  const bool has_more = p.out_scale.data || p.out_zero_point.data || p.out_format != kFormatNone ||
+                        p.sum_scales[kRowScale].data || p.sum_scales[kTensorScaleOfA].data;
   return !has_more && FusedActivations::has(p.activation.algorithm) &&
          can_store<Io>(p, p.out, p.n >> (p.gate.layout != kGateNone)) &&
          (!p.pre_activation.data || can_store<Io>(p, p.pre_activation, p.n)) &&
-         is_one_row(p.bias) && is_float(p.bias.type) && is_one_row(p.sum_scales[kColumnScale]) &&
+         (!p.residual.data || can_store<Io>(p, p.residual, p.n)) && is_one_row(p.bias) &&
+         is_float(p.bias.type) && is_one_row(p.sum_scales[kColumnScale]) &&
          is_one_row(p.sum_scales[kTensorScaleOfB]);
 }
 
@@ -84,7 +85,27 @@ ONEDNN_OPS_INLINE VectorOf<short, kFragmentRows * Wide> rounded(const Accumulato
   return rows;
 }
 
-// `Scaled` is for a quantized b, and `Activates` is false where a GEMM only ever rounds.
+template <class S, int32_t Type, class Io>
+ONEDNN_OPS_INLINE void add_residual(const Gemm& p, const Tile<int32_t>& tile, Place<S> place,
+                                    AccumulatorsOf<S>& acc) {
+  if (!p.residual.data) return;
+  constexpr int kHalf = Place<S>::kHalf, kWide = min(kHalf, 2);
+  each<2>([&](auto half) ONEDNN_OPS_INLINE_LAMBDA {
+    const typename Io::template Strip<short, kWide> at(p.residual, tile, p.n, place.row,
+                                                       place.cols[half]);
+    each<S::kRowFragments * kHalf / kWide>([&](auto index) ONEDNN_OPS_INLINE_LAMBDA {
+      constexpr int i = index / (kHalf / kWide), j = index % (kHalf / kWide) * kWide;
+      const auto terms = at.template load<i, j>();
+      ONEDNN_OPS_EACH_FRAGMENT
+      for (int e = 0; e < kFragmentRows * kWide; ++e)
+        acc[i][half * kHalf + j + e % kWide][e / kWide] +=
+            p.residual_scale * widen(Element<Type>{uint16_t(terms[e])});
+    });
+  });
+}
+
+// `Scaled` is for a quantized b, beside which there is no residual; `Activates` is false where a
+// GEMM only ever rounds.
 template <class S, int32_t Type, class Io, bool Scaled, bool Activates = true>
 class Epilogue {
  public:
@@ -99,6 +120,8 @@ class Epilogue {
     if constexpr (Activates) {
       if constexpr (S::kLanes == 8) move_out<S>(acc_);
       if (!tile_.padding) add_column_terms(lane);
+      if constexpr (!Scaled)
+        if (!tile_.padding) add_residual<S, Type, Io>(p_, tile_, place_, acc_);
       if (const Matrix& kept = p_.pre_activation; kept.data) {
         store<0, kHalf>(kept, params_.paired ? n >> 1 : n, place_.cols[0]);
         store<kHalf, kHalf>(kept, n, place_.cols[1]);

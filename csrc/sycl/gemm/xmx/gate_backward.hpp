@@ -14,8 +14,10 @@ bool passes_gate_in_registers(const Gemm& p, const GateBackward& gate) {
   const auto suits = [&](const Matrix& m, int64_t cols) {
     return !m.data || can_store<Io>(p, m, cols);
   };
-  return !has_epilogue(p) && p.ragged == kRaggedRows && gate.gate.layout != kGateNone &&
-         gate.activation.algorithm == kSwish && p.n % 8 == 0 &&
+  Gemm bare = p;
+  bare.residual = {};
+  return !has_epilogue(bare) && suits(p.residual, p.n) && p.ragged == kRaggedRows &&
+         gate.gate.layout != kGateNone && gate.activation.algorithm == kSwish && p.n % 8 == 0 &&
          suits(gate.pre_activation, 2 * p.n) && suits(gate.grad_pre_activation, 2 * p.n) &&
          suits(gate.weighted, p.n);
 }
@@ -42,6 +44,8 @@ class GateEpilogue {
   ONEDNN_OPS_INLINE static void finish(const GateParams& params, const Tile<int32_t>& tile,
                                        Place<S> place, int lane, AccumulatorsOf<S>& acc) {
     if (tile.padding) return;
+    if constexpr (S::kLanes == 8) move_out<S>(acc);
+    add_residual<S, Type, Io>(params.p, tile, place, acc);
     const GateBackward& p = params.gate;
     const int n = params.p.n, last_row = tile.row + tile.rows - 1;
     const bool is_interleaved = p.gate.layout == kGateInterleaved;

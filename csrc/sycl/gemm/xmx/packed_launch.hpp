@@ -45,8 +45,8 @@ bool run_packed(const Gemm& p, OnednnOpsXmxCall& call) {
   using Decode = typename Engine::PackedDecode;
   const int format = format_of(p), bits = bits_of(p.b.type);
   const Lines b{p.b.data, p.k, p.n, p.b.col_stride * bits / 8, p.b.group_stride * bits / 8, true};
-  if (format < 0 || bits_of(p.a.type) != 16 || is_scaled(p.a_scaling) || !a_is_dense_k(p) ||
-      (p.low_precision && p.arithmetic != p.a.type) || p.ragged == kRaggedK ||
+  if (format < 0 || p.residual.data || bits_of(p.a.type) != 16 || is_scaled(p.a_scaling) ||
+      !a_is_dense_k(p) || (p.low_precision && p.arithmetic != p.a.type) || p.ragged == kRaggedK ||
       p.b.row_stride != 1 || p.k % kPackedStep != 0 ||
       !fits_32_bits(p, {Decode::kRows, Decode::kCols / 2}) || !Io::suits_codes(b, bits))
     return false;
