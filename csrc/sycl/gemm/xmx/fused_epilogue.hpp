@@ -43,16 +43,21 @@ ONEDNN_OPS_INLINE void clear(AccumulatorsOf<S>& acc) {
 #undef ZERO
 }
 
-// Parts the epilogue's values from the main loop's. Xe-HPG's compiler would otherwise keep a second
-// copy of the accumulators in the loop, and spill it.
+// Has a fragment worked out here, in registers of its own. Xe-HPG's compiler would otherwise put
+// that off, or keep a second copy in the main loop, and spill.
 template <class S>
-ONEDNN_OPS_INLINE void move_out(AccumulatorsOf<S>& acc) {
+ONEDNN_OPS_INLINE void settle([[maybe_unused]] Accumulators& sums) {
 #define MOVE(r) "mov (M1_NM, %2) %0(" #r ",0)<1> %1(" #r ",0)<1;1,0>\n"
-  ONEDNN_OPS_EACH_FRAGMENT
-  for (auto& row : acc) ONEDNN_OPS_EACH_FRAGMENT
-  for ([[maybe_unused]] Accumulators& sums : row)
+  if constexpr (S::kLanes == 8)
     ONEDNN_OPS_VISA(ONEDNN_OPS_ON_FRAGMENT(MOVE) : "=rw"(sums) : "rw"(sums), "P"(2 * S::kLanes));
 #undef MOVE
+}
+
+template <class S>
+ONEDNN_OPS_INLINE void settle(AccumulatorsOf<S>& acc) {
+  ONEDNN_OPS_EACH_FRAGMENT
+  for (auto& row : acc) ONEDNN_OPS_EACH_FRAGMENT
+  for (Accumulators& sums : row) settle<S>(sums);
 }
 
 // x / (1 + 2^(rate * x)). A 16-bit result needs none of math::logistic's care for the last bits.
@@ -100,6 +105,8 @@ ONEDNN_OPS_INLINE void add_residual(const Gemm& p, const Tile<int32_t>& tile, Pl
       for (int e = 0; e < kFragmentRows * kWide; ++e)
         acc[i][half * kHalf + j + e % kWide][e / kWide] +=
             p.residual_scale * widen(Element<Type>{uint16_t(terms[e])});
+      ONEDNN_OPS_EACH_FRAGMENT
+      for (int e = 0; e < kWide; ++e) settle<S>(acc[i][half * kHalf + j + e]);
     });
   });
 }
@@ -118,7 +125,7 @@ class Epilogue {
   ONEDNN_OPS_INLINE void finish(int lane) {
     const int n = p_.n;
     if constexpr (Activates) {
-      if constexpr (S::kLanes == 8) move_out<S>(acc_);
+      settle<S>(acc_);
       if (!tile_.padding) add_column_terms(lane);
       if constexpr (!Scaled)
         if (!tile_.padding) add_residual<S, Type, Io>(p_, tile_, place_, acc_);

@@ -44,7 +44,7 @@ class GateEpilogue {
   ONEDNN_OPS_INLINE static void finish(const GateParams& params, const Tile<int32_t>& tile,
                                        Place<S> place, int lane, AccumulatorsOf<S>& acc) {
     if (tile.padding) return;
-    if constexpr (S::kLanes == 8) move_out<S>(acc);
+    settle<S>(acc);
     add_residual<S, Type, Io>(params.p, tile, place, acc);
     const GateBackward& p = params.gate;
     const int n = params.p.n, last_row = tile.row + tile.rows - 1;
