@@ -79,7 +79,7 @@ def _merging_into_floats(theirs: Callable[..., Any]) -> Callable[..., Any]:
     return merge
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: Any) -> Iterator[Any]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -62,8 +62,8 @@ CALLS = {
     "moe_with_lora": Call(
         lambda x, w, *factors: ops.moe(
             *(x, ids(x), w, packed(x, 3, 64, 32), packed(x, 3, 32, 32)),
-            up_lora=ops.Lora(*factors[:2], 0.5),
-            down_lora=ops.Lora(*factors[2:]),
+            up_lora=ops.Lora(*factors[:2], 1 / 32),
+            down_lora=ops.Lora(*factors[2:], 1 / 16),
         ),
         ROUTED
         | {"up_lora_a": (3, 4, 32), "up_lora_b": (3, 64, 4)}
