@@ -50,6 +50,10 @@ ONEDNN_OPS_INLINE constexpr T max(T a, T b) {
 
 template <class T>
 ONEDNN_OPS_INLINE constexpr T clamp(T value, T low, T high) {
+#ifdef __SPIR__
+  // Intel's GPU compiler makes this pattern a saturation, or a min and a max, which drop NaN.
+  if (value != value) return value;
+#endif
   return min(max(value, low), high);
 }
 

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from support import FLOATS, ends, loop, spans, summing_error
 from support.quantized import BYTES, OUT_FORMATS, is_float, values
+from virtual_card import CARD
 
 import onednn_ops
 from onednn_ops import Eltwise
@@ -72,7 +73,7 @@ def check(case, function, oracle, inputs, depth, options, live=None, rounds_grad
     case.notes.append(f"{options=}")
     placed = {name: case.place(name, value) for name, value in inputs.items()}
     inputs = {name: value.to("cpu") for name, value in placed.items()}
-    a, b, on_gpu = inputs["a"], inputs["b"], case.target.device != "cpu"
+    a, b, on_gpu = inputs["a"], inputs["b"], case.target.device != "cpu" or bool(CARD)
     dtype = options.get("out_dtype") or default_dtype(a, b)
     differentiable = dtype in FLOATS and "out_format" not in options and case.chance(0.7)
     trained = [n for n, v in inputs.items() if differentiable and is_float(v) and case.chance(0.8)]

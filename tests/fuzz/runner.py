@@ -6,6 +6,8 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch
 from conftest import TARGETS as ALL_TARGETS
@@ -13,6 +15,8 @@ from virtual_card import CARD
 
 from onednn_ops._backends.sycl.xmx import SelfTestWarning
 from onednn_ops._backends.targets import Target
+from onednn_ops._ops.dense import plan as dense_plan
+from onednn_ops._ops.grouped import plan as grouped_plan
 
 from .case import Case
 from .operators import OPERATORS
@@ -32,6 +36,19 @@ def command(name, seed):
     return f'make fuzz FUZZ_ARGS="{name} --seed {seed} --cases 1"'
 
 
+@contextmanager
+def _backward_as_on_gpus():
+    """A virtual card gets CPU tensors, whose gradient would keep a type that no GPU multiplies."""
+
+    def on_gpu(backward):
+        return lambda *arguments: backward(*arguments[:-2], True, arguments[-1])
+
+    with ExitStack() as stack:
+        for plan in (dense_plan, grouped_plan) if CARD else ():
+            stack.enter_context(mock.patch.object(plan, "backward", on_gpu(plan.backward)))
+        yield
+
+
 def _check(case):
     if case.target is None:
         from .checkpoints import load_damaged
@@ -40,7 +57,7 @@ def _check(case):
         return
     operator = case.choice(list(OPERATORS))
     case.notes.append(f"{operator}, with {case.threads} threads")
-    with case.target.forced(), warnings.catch_warnings():
+    with case.target.forced(), _backward_as_on_gpus(), warnings.catch_warnings():
         warnings.simplefilter("error", SelfTestWarning)
         OPERATORS[operator](case)
 

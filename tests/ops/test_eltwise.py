@@ -1,13 +1,14 @@
 """The activations and their derivatives."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_rounded, each_float, ends, golden, loop, operands, with_gradients
 
-from onednn_ops import Eltwise, grouped_gemm
+from onednn_ops import Eltwise, Gate, grouped_gemm, moe, quantize
 from onednn_ops._core.eltwise import _NAMES
 
 # What each name means when its parameters are left out.
@@ -65,6 +66,26 @@ def test_special_values(target, name):
     got, _ = apply(name, x, torch.ones_like(x), target.device)
     want = TORCH[name](x.double()).float()
     torch.testing.assert_close(got, want, rtol=2e-6, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [3, 40, 150])
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_nan_passes_through_each_engines_epilogues(target, weights, rows):
+    def stack(*shape):
+        weight = torch.randn(1, *shape, device=target.device).bfloat16() / 8
+        return quantize(weight, weights) if weights else weight
+
+    x = torch.randn(rows, 64, device=target.device).bfloat16()
+    weight, down = stack(64, 64), stack(64, 32)
+    bias, offsets = x.new_zeros(1, 64), ends([rows], target.device)
+    bias[0, 5] = math.nan
+    for name in TORCH.keys() - {"log", "sqrt"}:  # which have NaNs of their own
+        got = grouped_gemm(x, weight.mT, offsets, bias, activation=name)
+        assert torch.equal(got.isnan(), bias.isnan().expand_as(got)), name
+    routing = offsets.new_zeros(rows, 1), x.new_ones(rows, 1)
+    for gate, shift in product([Gate(), Gate(limit=2.0), Gate(True, 2.0)], [0, 33]):  # in g, and u
+        got = moe(x, *routing, weight, down, up_bias=bias.roll(shift), gate=gate)
+        assert got.isnan().all(), (gate, shift)
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.75, 31, 1e-3, 1e9])
