@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-#define ONEDNN_OPS_ABI_VERSION 4
+#define ONEDNN_OPS_ABI_VERSION 5
 #define ONEDNN_OPS_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -40,7 +40,8 @@ enum OnednnOpsFormat {
   kFormatFp8,
   kFormatFp8E5M2,
   kFormatInt8,
-  kFormatInt4
+  kFormatInt4,
+  kFormatUInt8
 };
 
 enum OnednnOpsAlgorithm {
@@ -174,7 +175,7 @@ typedef struct {
   int32_t *ends, *row_of_slot, *token_of_row;
   int32_t* counts; /* a GPU's workspace, [chunks, experts] */
   int32_t tokens, top_k, experts, chunks;
-} OnednnOpsRoute;
+} OnednnOpsSortSlots;
 
 /* out[i] = in[in_rows[i]]. `out` has dense rows. On a GPU this also dequantizes a quantized `in`,
  * for which `in_rows` is null. */
@@ -220,6 +221,31 @@ typedef struct {
 
 enum { kColsOfTerm = 16 };
 
+/* What both of a router's passes know. `ids` are dense, [tokens, top_k]. */
+typedef struct {
+  OnednnOpsMatrix logits;
+  int64_t* ids;
+  int64_t tokens;
+  int32_t experts, top_k, sigmoid, renormalize;
+  float scale;
+} OnednnOpsRouter;
+
+/* Writes each token's ids, the best first and of equals the lower, and their dense `weights`. With
+ * `top_groups` below `groups`, only the groups whose best two scores sum highest count. */
+typedef struct {
+  OnednnOpsRouter router;
+  OnednnOpsMatrix bias; /* may be absent */
+  float* weights;
+  uint32_t* ranks; /* a workspace, [tokens, experts + groups] */
+  int32_t groups, top_groups;
+} OnednnOpsRoute;
+
+/* out = the logits' gradient, where `grad` is the weights'. */
+typedef struct {
+  OnednnOpsRouter router;
+  OnednnOpsMatrix grad, out;
+} OnednnOpsRouteBackward;
+
 enum { kPreluInnerAxes = 2 };
 
 typedef struct {
@@ -257,18 +283,28 @@ typedef struct {
   int32_t format, ceil, parts;
 } OnednnOpsQuantize;
 
+/* out = in / scale + zero_point, rounded and saturated to `out`'s 8-bit type. `out` is dense. */
+typedef struct {
+  OnednnOpsMatrix in, out;
+  OnednnOpsScaling scaling;
+  int64_t groups, rows, cols;
+} OnednnOpsQuantizeStatic;
+
 /* X(type, member) for each kind of problem. */
 #define ONEDNN_OPS_PROBLEMS(X)         \
   X(Gemm, gemm)                        \
   X(EltwiseBackward, eltwise_backward) \
   X(GroupSums, group_sums)             \
-  X(Route, route)                      \
+  X(SortSlots, sort_slots)             \
   X(Gather, gather)                    \
   X(Permute, permute)                  \
   X(Combine, combine)                  \
   X(GateBackward, gate_backward)       \
+  X(Route, route)                      \
+  X(RouteBackward, route_backward)     \
   X(Prelu, prelu)                      \
-  X(Quantize, quantize)
+  X(Quantize, quantize)                \
+  X(QuantizeStatic, quantize_static)
 
 #define ONEDNN_OPS_KIND(Type, member) kKind##Type,
 enum OnednnOpsKind { ONEDNN_OPS_PROBLEMS(ONEDNN_OPS_KIND) };

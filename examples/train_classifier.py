@@ -1,17 +1,20 @@
 """Trains an inner-product and PReLU network on scikit-learn's digits, beside stock PyTorch.
 
+Then it calibrates the network, and runs it in static int8.
+
 python examples/train_classifier.py
 python examples/train_classifier.py --epochs 30 --bfloat16
 """
 
 import argparse
+from collections.abc import Callable
 
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, random_split
 
-from onednn_ops import nn
+from onednn_ops import inner_product, nn, prelu, quantize
 
 IMAGE, HIDDEN, CLASSES = (1, 8, 8), 128, 10
 
@@ -82,7 +85,28 @@ def train(
 
 
 @torch.no_grad()
-def accuracy(network: torch.nn.Module, images: Tensor, labels: Tensor) -> float:
+def in_int8(network: torch.nn.Sequential, samples: Tensor) -> Callable[[Tensor], Tensor]:
+    """uint8 activations, whose ranges are those of `samples`, by int8 weights.
+
+    PReLU stays in float: on codes that have a zero point, it would bend at the wrong place.
+    """
+    ranges = []
+    for start in range(0, len(network), 2):
+        seen = quantize(network[:start](samples).flatten(), "uint8")
+        ranges.append({"scale": seen.scale.item(), "zero_point": seen.zero_point.item()})
+    weights = [quantize(layer.weight.flatten(1), "int8") for layer in network[::2]]
+
+    def run(x: Tensor) -> Tensor:
+        for index, (weight, given) in enumerate(zip(weights, ranges, strict=True)):
+            x = prelu(x, network[2 * index - 1].weight) if index else x.flatten(1)
+            x = inner_product(quantize(x, "uint8", **given), weight, network[2 * index].bias)
+        return x
+
+    return run
+
+
+@torch.no_grad()
+def accuracy(network: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> float:
     return (network(images).argmax(1) == labels).float().mean().item()
 
 
@@ -101,6 +125,8 @@ def main() -> None:
         print(f"epoch {epoch:2}: loss {mine:.5f}, stock {theirs:.5f}")
     mine, theirs = (accuracy(network, *digits[unseen.indices]) for network in networks)
     print(f"accuracy on {len(unseen)} unseen images: {mine:.1%}, stock {theirs:.1%}")
+    calibrated = in_int8(ours, digits[seen.indices][0])
+    print(f"in int8: {accuracy(calibrated, *digits[unseen.indices]):.1%}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from ._ops.grouped.api import grouped_gemm, grouped_mm
 from ._ops.moe.api import moe
 from ._ops.prelu.api import prelu, prelu_backward
 from ._ops.quantize.api import quantize
+from ._ops.route.api import route
 
 __all__ = [
     "Eltwise",
@@ -38,6 +39,7 @@ __all__ = [
     "prelu",
     "prelu_backward",
     "quantize",
+    "route",
     "save",
 ]
 __version__ = "0.1.0"

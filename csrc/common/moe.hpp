@@ -9,7 +9,7 @@ namespace onednn_ops {
 
 inline constexpr int32_t kSkipped = -1;
 
-ONEDNN_OPS_INLINE int32_t expert_of(const Route& p, int32_t token, int32_t choice) {
+ONEDNN_OPS_INLINE int32_t expert_of(const SortSlots& p, int32_t token, int32_t choice) {
   const int64_t id = load_index(p.ids.data, p.ids.type, offset_of(p.ids, 0, token, choice));
   return id >= 0 && id < p.experts ? id : kSkipped;
 }

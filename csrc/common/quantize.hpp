@@ -10,6 +10,10 @@ ONEDNN_OPS_INLINE bool is_packed(const Quantize& p) {
   return p.format == kFormatMxFp4 || p.format == kFormatNvFp4 || p.format == kFormatInt4;
 }
 
+ONEDNN_OPS_INLINE bool is_affine(const Quantize& p) {
+  return p.format == kFormatInt4 || p.format == kFormatUInt8;
+}
+
 ONEDNN_OPS_INLINE int64_t block_count(const Quantize& p) {
   return p.groups * p.row_blocks * p.col_blocks;
 }
@@ -59,6 +63,8 @@ ONEDNN_OPS_INLINE void with_recipe(const Quantize& p, int64_t group, Body body) 
     body(Float8Recipe<E5M2>{});
   else if (p.format == kFormatInt8)
     body(Int8Recipe{});
+  else if (p.format == kFormatUInt8)
+    body(UInt8Recipe{});
   else
     body(Int4Recipe{});
 }
@@ -77,7 +83,7 @@ template <class Body>
 ONEDNN_OPS_INLINE void with_measure(const Quantize& p, Body body) {
   if (p.format == kFormatNone)
     body(TensorScaleRecipe{});
-  else if (p.format == kFormatInt4)
+  else if (is_affine(p))
     body(Int4Recipe{});
   else
     body(SymmetricRecipe{});
@@ -85,18 +91,20 @@ ONEDNN_OPS_INLINE void with_measure(const Quantize& p, Body body) {
 
 template <class Scale>
 ONEDNN_OPS_INLINE void store_scale(const Quantize& p, int64_t block, Scale scale) {
-  if constexpr (std::is_same_v<Scale, Int4Recipe::Scale>) {
-    store_scale(p, block, scale.step);
-    p.zero_point[block] = scale.zero_point;
-  } else {
-    static_cast<Scale*>(p.scale)[block] = scale;
-  }
+  static_cast<Scale*>(p.scale)[block] = scale;
+}
+
+template <class Step>
+ONEDNN_OPS_INLINE void store_scale(const Quantize& p, int64_t block, AffineScale<Step> scale) {
+  store_scale(p, block, scale.step);
+  p.zero_point[block] = scale.zero_point;
 }
 
 template <class Scale>
 ONEDNN_OPS_INLINE Scale load_scale(const Quantize& p, int64_t block) {
-  if constexpr (std::is_same_v<Scale, Int4Recipe::Scale>)
-    return {load_scale<BFloat16>(p, block), p.zero_point[block]};
+  if constexpr (std::is_same_v<Scale, Int4Recipe::Scale> ||
+                std::is_same_v<Scale, UInt8Recipe::Scale>)
+    return {load_scale<decltype(Scale::step)>(p, block), p.zero_point[block]};
   else
     return static_cast<const Scale*>(p.scale)[block];
 }

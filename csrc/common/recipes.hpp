@@ -14,8 +14,8 @@ namespace onednn_ops {
 
 // The bits of two magnitudes. As integers they keep their order, with NaN above Inf.
 struct Range {
-  int32_t above = 0;  // the largest magnitude; for int4, that of the positive values
-  int32_t below = 0;  // for int4 alone, that of the negative values
+  int32_t above = 0;  // the largest magnitude; if affine, that of the positive values
+  int32_t below = 0;  // if affine, that of the negative values
 
   static constexpr int32_t kInfinity = 0x7f800000;
 
@@ -184,37 +184,51 @@ struct Int8Recipe : SymmetricRecipe {
   }
 };
 
-struct Int4Recipe {
-  struct Scale {
-    BFloat16 step;
-    uint8_t zero_point;
-  };
-  static constexpr int kBits = 4;
+template <class Step>
+struct AffineScale {
+  Step step;
+  uint8_t zero_point;
+};
+
+// int4 and uint8. A bfloat16 step is rounded up, so that the block's range still fits.
+template <int Bits, class Step>
+struct AffineRecipe {
+  using Scale = AffineScale<Step>;
+  static constexpr int kBits = Bits, kHighest = (1 << Bits) - 1;
 
   ONEDNN_OPS_INLINE static void include(Range& range, float value) {
     range.merge({bit_cast<int32_t>(value), bit_cast<int32_t>(value) ^ INT32_MIN});
   }
 
   ONEDNN_OPS_INLINE Scale scale(Range range) const {
+    constexpr int kDropped = 32 - 8 * sizeof(Step);
+    constexpr uint32_t kLowBits = (1u << kDropped) - 1;
     const float above = bit_cast<float>(range.above), below = bit_cast<float>(range.below);
     // Halving keeps the width of a huge block finite, and changes nothing else.
     const float factor = above + below < math::kInfinity ? 1.f : 0.5f;
-    const float wanted = max((above * factor + below * factor) / (15 * factor), kMinScale);
-    const uint32_t rounded_up = (bit_cast<uint32_t>(wanted) + 0xffff) & 0xffff0000;
+    const float wanted = max((above * factor + below * factor) / (kHighest * factor), kMinScale);
+    const uint32_t rounded_up = (bit_cast<uint32_t>(wanted) + kLowBits) & ~kLowBits;
     const float step = (range.above | range.below) == 0 ? 1.f : bit_cast<float>(rounded_up);
     const int32_t zero_point = math::nearest(below / step).integer;
-    return {{uint16_t(bit_cast<uint32_t>(range.finite() ? step : math::kNan) >> 16)},
-            uint8_t(range.finite() ? zero_point : 0)};
+    const float stored = range.finite() ? step : math::kNan;
+    const uint8_t stored_point = range.finite() ? zero_point : 0;
+    if constexpr (kDropped)
+      return {{uint16_t(bit_cast<uint32_t>(stored) >> kDropped)}, stored_point};
+    else
+      return {stored, stored_point};
   }
 
   ONEDNN_OPS_INLINE auto encoder(Scale scale) const {
     const float step = widen(scale.step);
     const Divisor<true> unscale(step);
-    const int32_t zero_point = scale.zero_point, highest = step == step ? 15 : 0;
+    const int32_t zero_point = scale.zero_point, highest = step == step ? kHighest : 0;
     return [=](float value) ONEDNN_OPS_INLINE_LAMBDA {
       return uint32_t(clamp(math::nearest(unscale(value)).integer + zero_point, 0, highest));
     };
   }
 };
+
+using Int4Recipe = AffineRecipe<4, BFloat16>;
+using UInt8Recipe = AffineRecipe<8, float>;
 
 }  // namespace onednn_ops

@@ -8,7 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import Gate, gemm, grouped_gemm, grouped_mm, inner_product, linear, moe, prelu, quantize
+from .. import (
+    Gate,
+    Lora,
+    gemm,
+    grouped_gemm,
+    grouped_mm,
+    inner_product,
+    linear,
+    moe,
+    prelu,
+    quantize,
+    route,
+)
 from .._core.formats import FORMATS
 from .._core.qtensor import QTensor, flatten
 
@@ -114,18 +126,46 @@ def _moe(dtype: torch.dtype) -> Iterator[Call]:
         yield Call(partial(layer, gate), trained, [ids], tile_shape)
 
 
+def _adapted_moe(dtype: torch.dtype) -> Iterator[Call]:
+    def layer(x: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+        up_a, up_b, down_a, down_b, ids, up, down = rest
+        up_lora, down_lora = Lora(up_a, up_b, 0.5), Lora(down_a, down_b, 0.5)
+        return moe(x, ids, weights, up, down, up_lora=up_lora, down_lora=down_lora)
+
+    for frozen in _quantized_moe(dtype, ["int4"]):
+        factors = [
+            _weight(dtype, experts, *matrix).mT
+            for experts, n, k in (weight.shape for weight in frozen.fixed[1:])
+            for matrix in ((k, 8), (8, n))
+        ]
+        yield frozen._replace(function=layer, trained=[*frozen.trained, *factors])
+
+
+def _route(dtype: torch.dtype) -> Iterator[Call]:
+    def weights(options: dict[str, Any], logits: Tensor, bias: Tensor | None = None) -> Tensor:
+        return route(logits, 6, bias=bias, **options)[1]
+
+    # No two of a token's logits are so close that a rounding could change the choice.
+    logits = (torch.rand(41, 72).argsort(1) / 16 - 3).to(dtype)
+    for scoring, renormalize in product(("softmax", "sigmoid"), (False, True)):
+        yield Call(partial(weights, {"scoring": scoring, "renormalize": renormalize}), [logits])
+    grouped = {"scoring": "sigmoid", "groups": 8, "top_groups": 3, "scale": 2.5}
+    yield Call(partial(weights, grouped), [logits], [torch.randn(72) / 8])
+
+
 def _as_bytes(result: Tensor | QTensor) -> list[Tensor]:
     parts = flatten(result)
     return [part.flatten().view(torch.uint8) for part in parts if isinstance(part, Tensor)]
 
 
 def _quantize(dtype: torch.dtype) -> Iterator[Call]:
-    def stored(format: str, x: Tensor) -> list[Tensor]:
-        return _as_bytes(quantize(x, format))
+    def stored(format: str, options: dict[str, Any], x: Tensor) -> list[Tensor]:
+        return _as_bytes(quantize(x, format, **options))
 
     for format, cols in product(FORMATS, (256, 37)):
         x = torch.randn(2, 19, cols) * torch.logspace(-3, 3, 19).unsqueeze(1)
-        yield Call(partial(stored, format), (), [x.to(dtype)])
+        yield Call(partial(stored, format, {}), (), [x.to(dtype)])
+    yield Call(partial(stored, "uint8", {"scale": 0.3, "zero_point": 7}), (), [x.to(dtype)])
 
 
 def _quantized_weights(dtype: torch.dtype) -> Iterator[Call]:
@@ -142,13 +182,11 @@ def _quantized_weights(dtype: torch.dtype) -> Iterator[Call]:
         yield Call(layer, [x, bias], [weight, torch.tensor(list(accumulate(sizes)))], tile_shape)
 
 
-def _quantized_moe(dtype: torch.dtype) -> Iterator[Call]:
+def _quantized_moe(dtype: torch.dtype, formats: Sequence[str] = ("fp8", "mxfp4")) -> Iterator[Call]:
     def layer(x: Tensor, weights: Tensor, ids: Tensor, up: QTensor, down: QTensor) -> Tensor:
         return moe(x, ids, weights, up, down)
 
-    for format, (tile_shape, sizes, hidden, inner) in product(
-        ("fp8", "mxfp4"), _QUANTIZED_PRODUCTS
-    ):
+    for format, (tile_shape, sizes, hidden, inner) in product(formats, _QUANTIZED_PRODUCTS):
         tokens, experts = sum(sizes) // 2, len(sizes)
         trained = [torch.randn(tokens, cols, dtype=dtype) for cols in (hidden, 2)]
         up, down = (
@@ -193,9 +231,11 @@ CHECKS = {
     "inner_product": Check(_inner_product),
     "prelu": Check(_prelu, multiplies=False),
     "moe": Check(_moe),
+    "route": Check(_route, multiplies=False),
     "quantize": Check(_quantize, multiplies=False, exact=True),
     "grouped_gemm, quantized": Check(_quantized_weights),
     "moe, quantized": Check(_quantized_moe),
+    "moe, with adapters": Check(_adapted_moe),
     "linear, both quantized": Check(_narrow_operands),
     "linear, quantized results": Check(_narrow_results, exact=True),
 }

@@ -24,6 +24,11 @@ class Format(NamedTuple):
         return self.element in (E2M1, UINT4)
 
     @property
+    def affine(self) -> bool:
+        """Whether its elements are unsigned, so that `quantize` gives them a zero point."""
+        return self.element in (UINT4, torch.uint8)
+
+    @property
     def microscaled(self) -> bool:
         """Whether the scale's type and the default block are part of the format's definition."""
         return self.scale in (E8M0, E4M3)
@@ -38,6 +43,7 @@ FORMATS = {
     "fp8_e5m2": Format(E5M2, torch.float32, (1, ALL)),
     "int8": Format(torch.int8, torch.float32, (1, ALL)),
     "int4": Format(UINT4, torch.bfloat16, (1, 32)),
+    "uint8": Format(torch.uint8, torch.float32, (1, ALL)),
 }
 NAMES = (None, *FORMATS)  # in the order of the C ABI
 

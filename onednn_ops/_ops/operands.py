@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.checks import FLOATS, INTEGERS
+from .._core.eltwise import FLOAT32_MAX
 from .._core.formats import ALL, E4M3, E5M2, count_blocks
 from .._core.qtensor import PARTS, QTensor, flatten, layout_of, unflatten_qtensor
 from .._runtime.problems import Operand
@@ -80,6 +81,28 @@ def is_float(operand: Operand) -> bool:
 def as_float(operand: Operand, dtype: torch.dtype) -> Tensor:
     """The values of activations. Weights stay packed."""
     return operand.dequantize(dtype) if isinstance(operand, QTensor) else operand.to(dtype)
+
+
+def as_scale(name: str, value: object, device: torch.device) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not isinstance(value, (float, int)):
+        raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
+    if not 2.0**-149 <= abs(value) <= FLOAT32_MAX:
+        raise ValueError(f"{name} must be finite and not 0 in float32; got {value}")
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def as_zero_point(
+    name: str, value: object, device: torch.device, dtype: torch.dtype
+) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer or a tensor; got {type(value).__name__}")
+    if not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
+        raise ValueError(f"{name} must fit {str(dtype).removeprefix('torch.')}; got {value}")
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def default_dtype(a: Operand, b: Operand) -> torch.dtype:

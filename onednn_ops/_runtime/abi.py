@@ -8,7 +8,7 @@ import torch
 from .._core.eltwise import ALGORITHMS
 from .._core.formats import E2M1, E4M3, E5M2, E8M0, UINT4
 
-VERSION = 4
+VERSION = 5
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
 TYPES |= {torch.int8: 5, torch.uint8: 6, E4M3: 7, E5M2: 8, E8M0: 9, E2M1: 10, UINT4: 11}
 ALGORITHM_CODES = {name: code for code, name in enumerate(["", *ALGORITHMS])}
@@ -84,7 +84,7 @@ class GroupSums(Structure):
     )
 
 
-class Route(Structure):
+class SortSlots(Structure):
     _fields_ = (
         ("ids", Matrix),
         *_fields(c_void_p, "ends row_of_slot token_of_row counts"),
@@ -130,6 +130,29 @@ class GateBackward(Structure):
     )
 
 
+class Router(Structure):
+    _fields_ = (
+        ("logits", Matrix),
+        ("ids", c_void_p),
+        ("tokens", c_int64),
+        *_fields(c_int32, "experts top_k sigmoid renormalize"),
+        ("scale", c_float),
+    )
+
+
+class Route(Structure):
+    _fields_ = (
+        ("router", Router),
+        ("bias", Matrix),
+        *_fields(c_void_p, "weights ranks"),
+        *_fields(c_int32, "groups top_groups"),
+    )
+
+
+class RouteBackward(Structure):
+    _fields_ = (("router", Router), *_fields(Matrix, "grad out"))
+
+
 class PreluOffsets(Structure):
     _fields_ = _fields(c_int64, "x weight grad out sums")
 
@@ -156,18 +179,29 @@ class Quantize(Structure):
     )
 
 
+class QuantizeStatic(Structure):
+    _fields_ = (
+        *_fields(Matrix, "in out"),
+        ("scaling", Scaling),
+        *_fields(c_int64, "groups rows cols"),
+    )
+
+
 # In the order of their kinds.
 PROBLEMS: dict[str, type[Structure]] = {
     "gemm": Gemm,
     "eltwise_backward": EltwiseBackward,
     "group_sums": GroupSums,
-    "route": Route,
+    "sort_slots": SortSlots,
     "gather": Gather,
     "permute": Permute,
     "combine": Combine,
     "gate_backward": GateBackward,
+    "route": Route,
+    "route_backward": RouteBackward,
     "prelu": Prelu,
     "quantize": Quantize,
+    "quantize_static": QuantizeStatic,
 }
 
 

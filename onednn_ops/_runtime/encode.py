@@ -118,7 +118,7 @@ def _group_sums(p: problems.GroupSums) -> _Values:
 
 
 @_values.register
-def _route(p: problems.Route) -> _Values:
+def _sort_slots(p: problems.SortSlots) -> _Values:
     parts, chunks = p.parts(), 1 if p.counts is None else len(p.counts)
     return _matrix(p.ids), *parts, p.counts, *p.ids.shape, len(parts[0]), chunks
 
@@ -152,6 +152,21 @@ def _gate_backward(p: problems.GateBackward) -> _Values:
     )
 
 
+def _router(p: problems.Route | problems.RouteBackward) -> _Values:
+    top_k, sigmoid, renormalize, _, _, scale = p.scoring
+    return _matrix(p.logits), p.ids, *p.logits.shape, top_k, sigmoid, renormalize, scale
+
+
+@_values.register
+def _route(p: problems.Route) -> _Values:
+    return _router(p), _matrix(p.bias), p.out, p.ranks, p.scoring.groups, p.scoring.top_groups
+
+
+@_values.register
+def _route_backward(p: problems.RouteBackward) -> _Values:
+    return _router(p), _matrix(p.grad), _matrix(p.out)
+
+
 @_values.register
 def _prelu(p: problems.Prelu) -> _Values:
     tensors, shape = (p.x, p.weight, p.grad, p.scaled, p.sums), p.x.shape
@@ -173,6 +188,11 @@ def _quantize(p: problems.Quantize) -> _Values:
         *(*p.x.shape, *p.block_sizes, *map(count_blocks, p.x.shape[1:], p.block)),
         *(NAMES.index(p.format), p.ceil, 1 if p.ranges is None else p.ranges.shape[1]),
     )
+
+
+@_values.register
+def _quantize_static(p: problems.QuantizeStatic) -> _Values:
+    return _matrix(p.x.data), _matrix(p.out), _scaling(scaling.split(p.x, None)), *p.out.shape
 
 
 class Encoded:

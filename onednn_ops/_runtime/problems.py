@@ -16,6 +16,7 @@ from .._core.eltwise import NO_ACTIVATION, Activation
 from .._core.formats import ALL, Block
 from .._core.gate import NO_GATE, Gating
 from .._core.qtensor import Layout, QTensor, flatten, unflatten_qtensor
+from .._core.scoring import Scoring
 
 Operand = Tensor | QTensor
 
@@ -89,7 +90,7 @@ class GroupSums(NamedTuple):
     row_weights: Tensor | None = None  # float32
 
 
-class Route(NamedTuple):
+class SortSlots(NamedTuple):
     """Sorts the slots of `ids` by expert. csrc/onednn_ops.h describes this and the next four."""
 
     out: Tensor  # int32: offsets, row_of_slot and token_of_row, one after the other
@@ -140,6 +141,27 @@ class GateBackward(NamedTuple):
     terms: Tensor | None = None  # an XMX engine's workspace
 
 
+class Route(NamedTuple):
+    """Each token's `ids` and, in `out`, their weights. Both are dense."""
+
+    out: Tensor
+    ids: Tensor
+    logits: Tensor
+    bias: Tensor | None
+    ranks: Tensor  # the kernels' workspace
+    scoring: Scoring
+
+
+class RouteBackward(NamedTuple):
+    """out = the logits' gradient, where `grad` is the weights'."""
+
+    out: Tensor
+    ids: Tensor
+    logits: Tensor
+    grad: Tensor
+    scoring: Scoring
+
+
 class Prelu(NamedTuple):
     """scaled = where(x > 0, grad, grad * weight). Without `grad`, x stands for it.
 
@@ -182,6 +204,13 @@ class Quantize(NamedTuple):
         return [max(size if block == ALL else min(block, size), 1) for size, block in pairs]
 
 
+class QuantizeStatic(NamedTuple):
+    """out = x's floats [G,rows,cols] / its scale + its zero point, saturated. out is contiguous."""
+
+    out: Tensor
+    x: QTensor
+
+
 class Copy(NamedTuple):
     """torch's own copy, on every backend."""
 
@@ -201,13 +230,16 @@ Problem = (
     Gemm
     | EltwiseBackward
     | GroupSums
-    | Route
+    | SortSlots
     | Gather
     | Permute
     | Combine
     | GateBackward
+    | Route
+    | RouteBackward
     | Prelu
     | Quantize
+    | QuantizeStatic
     | Copy
     | Zero
 )

@@ -49,18 +49,20 @@ class Split(NamedTuple):
         return self.scale.dtype == E8M0 and dtype == torch.bfloat16
 
 
-def split(operand: Operand, k_dim: int) -> Split:
-    """`k_dim` is -1 for a, and -2 for b."""
+def split(operand: Operand, k_dim: int | None) -> Split:
+    """`k_dim` is -1 for a, -2 for b, and None where nothing is summed."""
     if not isinstance(operand, QTensor):
         return Split(operand, operand.dtype)
     data, scale, zero_point, tensor_scale, _ = flatten(operand)
-    layout, side_dim = layout_of(operand), -3 - k_dim
+    layout = layout_of(operand)
     parts = {}
     if zero_point is not None:
         parts["zero_point"] = Blocks(zero_point, zero_point.dtype, layout.zero_point_block)
     if dtype := scale_type(operand):
         counts = (1, 1, *scale.shape)
-        waits = counts[k_dim] == 1 and counts[side_dim] in (1, operand.shape[side_dim])
+        waits = (
+            k_dim and counts[k_dim] == 1 and counts[-3 - k_dim] in (1, operand.shape[-3 - k_dim])
+        )
         parts["sum_scale" if waits else "scale"] = Blocks(scale, dtype, layout.scale_block)
     if tensor_scale is not None:
         parts["tensor_scale"] = Blocks(tensor_scale, tensor_scale.dtype, (ALL, ALL))

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._models.transformers_experts import is_on_our_kernels
 from ..nn._experts import Experts
+from ..nn._moe import MoE
 from ..nn._packed_weight import PackedWeight, like, map_parts
 from ._forward import sharded_forward
 from ._gradients import mark_expert_gradients
@@ -69,7 +70,11 @@ def shard_experts(model: Module, mesh: DeviceMesh) -> Any:
         raise TypeError(f"mesh must be a DeviceMesh; got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f'mesh must have one dimension, as mesh["name"] has; got {mesh.ndim}')
-    layers = {name or "model": m for name, m in model.named_modules() if _is_experts(m)}
+    # Every token needs a shared expert, so every rank keeps it.
+    shared = {m.shared for m in model.modules() if isinstance(m, MoE)}
+    layers = {
+        n or "model": m for n, m in model.named_modules() if _is_experts(m) and m not in shared
+    }
     if not layers:
         raise ValueError(
             "model has no onednn_ops.nn.Experts, and no transformers experts with "

@@ -1,15 +1,16 @@
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from .._core import scoring as scorings
 from .._core.checks import check_dtype, check_python_types
+from .._ops.dense.api import linear
+from .._ops.route.api import route
 from ._construction import check_sizes, initialise_as_linear
 from ._tokens import check_tokens
-
-_SCORINGS = ("softmax", "sigmoid")
 
 
 class Routing(NamedTuple):
@@ -23,6 +24,9 @@ class Routing(NamedTuple):
 class Router(torch.nn.Module):
     """Not a `torch.nn.Linear`, so that nothing which swaps or quantizes those narrows it."""
 
+    bias: Tensor | None
+    balancing_bias: Tensor | None
+
     def __init__(
         self,
         hidden: int,
@@ -30,61 +34,102 @@ class Router(torch.nn.Module):
         top_k: int,
         scoring: str,
         renormalize: bool,
+        groups: int | None,
+        top_groups: int | None,
+        scale: float,
+        bias: bool,
+        balancing_bias: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         check_sizes(hidden=hidden, experts=experts, top_k=top_k)
-        if not 1 <= top_k <= experts:
-            raise ValueError(f"top_k must be from 1 to experts={experts}; got {top_k}")
-        if scoring not in _SCORINGS:
-            raise ValueError(f"scoring must be one of {', '.join(_SCORINGS)}; got {scoring!r}")
-        self.hidden, self.top_k = hidden, top_k
-        self.scoring, self.renormalize = scoring, renormalize
+        self.hidden, self.top_k = hidden, int(top_k)
+        self.scoring, self.renormalize = scoring, bool(renormalize)
+        self.groups, self.top_groups, self.scale = groups, top_groups, scale
+        scorings.check_python_types(
+            self.top_k, scoring, self.renormalize, groups, top_groups, scale
+        )
+        scorings.resolve(experts, top_k, scoring, renormalize, groups, top_groups, scale)
         self.weight = torch.nn.Parameter(torch.empty(experts, hidden, device=device, dtype=dtype))
+        of_logits = torch.nn.Parameter(self.weight.new_empty(experts)) if bias else None
+        self.register_parameter("bias", of_logits)
+        of_scores = self.weight.new_empty(experts, dtype=_wide(self.weight))
+        self.register_buffer("balancing_bias", of_scores if balancing_bias else None)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from 0.1.0 has none of these."""
+        state["_parameters"].setdefault("bias", None)
+        state["_buffers"].setdefault("balancing_bias", None)
+        super().__setstate__({"groups": None, "top_groups": None, "scale": 1.0} | state)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """In 16 bits, the balancing bias's small steps would be rounded away."""
+        before = self.balancing_bias
+        super()._apply(fn, recurse)
+        if before is not None and (after := self.balancing_bias) is not None and after.itemsize < 4:
+            self.balancing_bias = before.to(after.device, torch.float32)
+        return self
 
     def reset_parameters(self) -> None:
         initialise_as_linear(self.weight)
-
-    def shares(self, logits: Tensor) -> Tensor:
-        """The scores over their sum. Their logarithms cannot all underflow, as sigmoids can."""
-        return (logits if self.scoring == "softmax" else functional.logsigmoid(logits)).softmax(-1)
+        for bias in self.bias, self.balancing_bias:
+            if bias is not None:
+                torch.nn.init.zeros_(bias)
 
     def forward(self, x: Tensor) -> Routing:
         check_tokens(x, self.hidden)
-        if x.device != self.weight.device:
-            raise ValueError(f"x is on {x.device}, but the router is on {self.weight.device}")
-        wide, device = torch.promote_types(x.dtype, torch.float32), x.device.type
+        weight, device = self.weight, x.device.type
+        if x.device != weight.device:
+            raise ValueError(f"x is on {x.device}, but the router is on {weight.device}")
+        if x.dtype != weight.dtype:  # a GEMM takes one type, and the narrower would lose bits
+            x = x.to(torch.promote_types(x.dtype, weight.dtype))
+            weight = weight.to(x.dtype)
         narrows = device != "meta" and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if narrows else nullcontext():
-            logits = functional.linear(x.to(wide), self.weight.to(wide))
-        # Logits rank as their scores do, and do not tie where those saturate.
-        chosen, ids = logits.topk(self.top_k)
-        if self.renormalize:
-            weights = self.shares(chosen)
-        elif self.scoring == "softmax":
-            weights = logits.softmax(-1).gather(-1, ids)
-        else:
-            weights = chosen.sigmoid()
+            logits = linear(x, weight, self.bias, out_dtype=_wide(x))
+        ids, weights = route(
+            logits,
+            self.top_k,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            bias=self.balancing_bias,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            scale=self.scale,
+        )
         return Routing(ids, weights, logits)
 
     def extra_repr(self) -> str:
-        return f"top_k={self.top_k}, scoring={self.scoring!r}, renormalize={self.renormalize}"
+        return (
+            f"top_k={self.top_k}, scoring={self.scoring!r}, renormalize={self.renormalize}, "
+            f"groups={self.groups}, top_groups={self.top_groups}, scale={self.scale}"
+        )
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def counted_tokens(routing: Routing, mask: Tensor | None) -> Tensor:
+    """`mask`, checked; or all tokens."""
+    ids = routing.expert_ids
+    if mask is None:
+        return ids.new_ones(ids.shape[:-1], dtype=torch.bool)
+    check_python_types({"mask": mask}, {}, None)
+    check_dtype("mask", mask.dtype, [torch.bool])
+    if mask.shape != ids.shape[:-1] or mask.device != ids.device:
+        raise ValueError(
+            f"mask must have one value for each token, {list(ids.shape[:-1])} on {ids.device}; "
+            f"got {list(mask.shape)} on {mask.device}"
+        )
+    return mask
 
 
 def token_counts(routing: Routing, mask: Tensor | None) -> Tensor:
     ids, experts = routing.expert_ids.long(), routing.logits.shape[-1]
-    counted = (ids >= 0) & (ids < experts)
-    if mask is not None:
-        check_python_types({"mask": mask}, {}, None)
-        check_dtype("mask", mask.dtype, [torch.bool])
-        if mask.shape != ids.shape[:-1] or mask.device != ids.device:
-            raise ValueError(
-                f"mask must have one value for each token, {list(ids.shape[:-1])} on {ids.device}; "
-                f"got {list(mask.shape)} on {mask.device}"
-            )
-        counted = counted & mask.unsqueeze(-1)
+    counted = (ids >= 0) & (ids < experts) & counted_tokens(routing, mask).unsqueeze(-1)
     # bincount would read the largest id on the host.
     return ids.new_zeros(experts).scatter_add(
         0, (ids * counted).flatten(), counted.flatten().long()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import FLOATS
-from .._core.formats import FORMATS, UINT4, Block, check_block, count_blocks, find_format
+from .._core.formats import FORMATS, Block, check_block, count_blocks, find_format
 from .._core.qtensor import PARTS, QTensor
 from ._packed_weight import Encoding, PackedWeight, from_qtensor, parts_of, wrap
 
@@ -66,7 +66,7 @@ def _stored_tensors(
         "data": ([*leading, width], (torch.int8 if known.element == torch.int8 else torch.uint8,)),
         "scale": (grid, (torch.uint8,) if known.microscaled else _FLOAT_SCALES),
     }
-    if known.element == UINT4:
+    if known.affine:
         stored["zero_point"] = grid, (torch.uint8,)
     if header.format == "nvfp4":
         stored["tensor_scale"] = [*batch, 1, 1], (torch.float32,)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import each_float
 
-from onednn_ops._cli.bench import layers, measure, moe_quantized, report
+from onednn_ops._cli.bench import layers, measure, moe_lora, moe_quantized, moe_routed, report
 from onednn_ops._cli.bench import moe as rows
 
 CPU = torch.device("cpu")
@@ -71,3 +71,15 @@ def test_quantized_rows_are_checked_and_have_float_weights_for_a_peer(layer):
         seconds, not_run = measure.time_contenders(case, CPU)
         assert (list(seconds), not_run) == (["onednn_ops", "float weights"], {})
         assert case.inputs[0][0].parameters[0].format == row.format
+
+
+@pytest.mark.parametrize("layer", ["mixtral", "gpt-oss"])
+@pytest.mark.parametrize("operator", [moe_routed, moe_lora], ids=["routed", "lora"])
+def test_rows_with_a_router_or_adapters_are_checked_and_have_a_yardstick(operator, layer):
+    found = operator.rows(CPU, [layer], [1, 40], ["skewed"])
+    assert found
+    for row in found:
+        case = row.prepare(CPU, torch.bfloat16, False)
+        seconds, not_run = measure.time_contenders(case, CPU)
+        assert {"onednn_ops", "torch", *case.yardsticks} == set(seconds), not_run
+        assert len(case.yardsticks) == 1

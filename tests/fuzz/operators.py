@@ -1,18 +1,20 @@
-"""The cases of moe as moe_support, prelu and quantize, and the list of all."""
+"""The cases of moe, route, prelu and quantize, and the list of all."""
 
 import math
 from functools import partial
 
 import torch
+from support import lora, summing_error, with_gradients
 from support import moe as moe_support
-from support import summing_error, with_gradients
 from support.quantized import values
-from support.recipes import RECIPES, assert_follows_recipe, wild
+from support.recipes import RECIPES, assert_follows_recipe, assert_quantized_with, wild
+from support.routing import assert_routed, route_both_ways
 from torch.utils._pytree import tree_leaves
 
 import onednn_ops
 from onednn_ops import Gate
 from onednn_ops._core.checks import INTEGERS
+from onednn_ops._core.formats import count_blocks
 
 from . import products
 from .intervals import Interval
@@ -86,6 +88,47 @@ def moe(case, low_precision=False):
     moe_support.assert_within(got, want)
 
 
+def moe_with_lora(case):
+    """Few and small integers, so that no step rounds."""
+    case.repeats = False
+    tokens, width, hidden = case.sizes(lora.EXPERTS)
+    gate, rank = case.choice(list(moe_support.GATES.values())), case.choice([1, 4, 16, 33, 64])
+    adapted = case.choice([("up",), ("down",), ("up", "down")])
+    t = lora.layer(
+        lora.sparse, min(tokens, 150), rank, gate, case.dtype, sizes=(hidden or 1, width or 1)
+    )
+    factors = [name for name in lora.FACTORS if name[:-2] in adapted]
+    wanted = [
+        name
+        for name in (*moe_support.DIFFERENTIABLE[2:], "x", "weights", *factors)
+        if case.chance(0.7)
+    ]
+    arguments, options = (wanted, 2, adapted), {"gate": gate, "activation": "relu"}
+    case.notes.append(f"{arguments}, {options}")
+    placed = {name: case.place(name, tensor) for name, tensor in t.items()}
+    got = case.run(lambda: lora.step(lora.ours, placed, *arguments, **options))
+    lora.assert_near(got, lora.exact(t, *arguments, **options), case.dtype)
+
+
+def route(case):
+    tokens, groups, size = case.choice([0, 1, 3, 17, 70]), case.randint(1, 9), case.randint(1, 40)
+    top_groups = case.randint(1, groups)
+    top_k = case.randint(1, min(top_groups * size, case.choice([8, 8, 70])))
+    logits = case.place(
+        "logits", torch.randn(tokens, groups * size).mul(case.choice([1, 9])).to(case.dtype)
+    )
+    grad = case.place("grad", torch.randn(tokens, top_k))
+    options = {"scoring": case.choice(["softmax", "sigmoid"]), "renormalize": case.chance(0.5)}
+    options |= {"groups": groups, "top_groups": top_groups} if case.chance(0.5) else {}
+    case.notes.append(f"{top_k=}, {options}")
+    if case.chance(0.5):
+        options["bias"] = case.place(
+            "bias", (torch.randn(groups * size) / 9).to(case.float_beside())
+        )
+    got = case.run(lambda: route_both_ways(logits, top_k, grad, **options))
+    assert_routed(got, logits, top_k, grad, **options)
+
+
 def _any_shape(case):
     rows, _, columns = case.sizes()
     shape = [
@@ -140,9 +183,21 @@ def quantize(case):
     case.run(lambda: tree_leaves(assert_follows_recipe(x, format, **options)))
 
 
+def quantize_static(case):
+    shape, block = _any_shape(case), any_block(case)
+    format = case.choice(["uint8", "int8", "fp8", "fp8_e5m2"])
+    grid = [*case.broadcast(shape[:-2]), *map(count_blocks, shape[-2:], block[-len(shape) :])]
+    case.notes.append(f"{format=}, {block=}")
+    x = case.place("x", case.with_specials(torch.randn(shape)).to(case.dtype))
+    scale = case.place("scale", (torch.rand(grid) / 20 + 0.005).to(case.float_beside()))
+    points = torch.randint(100, grid, dtype=case.choice([*INTEGERS, torch.int64]))
+    points = case.place("zero_point", points) if "int" in format and case.chance(0.7) else None
+    case.run(lambda: assert_quantized_with(x, format, scale, points, block).data)
+
+
 _TAKE_QTENSORS = products.gemm, products.linear, products.inner_product, products.grouped_gemm, moe
 _BACKWARD = products.inner_product_backward_data, products.inner_product_backward_weights
-_OTHERS = products.grouped_mm, *_BACKWARD, prelu, quantize
+_OTHERS = products.grouped_mm, *_BACKWARD, moe_with_lora, route, prelu, quantize, quantize_static
 OPERATORS = {function.__name__: function for function in (*_TAKE_QTENSORS, *_OTHERS)} | {
     f"{function.__name__}_quantized": partial(function, low_precision=True)
     for function in _TAKE_QTENSORS

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from support.moe import Layer, assert_within, expected, random_ids
 from torch.utils.checkpoint import checkpoint
 
-from onednn_ops import Eltwise, Gate
+from onednn_ops import Eltwise, Gate, optimize
 from onednn_ops.nn import Experts, MoE, Routing
 
 each_scoring = pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
@@ -275,6 +275,8 @@ def test_one_graph_serves_every_input(autocast):
         ({"top_k": 0}, ValueError, "top_k must be from 1 to experts=4"),
         ({"top_k": 5}, ValueError, "top_k must be from 1 to experts=4"),
         ({"scoring": "tanh"}, ValueError, "scoring must be one of softmax, sigmoid"),
+        ({"groups": 3, "top_groups": 1}, ValueError, "groups must divide the 4 experts"),
+        ({"shared_intermediate": -1}, ValueError, "shared_intermediate must not be negative"),
         ({"activation": "swiglu"}, ValueError, "activation must be one of"),
         ({"gate": True}, TypeError, "gate must be a Gate"),
     ],
@@ -304,3 +306,58 @@ def test_bad_arguments_are_refused_at_construction(changes, error, message):
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(small_moe(), torch.randn(2, 3, 16))
+
+
+@each_scoring
+def test_the_z_loss_is_the_mean_squared_logsumexp_of_the_counted_tokens(scoring):
+    layer, x, mask = small_moe(scoring=scoring), torch.randn(3, 7, 16), torch.rand(3, 7) < 0.6
+    want = (x[mask] @ layer.router.weight.T).exp().sum(1).log().square().mean()
+    routing = layer.route(x)
+    padded = routing._replace(logits=routing.logits.masked_fill(~mask[..., None], torch.nan))
+    got = layer.z_loss(padded, mask)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(t, layer.router.weight) for t in (got, want)))
+    assert layer.z_loss(x[:0]) == 0
+
+
+def test_the_balancing_bias_evens_the_load_and_stays_float32():
+    layer = small_moe(scoring="sigmoid", balancing_bias=True)
+    layer.update_balancing_bias(torch.tensor([9, 1, 5, 5, 5]), rate=1 + 2**-12)
+    want = [-1 - 2**-12, 1 + 2**-12, 0, 0, 0]
+    assert layer.bfloat16().state_dict()["router.balancing_bias"].tolist() == want
+    layer.reset_parameters()
+    x = (torch.randn(500, 16) + 1).bfloat16()
+    before = layer.token_counts(x)
+    for _ in range(100):
+        layer.update_balancing_bias(layer.token_counts(x), rate=0.005)
+    assert layer.token_counts(x).float().std() < before.float().std() / 5
+    with pytest.raises(ValueError, match=r"counts must have shape \[experts=5\]"):
+        layer.update_balancing_bias(before[:4])
+    with pytest.raises(RuntimeError, match="make it with balancing_bias=True"):
+        small_moe().update_balancing_bias(before)
+
+
+def test_the_router_makes_no_float32_copy_of_x():
+    layer, x = small_moe(dtype=torch.bfloat16), torch.randn(9, 16).bfloat16().requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer.route(x)
+    assert [t.data_ptr() for t in saved if t.shape == x.shape] == [x.data_ptr()]
+
+
+def test_a_router_may_be_wider_than_its_experts():
+    layer, x = small_moe(dtype=torch.bfloat16), torch.randn(9, 16).bfloat16()
+    layer.router.float().reset_parameters()
+    torch.testing.assert_close(layer.route(x).logits, x.float() @ layer.router.weight.T)
+    assert layer(x).dtype == torch.bfloat16
+
+
+def test_a_layer_with_every_option_is_packed_compiled_and_pickled():
+    options = {"groups": 3, "top_groups": 2, "router_bias": True, "balancing_bias": True}
+    layer = optimize(MoE(32, 32, 6, 2, shared_intermediate=64, **options), weights="int8")
+    assert (layer.shared.up.format, layer.router.weight.dtype) == ("int8", torch.float32)
+    x = torch.randn(2, 5, 32)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), layer(x))
+    assert torch.equal(through_torch_save(layer)(x), layer(x))

@@ -25,7 +25,9 @@ def test_the_loss_falls_as_stock_pytorchs_does(main_target, monkeypatch, capsys)
     assert len(ours) == 4
     assert ours[-1] < ours[0] / 4
     torch.testing.assert_close(ours, stock, rtol=1e-3, atol=0)
-    assert float(re.search(r"unseen images: (\S+)%", out)[1]) > 85
+    in_float, in_int8 = map(float, re.findall(r"(?:unseen images|in int8): (\S+)%", out))
+    assert in_float > 85
+    assert abs(in_int8 - in_float) < 1.5
 
 
 def test_no_epochs_are_refused(monkeypatch, capsys):

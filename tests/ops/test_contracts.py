@@ -51,7 +51,7 @@ def test_a_view_past_its_storage_and_a_freed_scale_are_refused(main_target):
 def test_a_weight_that_is_freed_before_backward_is_refused(call):
     inputs = call.inputs()
     out = call.function(*inputs)
-    inputs[1].untyped_storage().resize_(0)
+    inputs[min(1, len(inputs) - 1)].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="its storage has 0"):
         gradients(out, inputs)
 

@@ -71,6 +71,7 @@ CALLS = {
         2 * (2048 + 1024 + 4 * 96 + 2 * 64),
         2 * (2 * (2048 + 1024) + 4 * (4 + 2) * 32 + 3 * (4 * 64 + 2 * 32)),  # a is applied again
     ),
+    "route": Call(lambda logits: ops.route(logits, 3, scale=2.0)[1], {"logits": (T, 32)}),
     "prelu": Call(ops.prelu, ROWS | {"weight": (32,)}),
     "quantized_linear": Call(
         lambda x, bias: ops.linear(x, packed(x, 16, 32), bias, activation="gelu"),

@@ -126,8 +126,8 @@ def tiny_experts(family, name=None):
     return experts
 
 
-def tiny_model(family):
-    config = transformers.AutoConfig.for_model(family, **MODEL_SIZES, **MODELS[family])
+def tiny_model(family, **settings):
+    config = transformers.AutoConfig.for_model(family, **MODEL_SIZES | MODELS[family] | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, parameter in model.named_parameters():
         if name.endswith("proj_bias"):  # they start at zero, which would hide a missing one

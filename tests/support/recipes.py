@@ -6,7 +6,7 @@ import torch
 
 from onednn_ops import quantize
 from onednn_ops._backends.reference import recipes
-from onednn_ops._core.formats import FORMATS
+from onednn_ops._core.formats import FORMATS, spread
 from onednn_ops._core.qtensor import flatten
 
 # Each format, with each option that changes its recipe.
@@ -36,6 +36,18 @@ def assert_follows_recipe(x, format, block=None, rounding="floor", tensor_scale=
         if mine is not None:
             assert (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape[-x.dim() :]), case
             assert torch.equal(bytes_of(mine), bytes_of(theirs)), case
+    return q
+
+
+def assert_quantized_with(x, format, scale, zero_point, block):
+    """The elements of a static `quantize`, against one torch operator for each step."""
+    q = quantize(x, format, block=block, scale=scale, zero_point=zero_point)
+    values = x.cpu().float() / spread(scale.cpu().float(), block, x.shape)
+    if zero_point is not None:
+        values += spread(zero_point.cpu().float(), block, x.shape)
+    want = recipes.narrow(values, FORMATS[format].element)
+    torch.testing.assert_close(q.data.cpu().float(), want.float(), rtol=0, atol=0, equal_nan=True)
+    assert (q.data.dtype, q.format) == (want.dtype, format)
     return q
 
 

@@ -12,7 +12,7 @@
 namespace onednn_ops::cpu {
 
 // One thread: it is a few instructions for each row of a GEMM.
-void run(const Route& p, int) {
+void run(const SortSlots& p, int) {
   const int32_t slots = p.tokens * p.top_k;
   std::fill_n(p.ends, p.experts, 0);
   for (int32_t token = 0, slot = 0; token < p.tokens; ++token)

@@ -6,6 +6,7 @@
 #include "sycl/ops/moe_launch.hpp"
 #include "sycl/ops/prelu_launch.hpp"
 #include "sycl/ops/quantize/launch.hpp"
+#include "sycl/ops/route_launch.hpp"
 
 namespace onednn_ops::gpu {
 

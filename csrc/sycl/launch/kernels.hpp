@@ -10,4 +10,6 @@
 #include "sycl/ops/quantize/blocks.hpp"
 #include "sycl/ops/quantize/bytes.hpp"
 #include "sycl/ops/quantize/dense.hpp"
+#include "sycl/ops/quantize/static.hpp"
 #include "sycl/ops/route.hpp"
+#include "sycl/ops/sort_slots.hpp"

@@ -18,7 +18,7 @@ struct WideCombineKernel;
 template <class Vectors>
 struct GateBackwardKernel;
 
-struct RouteShape {
+struct SortShape {
   // More experts than local memory holds counters for are taken a window at a time.
   static constexpr int kWorkItems = 256, kWindow = 1024;
 };
@@ -31,8 +31,8 @@ struct WideCombineShape {
 };
 
 template <class Launcher>
-void dispatch(Launcher& launcher, const Route& p) {
-  const Grid grid{p.chunks, RouteShape::kWorkItems};
+void dispatch(Launcher& launcher, const SortSlots& p) {
+  const Grid grid{p.chunks, SortShape::kWorkItems};
   if (p.chunks > 1) launcher.template launch<CountKernel>(p, grid);
   launcher.template launch<PlaceKernel>(p, grid);
 }

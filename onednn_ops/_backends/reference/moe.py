@@ -2,13 +2,13 @@
 
 import torch
 
-from ..._runtime.problems import Combine, GateBackward, Permute, Route
+from ..._runtime.problems import Combine, GateBackward, Permute, SortSlots
 from .base import solve, wide
 from .eltwise import activate_gated, gated_gradient
 
 
 @solve.register
-def _route(p: Route) -> None:
+def _sort_slots(p: SortSlots) -> None:
     offsets, row_of_slot, token_of_row = p.parts()
     experts, ids = len(offsets), p.ids.flatten().long()
     skipped = (ids < 0) | (ids >= experts)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._core.formats import ALL, E2M1, E4M3, E8M0, FORMATS, UINT4, Block, count_blocks, spread
+from ..._core.formats import ALL, E2M1, E4M3, E8M0, FORMATS, Block, count_blocks, spread
 
 _MIN_SCALE = 2.0**-126
 # The midpoints between e2m1's magnitudes.
@@ -81,12 +81,12 @@ def float_scale(amax: Tensor, largest_element: float) -> Tensor:
     return _unless_special(_divide(amax, largest_element).clamp(min=_MIN_SCALE), amax)
 
 
-def int4_scale(above: Tensor, below: Tensor) -> Tensor:
-    """For blocks that reach from -below to above. The result is a bfloat16 value, in float32."""
-    step = _divide(above + below, 15)
-    step = torch.where(step.isinf(), _divide(above / 2 + below / 2, 7.5), step)
-    bits = step.clamp(min=_MIN_SCALE).view(torch.int32)
-    return _unless_special(((bits + 0xFFFF) & ~0xFFFF).view(torch.float32), above.maximum(below))
+def affine_scale(above: Tensor, below: Tensor, highest: int, dropped_bits: int) -> Tensor:
+    """For blocks that reach from -below to above. It is rounded up to fewer bits, in float32."""
+    step = _divide(above + below, highest)
+    step = torch.where(step.isinf(), _divide(above / 2 + below / 2, highest / 2), step)
+    bits, low = step.clamp(min=_MIN_SCALE).view(torch.int32), (1 << dropped_bits) - 1
+    return _unless_special(((bits + low) & ~low).view(torch.float32), above.maximum(below))
 
 
 def tensor_scale(x: Tensor) -> Tensor:
@@ -105,13 +105,15 @@ def quantize(x: Tensor, format: str, block: Block | None = None, ceil: bool = Fa
     def each(per_block: Tensor) -> Tensor:
         return spread(per_block, block, x.shape)
 
-    if element == UINT4:
-        below = block_maxima(-x, block)
-        step = int4_scale(block_maxima(x, block), below)
-        # Conversion would give NaN other bits on some devices.
-        scale = (step.view(torch.int32) >> 16).short().view(scale_type)
+    if known.affine:
+        below, highest = block_maxima(-x, block), 15 if known.packed else 255
+        scale = step = affine_scale(
+            block_maxima(x, block), below, highest, 32 - 8 * scale_type.itemsize
+        )
+        if scale_type == torch.bfloat16:  # conversion would give NaN other bits on some devices
+            scale = (step.view(torch.int32) >> 16).short().view(scale_type)
         zero_point = narrow(below / step, torch.uint8)
-        data = narrow(((x / each(step)).round() + each(zero_point)).clamp(0, 15), torch.uint8)
+        data = narrow(((x / each(step)).round() + each(zero_point)).clamp(0, highest), torch.uint8)
     elif scale_type == E8M0:
         scale = mx_scale(amax, element, ceil)
         data = narrow(x * each(((254 - scale.int()) << 23).view(torch.float32)), element)

@@ -19,7 +19,7 @@ from ..._runtime.problems import (
     Prelu,
     Problem,
     Ragged,
-    Route,
+    SortSlots,
     with_dense_lines,
 )
 from . import tuning
@@ -134,7 +134,7 @@ def prepare(problem: Problem, device: torch.device, engine: str) -> list[Problem
         return [problem._replace(terms=problem.out.new_empty(rows, -(-cols // abi.COLS_OF_TERM)))]
     if isinstance(problem, Prelu) and problem.sums is None:
         return [problem._replace(chunks=problem.chunks * _FINER_WITHOUT_SUMS)]
-    if isinstance(problem, Route):
+    if isinstance(problem, SortSlots):
         chunks = 1  # a power of two, so that few ranges of row counts need a program each
         while chunks < _MAX_CHUNKS and problem.ids.numel() >= 2 * chunks * _CHUNK_SLOTS:
             chunks *= 2

@@ -16,7 +16,20 @@ from ..._core.progress import progress
 from ..hardware import default_device, device_name, make_current
 from ..info import versions
 from ..options import output_file, parse_device, positive
-from . import calls, dense, grouped_gemm, model, moe, moe_quantized, prelu, quantize, report, tune
+from . import (
+    calls,
+    dense,
+    grouped_gemm,
+    model,
+    moe,
+    moe_lora,
+    moe_quantized,
+    moe_routed,
+    prelu,
+    quantize,
+    report,
+    tune,
+)
 from .layers import LAYERS, ROUTINGS, default_sets
 from .measure import WrongResultError, measure_case, measure_limits
 
@@ -28,6 +41,8 @@ _OPERATORS: dict[str, Callable[..., Sequence[Any]]] = {
     "prelu": prelu.rows,
     "moe": moe.rows,
     "moe_quantized": moe_quantized.rows,
+    "moe_routed": moe_routed.rows,
+    "moe_lora": moe_lora.rows,
     "quantize": quantize.rows,
     "call": calls.rows,
 }
@@ -41,7 +56,7 @@ def _default_tokens(operator: str, device: torch.device) -> list[int]:
 
 def _rows(operator: str, arguments: argparse.Namespace, device: torch.device) -> list[Any]:
     sets = default_sets(device)
-    if arguments.layers or arguments.routing or operator == "moe_quantized":
+    if arguments.layers or arguments.routing or operator.startswith("moe_"):
         layers, routings = sets[0]
         sets = [(arguments.layers or layers, arguments.routing or routings)]
     tokens = arguments.tokens or _default_tokens(operator, device)

@@ -34,6 +34,10 @@ class Layer:
     swish_alpha: float = 1.0
     gate: Gate = Gate()  # noqa: RUF009 (it is frozen)
 
+    @property
+    def expert_size(self) -> int:
+        return 3 * self.hidden * self.intermediate
+
     def projection(self, name: str) -> tuple[int, int]:
         """K and N."""
         return (

@@ -9,7 +9,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ... import Eltwise, moe
+from ... import Eltwise, Lora, moe
 from . import moe_peers
 from .layers import DECODE_TOKENS, LAYERS, Layer, mean_experts, rotated_copies
 from .measure import OURS, Case, Contender, WrongResultError, capturable, compiled_once, labels_of
@@ -22,7 +22,9 @@ _ROUNDINGS = 9
 _PEERS_SLACK = 32
 
 
-def our_layer(layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
+def our_layer(
+    layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor, **loras: Lora
+) -> Tensor:
     up, down, *biases = parameters
     up_bias, down_bias = biases or (None, None)
     return moe(
@@ -35,10 +37,11 @@ def our_layer(layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, *parameters
         down_bias=down_bias,
         activation=Eltwise("swish", layer.swish_alpha),
         gate=layer.gate,
+        **loras,
     )
 
 
-def _pass(forward: Forward, layer: Layer, inputs: Inputs) -> Sequence[Tensor]:
+def one_pass(forward: Forward, layer: Layer, inputs: Inputs) -> Sequence[Tensor]:
     x, ids, weights, parameters, grad = inputs
     if grad is None:
         return [forward(layer, x, ids, weights, *parameters)]
@@ -92,6 +95,38 @@ def _parameter_sets(layer: Layer, device: torch.device, dtype: torch.dtype) -> l
     return [first, *([tensor.clone() for tensor in first] for _ in range(1, count))]
 
 
+def random_inputs(
+    layer: Layer,
+    tokens: int,
+    routing: str,
+    training: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> list[Inputs]:
+    torch.manual_seed(0)
+    routings = layer.rotation(tokens, routing, layer.expert_size * dtype.itemsize, device)
+    sets = _parameter_sets(layer, device, dtype)
+    x = torch.randn(tokens, layer.hidden, device=device, dtype=dtype)
+    weights = torch.randn(tokens, layer.top_k, device=device).softmax(1).to(dtype)
+    grad = torch.randn_like(x) if training else None
+    return [
+        Inputs(x, ids.to(device), weights, sets[index % len(sets)], grad)
+        for index, ids in enumerate(routings)
+    ]
+
+
+def works(tokens: int) -> list[str]:
+    return ["forward", "forward+backward"] if tokens > DECODE_TOKENS else ["forward"]
+
+
+def work_of(layer: Layer, inputs: Sequence[Inputs], training: bool) -> tuple[float, float]:
+    """The FLOPs, and the bytes that must move."""
+    x, active = inputs[0].x, mean_experts([each.ids for each in inputs])
+    moved = 2 * active + layer.experts if training else active
+    flops = 2 * len(x) * layer.top_k * layer.expert_size * (3 if training else 1)
+    return flops, moved * layer.expert_size * x.itemsize + (5 if training else 2) * x.nbytes
+
+
 @dataclass(frozen=True)
 class Row:
     layer: str
@@ -105,26 +140,14 @@ class Row:
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         layer, training = LAYERS[self.layer], self.work != "forward"
-        expert_size = 3 * layer.hidden * layer.intermediate
-        expert_bytes = expert_size * dtype.itemsize
-        torch.manual_seed(0)
-        routings = layer.rotation(self.tokens, self.routing, expert_bytes, device)
-        sets = _parameter_sets(layer, device, dtype)
-        x = torch.randn(self.tokens, layer.hidden, device=device, dtype=dtype)
-        weights = torch.randn(self.tokens, layer.top_k, device=device).softmax(1).to(dtype)
-        grad = torch.randn_like(x) if training else None
-        inputs = [
-            Inputs(x, ids.to(device), weights, sets[index % len(sets)], grad)
-            for index, ids in enumerate(routings)
-        ]
-
+        inputs = random_inputs(layer, self.tokens, self.routing, training, device, dtype)
         forwards: dict[str, Forward] = {OURS: our_layer, "torch": moe_peers.stock}
         if compiled:
             forwards |= {f"{name} compiled": compiled_once(f) for name, f in forwards.items()}
         if self.liger:
             forwards["liger"] = moe_peers.liger
         contenders: dict[str, Contender] = {
-            name: functools.partial(_pass, f, layer) for name, f in forwards.items()
+            name: functools.partial(one_pass, f, layer) for name, f in forwards.items()
         }
         saved_bytes: dict[str, Callable[[], int]] = {
             name: functools.partial(_saved_bytes, contender, inputs[0])
@@ -135,15 +158,12 @@ class Row:
         if device.type == "cpu":
             contenders["float32 loop"] = oracle
 
-        active = mean_experts(routings)
-        experts_moved = 2 * active + layer.experts if training else active
         return Case(
             self.labels(),
             inputs,
             contenders,
             oracle,
-            flops=2 * self.tokens * layer.top_k * expert_size * (3 if training else 1),
-            bytes=experts_moved * expert_bytes + (5 if training else 2) * x.nbytes,
+            *work_of(layer, inputs, training),
             captured=capturable(device, dtype, contenders if self.tokens <= DECODE_TOKENS else ()),
             verify=verify,
             saved_bytes=saved_bytes,
@@ -160,5 +180,5 @@ def rows(
     return [
         Row(layer, count, routing, work, liger)
         for layer, count, routing in product(layers, tokens, routings)
-        for work in ("forward", *(["forward+backward"] if count > DECODE_TOKENS else []))
+        for work in works(count)
     ]

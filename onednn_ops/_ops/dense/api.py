@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import checks
-from ..._core.eltwise import FLOAT32_MAX, Eltwise, as_arguments, resolve_optional
+from ..._core.eltwise import Eltwise, as_arguments, resolve_optional
 from ..._runtime.problems import Operand
 from .. import operands, results
 from ..autograd import Family
@@ -117,28 +117,6 @@ def _register(name: str) -> tuple[Callable[..., Tensor], Callable[..., list[Tens
 _ENTRIES = {name: _register(name) for name in FORMS}
 
 
-def _as_out_scale(value: object, device: torch.device) -> Tensor | None:
-    if value is None or isinstance(value, Tensor):
-        return value
-    if not isinstance(value, (float, int)):
-        raise TypeError(f"out_scale must be a number or a tensor; got {type(value).__name__}")
-    if not 2.0**-149 <= abs(value) <= FLOAT32_MAX:
-        raise ValueError(f"out_scale must be finite and not 0 in float32; got {value}")
-    return torch.full((), value, dtype=torch.float32, device=device)
-
-
-def _as_out_zero_point(value: object, device: torch.device) -> Tensor | None:
-    if value is None or isinstance(value, Tensor):
-        return value
-    if not isinstance(value, int):
-        raise TypeError(
-            f"out_zero_point must be an integer or a tensor; got {type(value).__name__}"
-        )
-    if not -(2**31) <= value < 2**31:
-        raise ValueError(f"out_zero_point must fit int32; got {value}")
-    return torch.full((), value, dtype=torch.int32, device=device)
-
-
 @shortcut(operands=6, keyed_by=1)
 def _call(
     a: Operand,
@@ -170,7 +148,10 @@ def _call(
         return plain(
             a, b, bias, residual=residual, activation=activation, alpha=alpha, beta=beta, **options
         )
-    scaling = _as_out_scale(out_scale, a.device), _as_out_zero_point(out_zero_point, a.device)
+    scaling = (
+        operands.as_scale("out_scale", out_scale, a.device),
+        operands.as_zero_point("out_zero_point", out_zero_point, a.device, torch.int32),
+    )
     out = general(
         a,
         b,

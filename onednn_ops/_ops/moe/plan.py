@@ -19,7 +19,7 @@ from ..._runtime.problems import (
     Permute,
     Plan,
     Problem,
-    Route,
+    SortSlots,
     dense,
     split_routing,
 )
@@ -138,7 +138,7 @@ def _forward(
     activated, results = x.new_empty(slots, intermediate), x.new_empty(slots, hidden)
     by_token = row_of_slot.view(expert_ids.shape)
     on_up, on_down = yield from _adapters(loras, x, offsets, options)
-    yield Route(routing, expert_ids)
+    yield SortSlots(routing, expert_ids)
     ending: Any = {"pre_activation": kept, "activation": options.activation, "gate": options.gate}
     first = Gemm(activated, x, up.mT, offsets, _for_each_expert(up_bias))
     if on_up is None:

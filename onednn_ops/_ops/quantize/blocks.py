@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._core.formats import ALL, E8M0, FORMATS, NAMES, UINT4, Block, count_blocks, stored_type
+from ..._core.formats import ALL, E8M0, FORMATS, NAMES, Block, count_blocks, stored_type
 from ..._core.qtensor import QTensor, unflatten_qtensor
 
 
@@ -26,7 +26,7 @@ def new_blocks(
 def as_qtensor(results: Sequence[Tensor], format: str, sizes: Block, cols: int) -> QTensor:
     """Of an operator's results, for a tensor whose last dimension has `cols` elements."""
     known, (data, scale, *rest) = FORMATS[format], results
-    affine = known.element == UINT4
+    affine = known.affine
     zero_point, second_level = (rest[0], None) if affine else (None, rest[0] if rest else None)
     padding = 1 if known.packed and cols % 2 else 0
     layout = (

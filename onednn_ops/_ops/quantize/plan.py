@@ -1,4 +1,4 @@
-"""quantize's private operator."""
+"""quantize's private operators: one finds the scales, and one is given them."""
 
 from itertools import pairwise
 from math import prod
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..._core import checks
-from ..._core.formats import ALL, FORMATS, UINT4
-from ..._runtime.problems import Plan, Quantize, Steps, copied
+from ..._core.formats import ALL, FORMATS
+from ..._core.qtensor import flatten, unflatten_qtensor
+from ..._runtime.problems import Operand, Plan, Quantize, QuantizeStatic, Steps, copied
 from ..native import Native
 from .blocks import new_blocks, one_for_each
 
@@ -39,14 +40,13 @@ def _with_workspace(p: Quantize) -> Quantize:
 def _plan(
     x: Tensor, format: str, block_rows: int, block_cols: int, ceil: bool, two_levels: bool
 ) -> Plan:
-    """The data and the scale; then int4's zero point, or the tensor scale."""
+    """The data and the scale; then the zero point, or the tensor scale."""
     checks.check_dtype("x", x.dtype, checks.FLOATS)
     if x.dim() == 0:
         raise ValueError("x must have one or more dimensions; got a scalar")
     block = block_rows, block_cols
     data, scale = new_blocks(x, x.shape, format, block)
-    affine = FORMATS[format].element == UINT4
-    zero_point = one_for_each(x, x.shape, block, torch.uint8) if affine else None
+    zero_point = one_for_each(x, x.shape, block, torch.uint8) if FORMATS[format].affine else None
     tensor_scale = one_for_each(x, x.shape, (ALL, ALL), torch.float32) if two_levels else None
     yield [result for result in (data, scale, zero_point, tensor_scale) if result is not None]
 
@@ -59,5 +59,19 @@ def _plan(
     )
 
 
-forward = Native("quantize", _plan)
-forward.differentiable = None
+def _static(x: Operand, format: str) -> Plan:
+    """The data. x holds the floats, with the scale and the zero point that the data will have."""
+    floats, scale, zero_point, _, layout = flatten(x)
+    data = floats.new_empty(floats.shape, dtype=FORMATS[format].element)
+    yield [data]
+
+    parts = []
+    for part in floats, scale, zero_point, data:
+        if part is not None:
+            part = yield from _as_stack(part.expand(*floats.shape[:-2], *(1, 1, *part.shape)[-2:]))
+        parts.append(part)
+    yield QuantizeStatic(parts[3], unflatten_qtensor(*parts[:3], None, layout))
+
+
+forward, static = Native("quantize", _plan), Native("quantize_static", _static)
+forward.differentiable = static.differentiable = None

@@ -50,7 +50,7 @@ struct QuantizeBlocksKernel {
         continue;
       }
 
-      std::tuple<E8M0, Float8E4M3, float, Int4Recipe::Scale> scales;
+      std::tuple<E8M0, Float8E4M3, float, Int4Recipe::Scale, UInt8Recipe::Scale> scales;
       with_any_recipe(p, share.group, [&](auto recipe) ONEDNN_OPS_INLINE_LAMBDA {
         using Scale = ScaleOf<decltype(recipe)>;
         if (launch.steps & L::kScale) {

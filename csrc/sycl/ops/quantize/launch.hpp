@@ -2,12 +2,14 @@
 #pragma once
 #include "sycl/launch/grid.hpp"
 #include "sycl/ops/quantize/shapes.hpp"
+#include "sycl/ops/vectors_launch.hpp"
 
 namespace onednn_ops::gpu {
 
 struct QuantizeDenseKernel;
 struct QuantizeBlocksKernel;
 struct QuantizeBytesKernel;
+struct QuantizeStaticKernel;
 
 // Whether the input is nothing but aligned vectors, and a block a whole team's worth of them.
 inline bool suits_dense_kernel(const Quantize& p) {
@@ -61,6 +63,12 @@ void dispatch(Launcher& launcher, const Quantize& given) {
   }
   if (shares_bytes)
     launcher.template launch<QuantizeBytesKernel>(p, grid(p.groups * p.rows * ceil_div(p.cols, 2)));
+}
+
+template <class Launcher>
+void dispatch(Launcher& launcher, const QuantizeStatic& p) {
+  launcher.template launch<QuantizeStaticKernel>(
+      p, grid_for_vectors(launcher, p.groups * p.rows, p.cols));
 }
 
 }  // namespace onednn_ops::gpu

@@ -38,8 +38,7 @@ ONEDNN_OPS_INLINE void measure_vector(const Quantize& p, const VectorValues& val
     recipe.include(wider, bit_cast<float>(lowest));
     return wider;
   };
-  const Range wider =
-      p.format == kFormatInt4 ? with_extremes(Int4Recipe{}) : with_extremes(SymmetricRecipe{});
+  const Range wider = is_affine(p) ? with_extremes(Int4Recipe{}) : with_extremes(SymmetricRecipe{});
   if (p.format != kFormatNone || wider.finite()) {
     range = wider;
     return;
