@@ -88,6 +88,12 @@ def unpack_nibbles(packed: Tensor, dim: int, size: int) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], dim).flatten(dim - 1, dim).narrow(dim, 0, size)
 
 
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """Along the last dimension, the low nibble first."""
+    codes = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
+
+
 def widen_e2m1(codes: Tensor) -> Tensor:
     bits = codes.int()
     # Zero and 0.5, and then the normal values, whose bits need only float32's bias.

@@ -12,8 +12,10 @@ from .._ops.dense.api import gemm
 from .._ops.grouped.api import grouped_gemm
 from .._ops.moe import unfused as _experts
 from .._ops.moe.api import moe
+from ..nn import _factored
+from ..nn._factored import Factored
 from ..nn._holder import HoldsPackedWeights
-from ..nn._packed_weight import PackedWeight, operand_of, qtensor_of
+from ..nn._packed_weight import PackedWeight, contents_of, operand_of, qtensor_of
 from .transformers_gates import fusion_of
 
 NAME = "onednn_ops"  # in transformers' registry
@@ -48,7 +50,7 @@ def _projection(module: Any, name: str) -> tuple[Any, Tensor | None, torch.dtype
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     if isinstance(weight, PackedWeight):
-        return qtensor_of(weight), bias, weight.dtype
+        return contents_of(weight), bias, weight.dtype
     return weight.mT if module.is_transposed else weight, bias, weight.dtype
 
 
@@ -71,11 +73,24 @@ def _unfused(
     def project(name: str, lora: Lora | None, rows: Tensor) -> Tensor:
         weight, bias, dtype = _projection(module, name)
         rows = _as_operand(rows, dtype)
-        out = grouped_gemm(rows, weight.mT, groups.offsets, bias)
+
+        def gemm(rows: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+            return grouped_gemm(rows, weight.mT, groups.offsets, bias)
+
+        if isinstance(weight, Factored):
+            out = _factored.multiply(gemm, rows, weight, groups.expert_ids)
+            out = (
+                out
+                if bias is None
+                else out
+                + torch.nn.functional.pad(bias, (0, 0, 0, 1))[groups.expert_ids].to(out.dtype)
+            )
+        else:
+            out = gemm(rows, weight, bias)
         if lora is None:
             return out
         for factor in lora.a, lora.b:
-            rows = grouped_gemm(rows, factor.to(dtype).mT, groups.offsets)
+            rows = gemm(rows, factor.to(dtype))
         return out.add(rows, alpha=lora.scale)
 
     activate = module._apply_gate if module.has_gate else module.act_fn
@@ -97,14 +112,14 @@ def forward(
 ) -> Tensor:
     # Under expert parallelism the weights hold this rank's experts, and higher ids are sentinels.
     down, down_bias, _ = _projection(module, "down_proj")
+    up, up_bias, dtype = _projection(module, up_name(module))
     activation, gate = fusion_of(module)
-    if activation is None or _has_norm(module):
+    if activation is None or _has_norm(module) or Factored in (type(up), type(down)):
         experts = functools.partial(_unfused, module, up_lora, down_lora)
         return _experts.routed_experts(
             hidden_states, top_k_index, top_k_weights, down.shape[0], experts
         )
 
-    up, up_bias, dtype = _projection(module, up_name(module))
     if torch.float64 in (dtype, top_k_weights.dtype):  # which moe mixes with nothing
         top_k_weights = top_k_weights.to(torch.promote_types(dtype, torch.float32))
     out = moe(

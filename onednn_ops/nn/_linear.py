@@ -11,20 +11,26 @@ from .._core.eltwise import Eltwise, as_arguments, resolve_optional
 from .._core.qtensor import QTensor
 from .._ops.dense.api import linear
 from .._ops.shortcut import shortcut
+from . import _factored
 from ._affine import Affine
+from ._factored import Factored
 from ._operands import suit_our_kernels
-from ._packed_weight import operand_of
+from ._packed_weight import PackedWeight, contents_of
 
 
 def _linear(
     x: Tensor, weight: Any, bias: Tensor | None, activation: Eltwise | str | None
 ) -> Tensor:
-    is_packed = isinstance(weight, QTensor)
-    if suit_our_kernels(x, x if is_packed else weight, bias) and len(weight.shape) == 2:
+    is_packed = isinstance(weight, (QTensor, Factored))
+    if not (suit_our_kernels(x, x if is_packed else weight, bias) and len(weight.shape) == 2):
+        out = torch.nn.functional.linear(
+            x, weight.dequantize(x.dtype) if is_packed else weight, bias
+        )
+    elif isinstance(weight, Factored):
+        out = _factored.multiply(linear, x, weight)
+        out = out if bias is None else out + bias.to(out.dtype)
+    else:
         return linear(x, weight, bias, activation=activation)
-    if is_packed:
-        weight = weight.dequantize(x.dtype)
-    out = torch.nn.functional.linear(x, weight, bias)
     if activation is None:
         return out
     return activate(out, resolve_optional(*as_arguments(activation)), out).to(out.dtype)
@@ -72,8 +78,12 @@ class AnyLinear(Affine):
                 self.__class__ = twins[self.activation is not None]
 
     def forward(self, input: Tensor) -> Tensor:  # torch's name, for callers that use the keyword
-        run = _repeated if type(input) is Tensor else _linear  # fx would record the look-up
-        return run(input, operand_of(self.weight), self.bias, self.activation)
+        weight: Any = self.weight
+        weight = contents_of(weight) if isinstance(weight, PackedWeight) else weight
+        is_plain = (
+            type(input) is Tensor and type(weight) is not Factored
+        )  # fx would record a look-up
+        return (_repeated if is_plain else _linear)(input, weight, self.bias, self.activation)
 
     def extra_repr(self) -> str:
         return self._describe("in_features", "out_features")

@@ -20,7 +20,9 @@ from ._packed_weight import (
     REMEDY,
     PackedWeight,
     Wrapper,
+    contents_of,
     describe,
+    divides_by_rows,
     like,
     map_parts,
     parts_of,
@@ -129,7 +131,7 @@ def _empty_like(weight: PackedWeight, dtype: Any = None, device: Any = None, **_
 def _new_zeros(weight: PackedWeight, shape: list[int], **options: Any) -> Any:
     """FSDP2 makes room for a shard so."""
     is_same_kind = options.get("dtype") is None and options.get("device") is None
-    if not (is_same_kind and shape[1:] == list(weight.shape[1:])):
+    if not (is_same_kind and shape[1:] == list(weight.shape[1:]) and divides_by_rows(weight)):
         return NotImplemented
     share = rows_of(weight, slice(0, 0))
     parts = map_parts(lambda part: part.new_zeros(shape[0], *part.shape[1:]), share)
@@ -153,14 +155,14 @@ def _slice(
     weight: PackedWeight, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     rows = range(len(weight))[start:end:step]
-    if dim % weight.dim() or step != 1 or len(rows) == len(weight):
+    if dim % weight.dim() or step != 1 or len(rows) == len(weight) or not divides_by_rows(weight):
         return NotImplemented
     return rows_of(weight, slice(start, end))
 
 
 @_of_weight(aten.split.Tensor)
 def _split(weight: PackedWeight, size: int, dim: int = 0) -> Any:
-    if dim % weight.dim() or not len(weight):
+    if dim % weight.dim() or not len(weight) or not divides_by_rows(weight):
         return NotImplemented
     return [rows_of(weight, slice(start, start + size)) for start in range(0, len(weight), size)]
 
@@ -173,9 +175,10 @@ def _select(weight: PackedWeight, dim: int, index: int) -> Any:
 
 def stored_as(weight: PackedWeight) -> tuple[Any, ...]:
     """A block that covers its dimension is the same whatever its size."""
-    sides = zip(weight.block, qtensor_of(weight).shape[-2:], strict=True)
+    sides = zip(weight.block, contents_of(weight).shape[-2:], strict=True)
     blocks = [ALL if side >= size else side for side, size in sides]
-    return weight.format, weight.shape, blocks, weight.encoding.transposed
+    factor = parts_of(weight)[3].shape[-2:] if weight.encoding.is_factored else None
+    return weight.format, weight.shape, blocks, weight.encoding.transposed, factor
 
 
 @_of_weight(aten.copy_.default)
@@ -196,6 +199,8 @@ def _copy_into(weight: PackedWeight, source: Tensor, non_blocking: bool = False)
 
 
 def _overwrite(weight: PackedWeight, source: PackedWeight) -> PackedWeight:
+    if weight.encoding.is_factored != source.encoding.is_factored:
+        raise RuntimeError(f"{describe(weight)} cannot be requantized in place; {REMEDY}")
     for old, new in zip(parts_of(weight), parts_of(source), strict=True):
         if old is not None:
             old.copy_(new)

@@ -16,8 +16,9 @@ from .._core import checks, torch_private
 from .._core.formats import ALL, NAMES, Block, spread
 from .._core.qtensor import Layout, QTensor, flatten, unflatten_qtensor
 from .._ops.quantize.api import quantize
+from ._factored import Factored, checked
 
-PARTS = ("_codes", "_scale", "_zero_point", "_tensor_scale")
+PARTS = ("_codes", "_scale", "_zero_point", "_outer")
 REMEDY = "call onednn_ops.dequantize(model) first, or assign the whole weight to its .data"
 
 
@@ -28,6 +29,7 @@ class Encoding(NamedTuple):
     types: tuple[torch.dtype | None, ...]  # of the codes and the scale, if held as bytes
     transposed: bool = False  # the float weight is [..., in, out]
     is_share: bool = False  # these rows' scales also serve rows that are not here
+    is_factored: bool = False  # see _factored.py
 
 
 class Wrapper(Tensor):
@@ -57,7 +59,7 @@ class PackedWeight(Wrapper):
     _codes: Tensor
     _scale: Tensor
     _zero_point: Tensor | None
-    _tensor_scale: Tensor | None
+    _outer: Tensor | None  # what serves a whole matrix: nvfp4's tensor scale, or a factor
     encoding: Encoding
     _flattened: tuple[list[str], Any]  # a compiled call asks each weight for this, twice
 
@@ -81,12 +83,15 @@ class PackedWeight(Wrapper):
         return sum(part.nbytes for part in parts_of(self) if part is not None)
 
     def qtensor(self) -> QTensor:
-        """The weight as an operand, `[..., out, in]` however its module lays it out."""
+        """The weight as an operand, `[..., out, in]` however its module lays it out.
+
+        That of an act-order weight holds floats, as does that of nvfp4 with two tensor scales.
+        """
         return qtensor_of(self)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values of `qtensor()`."""
-        return qtensor_of(self).dequantize(dtype)
+        return contents_of(self).dequantize(dtype)
 
     def plain(self) -> Tensor:
         values = self.dequantize(self.dtype)
@@ -138,12 +143,15 @@ class PackedWeight(Wrapper):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
+        contents = contents_of(self)
+        core, *factor = contents if isinstance(contents, Factored) else (contents,)
         return _rebuild, (
-            self.qtensor(),
+            core,
             self.dtype,
             self.shape,
             self.encoding.transposed,
             is_parameter,
+            *factor,
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -216,7 +224,7 @@ def _note_frozen() -> None:
 
 
 def parts_of(weight: PackedWeight) -> tuple[Any, ...]:
-    return weight._codes, weight._scale, weight._zero_point, weight._tensor_scale
+    return weight._codes, weight._scale, weight._zero_point, weight._outer
 
 
 def map_parts(function: Callable[[Tensor], Tensor], weight: PackedWeight) -> list[Any]:
@@ -243,17 +251,24 @@ def like(
     return wrap(parts, weight.encoding, dtype or weight.dtype, shape)
 
 
-def qtensor_of(weight: PackedWeight) -> QTensor:
+def contents_of(weight: PackedWeight) -> QTensor | Factored:
     """A function, because Dynamo does not trace a tensor's own methods."""
-    layout, (codes_type, scale_type), _, _ = weight.encoding
-    codes, scale = weight._codes, weight._scale
-    return unflatten_qtensor(
+    layout, (codes_type, scale_type), _, _, is_factored = weight.encoding
+    codes, scale, outer = weight._codes, weight._scale, weight._outer
+    core = unflatten_qtensor(
         codes if codes_type is None else codes.view(codes_type),
         scale if scale_type is None else scale.view(scale_type),
         weight._zero_point,
-        weight._tensor_scale,
+        None if is_factored else outer,
         layout,
     )
+    return Factored(core, outer) if is_factored and outer is not None else core
+
+
+def qtensor_of(weight: PackedWeight) -> QTensor:
+    """A caller that does not know factors gets such a weight's values."""
+    contents = contents_of(weight)
+    return QTensor(contents.dequantize()) if isinstance(contents, Factored) else contents
 
 
 def operand_of(weight: Tensor) -> Any:
@@ -261,15 +276,19 @@ def operand_of(weight: Tensor) -> Any:
 
 
 def describe(weight: PackedWeight) -> str:
-    return f"shape={list(weight.shape)}, format={weight.format!r}, block={weight.block}"
+    return f"shape={list(weight.shape)}, format={weight.format!r}, block={weight.block}" + (
+        ", factored" if weight.encoding.is_factored else ""
+    )
 
 
 def from_qtensor(
-    quantized: QTensor, dtype: torch.dtype, shape: Any = None, transposed: bool = False
+    quantized: QTensor | Factored, dtype: torch.dtype, shape: Any = None, transposed: bool = False
 ) -> PackedWeight:
     """`quantized` is laid out as `quantize` lays it out. `shape` is the float weight's."""
     checks.check_dtype("dtype", dtype, checks.FLOATS)
+    quantized, factor = quantized if isinstance(quantized, Factored) else (quantized, None)
     *tensors, layout = flatten(quantized)
+    tensors[3] = tensors[3] if factor is None else factor
     # pickle, gloo and Inductor each refuse some of the 8-bit float types.
     types = tuple(
         t.dtype if t.is_floating_point() and t.itemsize == 1 else None for t in tensors[:2]
@@ -278,7 +297,9 @@ def from_qtensor(
         t.view(torch.uint8) if kind else t for t, kind in zip(tensors, types, strict=False)
     ]
     shape = shape or (quantized.mT if transposed else quantized).shape
-    return wrap(tensors, Encoding(layout, types, transposed), dtype, shape)
+    return wrap(
+        tensors, Encoding(layout, types, transposed, False, factor is not None), dtype, shape
+    )
 
 
 def pack(
@@ -303,6 +324,11 @@ def requantized(weight: PackedWeight, values: Tensor) -> PackedWeight:
         values = values.plain()
     is_flat = weight._codes.dim() < weight.dim()
     return pack(values, weight.format, weight.block, weight.encoding.transposed, is_flat)
+
+
+def divides_by_rows(weight: PackedWeight) -> bool:
+    """A lone matrix's factor serves all its rows."""
+    return weight._codes.dim() > 2 or not weight.encoding.is_factored
 
 
 def _by_rows(weight: PackedWeight) -> list[Any]:
@@ -332,20 +358,27 @@ def rows_of(weight: PackedWeight, index: slice | int) -> PackedWeight:
         by_rows = layout._replace(scale_rows=1, zero_point_rows=ALL if parts[2] is None else 1)
         encoding, parts[3] = (
             Encoding(tuple(by_rows), encoding.types, False, shares),
-            weight._tensor_scale,
+            weight._outer,
         )
     rows = (len(parts[0]),) if isinstance(index, slice) else ()
     return wrap(parts, encoding, weight.dtype, (*rows, *weight.shape[1:]))
 
 
 def _rebuild(
-    quantized: QTensor, dtype: torch.dtype, shape: Any, transposed: bool, is_parameter: bool
+    quantized: QTensor,
+    dtype: torch.dtype,
+    shape: Any,
+    transposed: bool,
+    is_parameter: bool,
+    factor: Tensor | None = None,
 ) -> Tensor:
     """Saved files name this function."""
     matrix = quantized.mT if transposed else quantized
     if tuple(shape) != matrix.shape and (shape[0], math.prod(shape[1:])) != matrix.shape:
         raise ValueError(f"a packed weight of shape {list(shape)} cannot hold {quantized}")
-    weight = from_qtensor(quantized, dtype, shape, transposed)
+    weight = from_qtensor(
+        quantized if factor is None else checked(quantized, factor), dtype, shape, transposed
+    )
     return torch.nn.Parameter(weight, False) if is_parameter else weight
 
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from .._core.checks import FLOATS
 from .._core.formats import FORMATS, Block, check_block, count_blocks, find_format
 from .._core.qtensor import PARTS, QTensor
-from ._packed_weight import Encoding, PackedWeight, from_qtensor, parts_of, wrap
+from ._factored import checked
+from ._packed_weight import Encoding, PackedWeight, contents_of, from_qtensor, parts_of, wrap
 
-VERSION = 1
-HEADER = "_extra_state"
+VERSION = 2  # a weight without a factor is written as version 1
+HEADER, FACTOR = "_extra_state", "factor"
 _FLOAT_SCALES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -30,19 +31,22 @@ class _Header(NamedTuple):
     block: Block
     columns: int
     dtype: torch.dtype
+    version: int
 
     def encode(self) -> Tensor:
-        text = json.dumps({"version": VERSION, **self._asdict()}, default=dtype_name)
+        text = json.dumps(self._asdict(), default=dtype_name)
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
 def _decode(header: Tensor, name: str) -> _Header:
     try:
         fields = json.loads(bytes(header.tolist()))
-        if fields["version"] == VERSION:
+        if fields["version"] in (1, VERSION):
             find_format(fields["format"])
             block, columns = check_block(fields["block"]), fields["columns"].__index__()
-            return _Header(fields["format"], block, columns, DTYPES[fields["dtype"]])
+            return _Header(
+                fields["format"], block, columns, DTYPES[fields["dtype"]], fields["version"]
+            )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{name} is not a packed weight's header: {error!r}") from error
     raise ValueError(unknown_version(name, fields["version"], VERSION))
@@ -68,14 +72,14 @@ def _stored_tensors(
     }
     if known.affine:
         stored["zero_point"] = grid, (torch.uint8,)
-    if header.format == "nvfp4":
+    if header.format == "nvfp4" and header.version == 1:
         stored["tensor_scale"] = [*batch, 1, 1], (torch.float32,)
     return stored
 
 
 def keys_in(state: Mapping[str, Any], key: str) -> list[str]:
     """Those of the tensors that stand for the weight `key`."""
-    return [f"{key}.{name}" for name in (*PARTS, HEADER) if f"{key}.{name}" in state]
+    return [f"{key}.{name}" for name in (*PARTS, FACTOR, HEADER) if f"{key}.{name}" in state]
 
 
 def read(
@@ -101,14 +105,24 @@ def read(
             )
     known, unpacked = FORMATS[header.format], [*data.shape[:-1], header.columns]
     tensors["data"] = data if known.packed else data.view(known.element)
-    quantized = QTensor(**tensors, format=header.format, block=header.block, shape=unpacked)
+    quantized: Any = QTensor(**tensors, format=header.format, block=header.block, shape=unpacked)
+    if header.version > 1:
+        quantized = checked(quantized, entry(FACTOR))
     is_flat = unpacked == [shape[0], math.prod(shape[1:])]  # an InnerProduct's
     return from_qtensor(quantized, header.dtype, shape if is_flat else None, transposed)
 
 
 def write(weight: PackedWeight, key: str) -> dict[str, Tensor]:
-    header = _Header(weight.format, weight.block, weight.qtensor().shape[-1], weight.dtype)
-    named = zip((*PARTS, HEADER), (*parts_of(weight), header.encode()), strict=True)
+    is_factored = weight.encoding.is_factored
+    header = _Header(
+        weight.format,
+        weight.block,
+        contents_of(weight).shape[-1],
+        weight.dtype,
+        VERSION if is_factored else 1,
+    )
+    names = *PARTS[:3], FACTOR if is_factored else PARTS[3], HEADER
+    named = zip(names, (*parts_of(weight), header.encode()), strict=True)
     return {f"{key}.{name}": tensor for name, tensor in named if tensor is not None}
 
 

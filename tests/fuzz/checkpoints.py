@@ -16,7 +16,7 @@ from unittest import mock
 
 import safetensors.torch
 import torch
-from support.published import AWQ, FP8, GPTQ, MXFP4, model_of
+from support.published import AWQ, FP8, GPTQ, MODELOPT, MXFP4, model_of
 from support.publisher import publish
 
 from onednn_ops import load, optimize, save
@@ -31,6 +31,8 @@ _WRITERS = {
     "mxfp4": ("gpt_oss", functools.partial(publish, settings=MXFP4)),
     "fp8": ("qwen3_moe", functools.partial(publish, settings=FP8, shards=2)),
     "gptq": ("qwen3_moe", functools.partial(publish, settings=GPTQ)),
+    "act-order": ("qwen3_moe", functools.partial(publish, settings=GPTQ | {"desc_act": True})),
+    "modelopt": ("qwen3_moe", functools.partial(publish, settings=MODELOPT)),
     "awq": ("mixtral", functools.partial(publish, settings=AWQ, shards=2)),
 }
 _TYPES = [

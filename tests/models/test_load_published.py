@@ -11,30 +11,16 @@ import torch
 pytest.importorskip("transformers", minversion="5.17")
 
 import transformers
-from support.models import MODELS, TOKENS, assert_agree, families, tiny_model
-from support.published import AWQ, FP8, GPTQ, MXFP4, model_of
+from support.models import MODELS, TOKENS, families, tiny_model
+from support.published import AWQ, FP8, GPTQ, MODELOPT, MXFP4, assert_loads_as_decoded, model_of
 from support.publisher import edit_json, publish, random_bits, write_weights
 from support.quantized import packed_names
 
 from onednn_ops import load, nn, save
-from onednn_ops._models.checkpoints.schemes import Gptq
-from onednn_ops.nn._packed_weight import parts_of
+from onednn_ops._models.checkpoints import decoders, files, layouts, schemes
 
+AUTO_ROUND, COMPRESSED = {"quant_method": "auto-round"}, {"quant_method": "compressed-tensors"}
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
-
-
-def assert_loads_as_decoded(folder, source, decoded):
-    model = load(folder)
-    stock = type(source).from_pretrained(
-        None, config=source.config, state_dict=decoded, experts_implementation="eager"
-    )
-    for name in packed_names(model):
-        weight, want = model.get_parameter(name), stock.get_parameter(name)
-        assert torch.equal(weight, want), name
-        assert all(part is None or part.is_contiguous() for part in parts_of(weight))
-    with torch.no_grad():
-        assert_agree({"logits": model(TOKENS).logits}, {"logits": stock(TOKENS).logits})
-    return model
 
 
 @pytest.mark.parametrize(
@@ -50,6 +36,15 @@ def assert_loads_as_decoded(folder, source, decoded):
         ("mixtral", GPTQ | {"checkpoint_format": "gptq_v2", "group_size": -1}, 48, 1),
         ("qwen3_moe", AWQ, 48, 1),
         ("mixtral", AWQ, 32, 3),
+        ("qwen3_moe", {"quant_method": "fp8"}, 48, 1),
+        ("deepseek_v3", FP8 | {"weight_block_size": [1, 32], "scales": "float8_e8m0fnu"}, 64, 1),
+        ("qwen3_moe", GPTQ | {"bits": 8}, 48, 1),
+        ("qwen3_moe", GPTQ | {"autoround_version": "0.16.1"}, 64, 1),  # zero points of 16
+        ("qwen3_moe", GPTQ | {"desc_act": True, "static_groups": True}, 64, 1),
+        ("qwen3_moe", GPTQ | {"desc_act": True, "group_size": -1}, 64, 1),
+        ("qwen3_moe", GPTQ | {"desc_act": True}, 48, 2),
+        ("mixtral", GPTQ | {"desc_act": True, "bits": 8, "group_size": 16}, 48, 1),
+        ("qwen3_moe", MODELOPT, 48, 1),
     ],
 )
 def test_stays_packed_and_equals_the_decoder(family, settings, intermediate, shards, tmp_path):
@@ -103,17 +98,40 @@ def test_an_older_gptq_folder(tmp_path):
         (["optimum:1.24.0", "gptqmodel:7.3.4-dev"], "gptq", 0xF0F8EFF0 - 0x11111111),
         (["gptqmodel:7.10.0"], "gptq", 0xEFE7DEEF),
         (None, "gptq", 0xEFE7DEEF),
+        ("0.9.2", "auto_round:auto_gptq", 0xF0F8EFF0 - 0x11111111),
+        ("0.9.2", "auto_round:gptqmodel", 0xF0F8EFF0),
+        ("0.16.1", "auto_round", 0xF0F8EFF0),
         (["gptqmodel:2.2.0"], "gptq_v2", 0xF0F8EFF0),
     ],
 )
 def test_a_gptq_zero_point_of_0_leaves_its_neighbour_alone(quantizer, layout, word):
-    scheme = Gptq(GPTQ | {"checkpoint_format": layout, "meta": {"quantizer": quantizer}})
-    tensors = {
-        "w.qweight": torch.zeros(4, 8, dtype=torch.int32),
-        "w.qzeros": torch.tensor([[word - 2**32]], dtype=torch.int32),
-        "w.scales": torch.ones(1, 8).half(),
-    }
-    assert scheme.read(tensors, "w").zero_point.flatten().tolist() == [0, 15, 15, 14, 8, 15, 0, 15]
+    settings = GPTQ | {"checkpoint_format": layout, "meta": {"quantizer": quantizer}}
+    if layout.startswith("auto_round"):
+        settings = {
+            "quant_method": "auto-round",
+            "packing_format": layout,
+            "autoround_version": quantizer,
+        }
+    tensors = files.InMemory(
+        {
+            "w.qweight": torch.zeros(4, 8, dtype=torch.int32),
+            "w.qzeros": torch.tensor([[word - 2**32]], dtype=torch.int32),
+            "w.scales": torch.ones(1, 8).half(),
+        }
+    )
+    stored = decoders.Stored(
+        tensors, layouts.WORDS.names(tensors, "w.weight"), schemes.scheme_for(settings).hints
+    )
+    assert decoders.gptq_or_awq(stored).zero_point.flatten().tolist() == [
+        0,
+        15,
+        15,
+        14,
+        8,
+        15,
+        0,
+        15,
+    ]
 
 
 def test_generation_settings_may_be_in_the_models_configuration(tmp_path):
@@ -140,12 +158,19 @@ def test_a_float_checkpoint_comes_optimized(tmp_path):
     ("settings", "cause"),
     [
         ({"quant_method": "bitsandbytes"}, "unknown quant_method 'bitsandbytes'"),
-        (GPTQ | {"desc_act": True}, "act-order"),
-        (GPTQ | {"bits": 8}, "8-bit"),
+        (GPTQ | {"bits": 3}, "bits=3 cannot be read, only 4 or 8"),
+        (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": "2"}}}, "bits=2"),
+        (AWQ | {"bits": 8}, "bits=8"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "nvfp4_awq"),
+        (AUTO_ROUND | {"packing_format": "auto_round:fake"}, "packing_format='auto_round:fake'"),
+        (AUTO_ROUND | {"data_type": "mx_int"}, "data_type='mx_int'"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (COMPRESSED | {"format": "marlin-24"}, "marlin-24"),
+        (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (COMPRESSED | {"transform_config": {"apply": [{"location": "input"}]}}, "location='input'"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"group_size": 0}, "above 0"),
         (AWQ | {"version": "gemv"}, "gemv"),
-        ({"quant_method": "fp8"}, "weight_block_size"),
     ],
 )
 def test_unknown_schemes_are_refused_before_the_weights_are_needed(settings, cause, tmp_path):
@@ -160,8 +185,16 @@ def test_unknown_schemes_are_refused_before_the_weights_are_needed(settings, cau
     [
         (GPTQ, {f"{EXPERT}.qweight": None}, f"{EXPERT}.qweight is missing"),
         (GPTQ, {f"{EXPERT}.scales": None}, f"{EXPERT}.scales is missing"),
-        (GPTQ, {f"{EXPERT}.g_idx": torch.arange(64) % 2}, "act-order"),
-        (GPTQ, {f"{EXPERT}.scales": torch.ones(2, 48)}, f"{EXPERT} differs in type"),
+        (
+            GPTQ,
+            {f"{EXPERT}.g_idx": torch.arange(64) % 3},
+            "g_idx does not divide 64 weights into 2 equal groups",
+        ),
+        (GPTQ | {"desc_act": True}, {f"{EXPERT}.g_idx": None}, "g_idx is missing"),
+        (GPTQ, {f"{EXPERT}.qzeros": random_bits(torch.int32, 2, 3)}, "only 4 and 8 bits a value"),
+        (GPTQ, {f"{EXPERT}.weight": torch.ones(48, 64)}, f"{EXPERT}.weight is there twice"),
+        (FP8, {f"{EXPERT}.weight_scale_inv": torch.ones(3, 5)}, "5 scales for 64 weights"),
+        (MODELOPT, {f"{EXPERT}.weight_scale_2": None}, "weight_scale_2 is missing"),
         (AWQ, {f"{EXPERT}.qzeros": random_bits(torch.int32, 4, 5)}, r"qzeros must be \[4, 6\]"),
         (AWQ, {"model.norm.weight": None}, "model.norm.weight is missing"),
         (AWQ, {"model.norm.weight": torch.ones(3)}, r"model.norm.weight has shape \[3\]"),
@@ -169,7 +202,7 @@ def test_unknown_schemes_are_refused_before_the_weights_are_needed(settings, cau
         (FP8, {f"{EXPERT}.weight_scale_inv": None}, f"{EXPERT}.weight_scale_inv is missing"),
         (FP8, {f"{EXPERT}.weight": None, f"{EXPERT}.weight_scale_inv": None}, "weight is missing"),
         (FP8, {f"{EXPERT}.weight_scale_inv": torch.ones(2, 2).byte()}, "bytes, among float scales"),
-        (FP8, {f"{EXPERT}.weight": torch.ones(48, 64)}, "in torch.float8_e4m3fn; got"),
+        (FP8, {f"{EXPERT}.weight": torch.ones(48, 64)}, "in torch.float8_e4m3fn or .*; got"),
     ],
 )
 def test_a_missing_or_wrong_tensor_is_named(settings, change, cause, tmp_path):
@@ -219,7 +252,9 @@ def test_damaged_shards(tmp_path):
     places = json.loads(index.read_text())["weight_map"]
     shard = tmp_path / places["lm_head.weight"]
     edit_json(index, weight_map=places | {"extra": shard.name})
-    with pytest.raises(ValueError, match=f"{shard.name}: the tensor extra is missing"):
+    assert packed_names(load(tmp_path))  # nothing needs that one
+    edit_json(index, weight_map=places | {f"{EXPERT}.g_idx": shard.name})
+    with pytest.raises(ValueError, match=rf"index.json: the tensor {EXPERT}.g_idx is missing"):
         load(tmp_path)
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(ValueError, match=f"{shard.name}: truncated"):
@@ -278,6 +313,8 @@ def test_loading_never_holds_a_second_copy(tmp_path):
         "fp8": ("qwen3_moe", FP8 | {"weight_block_size": [128, 128]}, wide),
         "gptq": ("qwen3_moe", GPTQ, wide),
         "awq": ("qwen3_moe", AWQ, wide),
+        "act-order": ("qwen3_moe", GPTQ | {"desc_act": True}, wide),
+        "modelopt": ("qwen3_moe", MODELOPT, wide),
         "one large tensor": ("qwen3_moe", AWQ, {"vocab_size": 10**5, "tie_word_embeddings": True}),
     }
     for name, (family, settings, sizes) in models.items():

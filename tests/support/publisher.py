@@ -18,8 +18,20 @@ def random_bits(dtype, *shape):
     return torch.randint(limits.min, limits.max + 1, shape, dtype=dtype)
 
 
-def nibble(words, place):
-    return (words.astype(np.int64) >> 4 * place) & 15
+def nibble(words, place, bits=4):
+    return (words.astype(np.int64) >> bits * place) & (2**bits - 1)
+
+
+def e4m3(codes):
+    bits = codes.numpy().astype(np.int64)
+    exponent, fraction = bits >> 3 & 15, (bits & 7) / 8
+    values = np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - 7)
+    return np.where(bits >> 7, -values, values)
+
+
+def fp4(n, k):
+    codes, i = random_bits(torch.uint8, n, k // 2), np.arange(k)
+    return codes, E2M1[nibble(codes.numpy()[:, i // 2], i % 2)]
 
 
 def mxfp4(name, shape, settings):
@@ -33,34 +45,64 @@ def mxfp4(name, shape, settings):
 
 
 def fp8(name, shape, settings):
-    (n, k), (rows, columns) = shape, settings["weight_block_size"]
-    codes = random_bits(torch.uint8, n, k)
+    """In blocks, or with one scale. A stack keeps its module's layout."""
+    *stack, n, k = shape
+    rows, columns = block = settings.get("weight_block_size") or (n, k)
+    codes = random_bits(torch.uint8, *shape)
     codes[codes & 127 == 127] = 0  # NaN
-    bits = codes.numpy().astype(np.int64)
-    exponent, fraction = bits >> 3 & 15, (bits & 7) / 8
-    values = np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - 7)
-    scales = (0.1 + torch.rand(-(-n // rows), -(-k // columns))) / 1000
+    scales = (0.1 + torch.rand(*stack, -(-n // rows), -(-k // columns))) / 1000
     scales = scales.to(getattr(torch, settings.get("scales", "float32")))
-    spread = scales.float().numpy()[np.arange(n)[:, None] // rows, np.arange(k) // columns]
-    tensors = {name: codes.view(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-    return tensors, np.where(bits >> 7, -values, values) * spread
+    spread = scales.float().numpy()[..., np.arange(n)[:, None] // rows, np.arange(k) // columns]
+    scale_name = settings.get("scale_name", lambda name: f"{name}_scale_inv")(name)
+    stored = scales.view(stack) if block == (n, k) else scales
+    return {name: codes.view(torch.float8_e4m3fn), scale_name: stored}, e4m3(codes) * spread
+
+
+def deepseek_fp4(name, shape, settings):
+    (n, k), (codes, values) = shape, fp4(*shape)
+    scales = torch.randint(119, 123, (n, k // 32), dtype=torch.uint8)
+    tensors = {name: codes.view(torch.int8)}
+    tensors[name.removesuffix("weight") + "scale"] = scales.view(torch.float8_e8m0fnu)
+    return tensors, values * 2.0 ** (scales.numpy()[:, np.arange(k) // 32] - 127.0)
+
+
+def modelopt(name, shape, settings):
+    """Every projection has a tensor scale of its own."""
+    (n, k), (codes, values) = shape, fp4(*shape)
+    scales, whole = (
+        torch.randint(90, 127, (n, k // 16), dtype=torch.uint8),
+        (1 + torch.rand(())) / 2e4,
+    )
+    tensors = {
+        name: codes,
+        f"{name}_scale": scales.view(torch.float8_e4m3fn),
+        f"{name}_scale_2": whole,
+    }
+    tensors[name.removesuffix("weight") + "input_scale"] = torch.ones(())
+    return tensors, values * e4m3(scales)[:, np.arange(k) // 16] * whole.item()
 
 
 def groups_of(shape, settings):
     """Each input's group, and random zero points and scales."""
-    (n, k), size = shape, settings["group_size"]
+    (n, k), size, bits = shape, settings["group_size"], settings["bits"]
     group = np.arange(k) // (k if size == -1 else size)
     count = int(group[-1]) + 1
-    return group, random_bits(torch.int32, count, n // 8), (torch.rand(count, n) / 50).half()
+    scales = (torch.rand(count, n) / 50 / 2 ** (bits - 4)).half()
+    return group, random_bits(torch.int32, count, n * bits // 32), scales
 
 
 def gptq(name, shape, settings):
     (n, k), (group, zeros, scales) = shape, groups_of(shape, settings)
-    words, i, j = random_bits(torch.int32, k // 8, n), np.arange(k), np.arange(n)[:, None]
-    zero = nibble(zeros.numpy()[group, j // 8], j % 8)
-    if settings.get("checkpoint_format") != "gptq_v2":
-        zero = np.where(zero == 15, 0, zero + 1)
-    values = (nibble(words.numpy()[i // 8, j], i % 8) - zero) * scales.numpy()[group, j]
+    bits, each = settings["bits"], 32 // settings["bits"]
+    if settings.get("desc_act") and not settings.get("static_groups"):
+        group = group[torch.randperm(k)]
+    words, i, j = random_bits(torch.int32, k // each, n), np.arange(k), np.arange(n)[:, None]
+    zero = nibble(zeros.numpy()[group, j // each], j % each, bits)
+    if "autoround_version" in settings:
+        zero = zero + 1
+    elif settings.get("checkpoint_format") != "gptq_v2":
+        zero = np.where(zero == 2**bits - 1, 0, zero + 1)
+    values = (nibble(words.numpy()[i // each, j], i % each, bits) - zero) * scales.numpy()[group, j]
     tensors = {"qweight": words, "qzeros": zeros, "scales": scales}
     tensors |= {"g_idx": torch.tensor(group).int(), "bias": torch.zeros(n).half()}
     return {name.removesuffix("weight") + part: t for part, t in tensors.items()}, values
@@ -94,19 +136,23 @@ def write_weights(folder, tensors, shards=1):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
-def publish(model, folder, settings, shards=1, only=None):
-    """Returns the file's tensors, and the float ones that they stand for."""
+def publish(model, folder, settings, shards=1, only=None, encode=None, before=None):
+    """Returns the file's tensors, and the float ones that they stand for.
+
+    `encode` stands in for the settings' scheme, and `before` for the float tensors' usual layout.
+    """
     model.save_pretrained(folder)
-    scheme = {"mxfp4": mxfp4, "fp8": fp8, "gptq": gptq, "awq": awq}[settings["quant_method"]]
+    schemes = {"mxfp4": mxfp4, "fp8": fp8, "gptq": gptq, "awq": awq, "modelopt": modelopt}
+    scheme = encode or schemes[settings["quant_method"]]
     only = only or (r"experts\.\w+_proj$" if scheme is mxfp4 else r"(_proj\w*|\.w\d)\.weight$")
-    tensors, decoded = {}, {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
+    floats, tensors, decoded = load_file(folder / "model.safetensors"), {}, {}
+    for name, tensor in (before(floats) if before else floats).items():
         if re.search(only, name):
             packed, values = scheme(name, tensor.shape, settings)
             decoded[name] = torch.tensor(values).float().contiguous()
             tensors = packed | tensors
         else:
-            tensors[name] = decoded[name] = tensor.clone()
+            tensors[name] = decoded[name] = tensor.clone(memory_format=torch.contiguous_format)
     write_weights(folder, tensors, shards)
     edit_json(folder / "config.json", quantization_config=settings)
     return tensors, decoded

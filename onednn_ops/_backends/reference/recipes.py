@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._core.formats import ALL, E2M1, E4M3, E8M0, FORMATS, Block, count_blocks, spread
+from ..._core.formats import (
+    ALL,
+    E2M1,
+    E4M3,
+    E8M0,
+    FORMATS,
+    Block,
+    count_blocks,
+    pack_nibbles,
+    spread,
+)
 
 _MIN_SCALE = 2.0**-126
 # The midpoints between e2m1's magnitudes.
@@ -123,6 +133,5 @@ def quantize(x: Tensor, format: str, block: Block | None = None, ceil: bool = Fa
 
     codes = (data.view(torch.uint8) * each(amax.isfinite())).contiguous()
     if known.packed:
-        codes = pad(codes, (0, codes.shape[-1] % 2))
-        codes = codes[..., 0::2] | codes[..., 1::2] << 4
+        codes = pack_nibbles(codes)
     return Quantized(codes.view(data.dtype), scale, zero_point)

@@ -1,15 +1,12 @@
-"""The layout of the compressed-tensors library, which vLLM and transformers read."""
+"""Writes the layout of the compressed-tensors library, which vLLM and transformers read."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.formats import ALL, E4M3, count_blocks, unpack_nibbles
+from ..._core.formats import ALL, E4M3, pack_nibbles
 from ..._core.qtensor import QTensor, flatten
-from .files import Tensors
-from .schemes import FLOAT_SCALES, Scheme, checked_read, transposed
 
 METHOD = "compressed-tensors"
 # Our formats that it has: its name for their layout, their bits, and their kind of number.
@@ -52,6 +49,11 @@ def scheme_of(matrix: QTensor) -> dict[str, Any] | None:
     return {"format": layout, "weights": weights}
 
 
+def holds_zero_points(weight: QTensor) -> bool:
+    """It gives one four bits, and AutoRound's may be 16."""
+    return weight.zero_point is None or not (weight.zero_point > 15).any()
+
+
 def write(matrix: QTensor, stem: str) -> dict[str, Tensor]:
     data, scale, zero_point, tensor_scale, _ = flatten(matrix)
     if matrix.format in ("int4", "int8"):  # it stores each signed integer plus 8 or 128
@@ -64,74 +66,10 @@ def write(matrix: QTensor, stem: str) -> dict[str, Tensor]:
         tensors = {"" if data.dtype == E4M3 else "_packed": data}
     if zero_point is not None:  # eight rows a word
         columns = torch.nn.functional.pad(zero_point.T, (0, -len(zero_point) % 8))
-        octets = (columns[:, ::2] | columns[:, 1::2] << 4).flatten()
+        octets = pack_nibbles(columns).flatten()
         tensors["_zero_point"] = octets.view(torch.int32).view(len(columns), -1).T
     if tensor_scale is not None:
         tensors["_global_scale"] = 1 / tensor_scale.view(1)
     return {
         f"{stem}.weight{suffix}": tensor for suffix, tensor in (tensors | {"_scale": scale}).items()
     }
-
-
-class CompressedTensors(Scheme):
-    """Reads what `write` writes. The tensors' types and shapes say which format that is."""
-
-    suffixes = tuple(
-        f".weight{end}"
-        for end in ("_scale", "_packed", "", "_shape", "_zero_point", "_global_scale")
-    )
-    float_suffix = ".weight"
-
-    def __init__(
-        self, settings: dict[str, Any], tensor_scales: Mapping[str, float] | None = None
-    ) -> None:
-        """A reciprocal's reciprocal may differ in its last bit, so `tensor_scales` come first."""
-        self._tensor_scales = tensor_scales or {}
-
-    def read(self, tensors: Tensors, stem: str) -> QTensor:
-        def read(end: str, dtypes: Any, shape: Any = (None, None)) -> Tensor:
-            return checked_read(tensors, f"{stem}.weight{end}", dtypes, shape)
-
-        def block_of(scale: Tensor, *shape: int) -> tuple[int, int]:
-            if any(
-                not count or size % count for size, count in zip(shape, scale.shape, strict=True)
-            ):
-                raise tensors.misshapen(
-                    f"{stem}.weight_scale", scale.shape, "a divisor of each size"
-                )
-            rows, cols = (size // count for size, count in zip(shape, scale.shape, strict=True))
-            return rows, ALL if scale.shape[1] == 1 and cols != 32 else cols
-
-        if f"{stem}.weight_packed" not in tensors:
-            data, scale = read("", [E4M3]), read("_scale", [*FLOAT_SCALES, torch.uint8])
-            if scale.dtype == torch.uint8:
-                return QTensor(data, scale, format="mxfp8")
-            return QTensor(data, scale, format="fp8", block=block_of(scale, *data.shape))
-        data = read("_packed", [torch.int32, torch.uint8])
-        if data.dtype == torch.uint8:
-            is_mx = f"{stem}.weight_global_scale" not in tensors
-            n, k = len(data), 2 * data.shape[1]
-            if is_mx:
-                return QTensor(
-                    data, read("_scale", [torch.uint8], [n, count_blocks(k, 32)]), format="mxfp4"
-                )
-            tensor_scale = 1 / read("_global_scale", [torch.float32], [1]).view(1, 1)
-            if stem in self._tensor_scales:
-                tensor_scale.fill_(self._tensor_scales[stem])
-            scale = read("_scale", [E4M3], [n, count_blocks(k, 16)])
-            return QTensor(data, scale, format="nvfp4", tensor_scale=tensor_scale)
-
-        n, k = read("_shape", [torch.int64], [2]).tolist()
-        data, scale = data.view(torch.uint8), read("_scale", FLOAT_SCALES, [n, None])
-        if data.shape == (n, k):
-            return QTensor(
-                (data ^ 128).view(torch.int8), scale, format="int8", block=block_of(scale, n, k)
-            )
-        if data.shape != (n, k / 2):
-            raise tensors.misshapen(
-                f"{stem}.weight_packed", [len(data), data.shape[1] // 4], [n, k // 8]
-            )
-        words = read("_zero_point", [torch.int32], [count_blocks(n, 8), scale.shape[1]])
-        columns = transposed(words).view(torch.uint8)
-        zero_point = transposed(unpack_nibbles(columns, -1, n))
-        return QTensor(data, scale, zero_point, format="int4", block=block_of(scale, n, k))

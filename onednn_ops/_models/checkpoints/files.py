@@ -16,8 +16,9 @@ from torch import Tensor
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-# Older GPTQ and AWQ checkpoints describe their scheme in a file of its own.
+# Some checkpoints describe their scheme in a file of its own.
 SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SCHEME_FILES |= {"quantization_config.json": "auto-round", "hf_quant_config.json": "modelopt"}
 ASIDE = ".saving"  # begins the name of the folder in which a save writes its files
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -114,9 +115,8 @@ class Tensors(Mapping[str, Tensor]):
             self.metadata.append(file.metadata() or {})
             names = file.keys()
             self._files |= {n: (path, file) for n in names if listed.get(n, path.name) == path.name}
-        for name, shard in listed.items():
-            if name not in self._files and self.folder / shard in paths:
-                raise ValueError(f"{self.folder / shard}: the tensor {name} is missing")
+        # An index may list a tensor that was later dropped. That matters only if it is needed.
+        self._absent = listed.keys() - self._files.keys()
 
     def __getitem__(self, name: str) -> Tensor:
         try:
@@ -132,6 +132,9 @@ class Tensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._files)
+
+    def lists(self, name: str) -> bool:
+        return name in self._files or name in self._absent
 
     def describe(self, name: str) -> tuple[str, list[int]]:
         """The type, as safetensors names it, and the shape."""
@@ -171,15 +174,14 @@ class InMemory(Tensors):
     def __init__(self, state: Mapping[str, Tensor]) -> None:
         self.path, self._state = Path("the state dict"), dict(state)
         self._files = dict.fromkeys(state, (self.path, None))
+        self._absent = set()
 
     def __getitem__(self, name: str) -> Tensor:
         return self._state[name]
 
     def describe(self, name: str) -> tuple[str, list[int]]:
         tensor = self._state[name]
-        kind = (
-            f"F{8 * tensor.itemsize}" if tensor.is_floating_point() else f"I{8 * tensor.itemsize}"
-        )
+        kind = f"{'F' if tensor.is_floating_point() else 'I'}{8 * tensor.itemsize}"
         return kind, list(tensor.shape)
 
 

@@ -25,7 +25,8 @@ class _Unread(NamedTuple):
 
 def _published_dtype(config: Any, tensors: files.Tensors, settings: Any) -> torch.dtype:
     """The configuration's, unless it is wider than the file's, or absent as in gpt-oss."""
-    scales = schemes.scheme_for(settings).suffixes[1:] if settings else ()
+    layouts = schemes.scheme_for(settings).layouts if settings else ()
+    scales = tuple(suffix for layout in layouts for suffix in layout.parts["scale"])
     entries = [tensors.describe(name) for name in tensors if not name.endswith(scales)]
     sizes = {math.prod(shape): FLOATS[dtype] for dtype, shape in entries if dtype in FLOATS}
     stored = sizes[max(sizes)] if sizes else torch.float32

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.formats import ALL, spread
-from ..._core.qtensor import QTensor, flatten, unflatten
-from ..._runtime.problems import Operand
+from ..._core.formats import ALL
+from ..._core.qtensor import QTensor, flatten
+from ...nn._factored import Factored
+from . import forms
 from .files import Tensors
+from .forms import Matrix
 from .places import Piece
-
-Read = Callable[[str], Any]  # from a stem to its tensor or QTensor
 
 
 def _in_order(
-    tensors: Tensors, pieces: list[Piece], experts: int, suffix: str
+    tensors: Tensors, pieces: list[Piece], experts: int, name_of: Callable[[str], str]
 ) -> list[list[Piece]]:
     """Each expert's parts."""
     present = {(piece.expert, piece.part): piece for piece in pieces}
@@ -31,78 +31,83 @@ def _in_order(
             if part not in examples:
                 raise tensors.error(f"the projection that goes with {pieces[0].stem} is missing")
             stem = re.sub(r"(.*\.)\d+\.", rf"\g<1>{expert}.", examples[part], count=1)
-            raise tensors.missing(stem + suffix)
+            raise tensors.missing(name_of(stem))
     for piece in pieces:
         if piece.expert not in range(experts):
-            name = piece.stem + suffix
+            name = name_of(piece.stem)
             raise tensors.error(f"{name} is beyond the model's {experts} experts", name)
     return [[present[expert, part] for part in parts] for expert in range(experts)]
 
 
-def _with_rows_in_blocks_of(rows: int, matrix: QTensor) -> QTensor:
-    """`rows` divides the present block's. Only a scale has blocks of several rows."""
-    block, scale = matrix.block, matrix.scale
-    if rows == block[0] or scale is None:
-        return matrix
-    by_row = spread(scale, (block[0], 1), matrix.shape).expand(matrix.shape[0], -1)
-    return QTensor(matrix.data, by_row[::rows], format=matrix.format, block=(rows, block[1]))
-
-
-def _concatenated(parts: list[Any]) -> Operand:
+def _concatenated(parts: list[Any], dtype: torch.dtype) -> Matrix:
+    """An expert's gate and up."""
     if len(parts) == 1:
         return parts[0]
+    if len(parts) == 2:
+        parts = forms.in_one_form(*parts, dtype)
+    else:
+        parts = [forms.as_floats(part, dtype) for part in parts]
     if isinstance(parts[0], Tensor):
         return torch.cat(parts)
-    # No block may lie across gate and up.
-    rows, side = parts[0].shape[0], parts[0].block[0]
-    side = rows if side == ALL else math.gcd(rows, side)
-    *tensors, layouts = zip(
-        *(flatten(_with_rows_in_blocks_of(side, p)) for p in parts), strict=True
+    if isinstance(parts[0], QTensor) and parts[0].tensor_scale is not None:
+        scales = [part.tensor_scale for part in parts]
+        if not torch.equal(*scales):
+            parts = [forms.with_factor_like(scales[0], part, None) for part in parts]
+    # No block may lie across the two. Kernels apply one scale for each row to the sums.
+    cores = [part.core if isinstance(part, Factored) else part for part in parts]
+    rows, (side, cols) = cores[0].shape[0], cores[0].block
+    side = math.gcd(rows, rows if side == ALL else side) if cols != ALL else 1
+    *tensors, tensor_scales, layouts = zip(
+        *(flatten(forms.in_blocks_of((side, cols), core)) for core in cores), strict=True
     )
-    return unflatten(
-        *[None if each[0] is None else torch.cat(each) for each in tensors], layouts[0]
+    joined = [None if each[0] is None else torch.cat(each) for each in tensors]
+    factors = [part.factor for part in parts if isinstance(part, Factored)]
+    if factors and not factors[0].is_floating_point() and torch.equal(*factors):
+        del factors[1]
+    return forms.from_parts(
+        *joined, tensor_scales[0], torch.cat(factors) if factors else None, layouts[0]
     )
 
 
-def _stacked(matrices: Iterable[Operand], count: int) -> Operand:
-    stacks: list[Any] = []
+def _stacked(matrices: Iterable[Matrix], count: int, dtype: torch.dtype) -> Matrix:
+    stack = None
     for index, matrix in enumerate(matrices):
-        *sources, layout = flatten(matrix)
-        stacks = stacks or [None if t is None else t.new_empty(count, *t.shape) for t in sources]
-        for stack, source in zip(stacks, sources, strict=True):
-            if stack is not None:
-                stack[index] = source
-    return unflatten(*stacks, layout)
+        if stack is None:
+            *sources, layout = forms.parts_of(matrix)
+            room = [None if t is None else t.new_zeros(count, *t.shape) for t in sources]
+            stack = forms.from_parts(*room, layout)
+        stack, matrix = forms.in_one_form(stack, matrix, dtype)
+        for whole, part in zip(forms.parts_of(stack)[:-1], forms.parts_of(matrix), strict=False):
+            if whole is not None:
+                whole[index] = part
+    assert stack is not None
+    return stack
 
 
 def join(
     tensors: Tensors,
     pieces: list[Piece],
     shape: torch.Size,
-    read: Read,
-    suffix: str = "",
-    finish: Callable[[Any], Operand] = lambda matrix: matrix,
+    read: Callable[[Piece], Any],
+    dtype: torch.dtype,
+    name_of: Callable[[str], str] = str,
+    finish: Callable[[Any], Matrix] = lambda matrix: matrix,
 ) -> Any:
-    """`finish` sees each expert's whole matrix. `suffix` makes a tensor's name of a stem."""
-    kinds: set[Any] = set()
+    """`finish` sees each expert's whole matrix. `name_of` makes a tensor's name of a stem.
+
+    Matrices that no one format holds become floats of `dtype`.
+    """
 
     def checked(piece: Piece, wanted: Any) -> Any:
-        matrix, name = read(piece.stem), piece.stem + suffix
-        if matrix.shape != wanted:
-            raise tensors.misshapen(name, matrix.shape, wanted)
-        *parts, layout = flatten(matrix)
-        kinds.add((layout, *[getattr(part, "dtype", None) for part in parts]))
-        if len(kinds) > 1:
-            raise tensors.error(f"{piece.stem} differs in type from the other experts", name)
+        if (matrix := read(piece)).shape != wanted:
+            raise tensors.misshapen(name_of(piece.stem), matrix.shape, wanted)
         return matrix
 
-    def experts() -> Iterator[Operand]:
-        for parts in _in_order(tensors, pieces, shape[0], suffix):
+    def experts() -> Iterator[Matrix]:
+        for parts in _in_order(tensors, pieces, shape[0], name_of):
             wanted = shape[1] // len(parts), *shape[2:]
-            yield finish(_concatenated([checked(piece, wanted) for piece in parts]))
+            yield finish(_concatenated([checked(piece, wanted) for piece in parts], dtype))
 
-    return (
-        finish(checked(pieces[0], shape))
-        if pieces[0].expert is None
-        else _stacked(experts(), shape[0])
-    )
+    if pieces[0].expert is None:
+        return finish(checked(pieces[0], shape))
+    return _stacked(experts(), shape[0], dtype)

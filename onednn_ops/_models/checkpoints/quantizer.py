@@ -185,7 +185,10 @@ class OnednnOpsQuantizer(HfQuantizer):
             Places(self._model, [] if own and not is_compressed else conversions),
         )
         if own and is_compressed:
-            reading.add_scheme(compressed_tensors.CompressedTensors({}, own.tensor_scales))
+            scheme = schemes.scheme_for(stored)
+            reading.add_scheme(
+                scheme._replace(hints=scheme.hints._replace(tensor_scales=own.tensor_scales))
+            )
         elif own:
             reading.add_own_layout()
         elif stored:

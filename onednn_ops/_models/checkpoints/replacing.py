@@ -16,7 +16,7 @@ from . import files, manifest
 from .files import ASIDE, CONFIG, GENERATION_CONFIG, INDEX, SCHEME_FILES
 from .places import Places
 
-_SETTINGS = (CONFIG, GENERATION_CONFIG, INDEX, *SCHEME_FILES, "hf_quant_config.json")
+_SETTINGS = (CONFIG, GENERATION_CONFIG, INDEX, *SCHEME_FILES)
 
 
 def _earlier_weights(folder: Path, skeleton: Any) -> tuple[list[Path], list[Path]]:

@@ -100,7 +100,7 @@ def _publishers_layout(skeleton: Any, state: Mapping[str, Tensor]) -> _Layout | 
         skeleton, {name: places.state[name].detach() for name in state}
     ):
         target, piece = places.find(name)
-        if piece is None or target not in state:
+        if piece is None or piece.flips != "never" or target not in state:
             return None
         layout[target].append(piece)
     return layout if layout.keys() == state.keys() else None
@@ -123,6 +123,10 @@ def _compressed_settings(skeleton: Any, state: Mapping[str, Tensor], layout: _La
         if not isinstance(weight, PackedWeight):
             of_experts |= {"floats"} if is_stack else set()
             continue
+        if weight.encoding.is_factored or not compressed_tensors.holds_zero_points(
+            weight.qtensor()
+        ):
+            return None
         scheme = compressed_tensors.scheme_of(_matrix(weight, pieces[0]))
         is_matrices = weight.dim() == 2 + is_stack and not weight.encoding.transposed
         if scheme is None or not is_matrices or not pieces[0].stem.endswith(".weight"):

@@ -1,197 +1,154 @@
-"""Published quantization schemes. Each repacks a matrix as `quantize` would have laid it out."""
+"""Published quantization schemes: what their settings must say, and which layouts they use."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from ..._core.formats import check_block
+from . import layouts, manifest, models
+from .decoders import Hints
+from .files import CONFIG, SCHEME_FILES, read_json
+from .layouts import Layout
 
-from ..._core.formats import ALL, E4M3, E8M0, check_block, count_blocks, unpack_nibbles, widen_e8m0
-from ..._core.qtensor import QTensor
-from . import manifest, models
-from .files import CONFIG, SCHEME_FILES, Tensors, read_json
-
-FLOAT_SCALES = (torch.float16, torch.bfloat16, torch.float32)
-
-
-class Scheme:
-    """A matrix's tensors are named by a stem and a suffix."""
-
-    suffixes: tuple[str, ...]  # the elements' comes first
-    float_suffix = ""  # that of the float weight which they stand for
-    is_as_in_module = False  # or else it is [..., out, in] even where the module's is transposed
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        """Raises ValueError for a variant that it cannot read."""
-
-    def stems(self, tensors: Tensors) -> set[str]:
-        telling = self.suffixes[:2]
-        return {n.removesuffix(end) for n in tensors for end in telling if n.endswith(end)}
-
-    def names(self, tensors: Tensors, stem: str) -> list[str]:
-        return [stem + suffix for suffix in self.suffixes if stem + suffix in tensors]
-
-    def read(self, tensors: Tensors, stem: str) -> QTensor:
-        raise NotImplementedError
+Settings = dict[str, Any]
+_OF_ACTIVATIONS = "input_activations", "output_activations", "kv_cache_scheme"
 
 
-def checked_read(
-    tensors: Tensors, name: str, dtypes: Sequence[torch.dtype], shape: Sequence[int | None] | None
-) -> Tensor:
-    """None stands for any size, or for any shape of two or more dimensions."""
-    if name not in tensors:
-        raise tensors.missing(name)
-    tensor = tensors[name]
-    wanted = [None] * max(2, tensor.dim()) if shape is None else shape
-    fits = tensor.dim() == len(wanted) and all(
-        size in (None, got) for size, got in zip(wanted, tensor.shape, strict=True)
-    )
-    if not fits or tensor.dtype not in dtypes:
-        sizes = ", ".join("any" if size is None else str(size) for size in wanted)
-        raise tensors.error(
-            f"{name} must be [{sizes}] in {' or '.join(map(str, dtypes))}; "
-            f"got {list(tensor.shape)} in {tensor.dtype}",
-            name,
-        )
-    return tensor
+class Scheme(NamedTuple):
+    layouts: tuple[Layout, ...]  # a matrix has the first one whose codes are in the file
+    hints: Hints
 
 
-class Mxfp4(Scheme):
-    """gpt-oss's."""
-
-    suffixes = "_blocks", "_scales"
-
-    def read(self, tensors: Tensors, stem: str) -> QTensor:
-        blocks = checked_read(tensors, f"{stem}_blocks", [torch.uint8], [None, None, None, 16])
-        scales = checked_read(tensors, f"{stem}_scales", [torch.uint8, E8M0], blocks.shape[:-1])
-        return QTensor(blocks.flatten(-2), scales, format="mxfp4")
+class _Method(NamedTuple):
+    layouts: tuple[Layout, ...]
+    # For some keys, at any depth of the settings: a pattern of the values that can be read.
+    allowed: Mapping[str, str]
+    hints: Callable[[Settings], dict[str, Any]] = lambda _: {}
 
 
-class Fp8Blocks(Scheme):
-    """DeepSeek's and Qwen3's. Despite their name, the scales multiply."""
-
-    suffixes = "", "_scale_inv"
-    is_as_in_module = True
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        if settings.get("weight_block_size") is None:
-            raise ValueError("FP8 without weight_block_size is not supported")
-        self.block = check_block(settings["weight_block_size"])
-
-    def stems(self, tensors: Tensors) -> set[str]:
-        end = self.suffixes[1]
-        # Bytes are read as e8m0, which only the company of other bytes makes likely.
-        types = {tensors.describe(name)[0]: name for name in tensors if name.endswith(end)}
-        if "U8" in types and types.keys() - {"U8", "F8_E8M0"}:
-            raise tensors.error(f"{types['U8']} holds bytes, among float scales", types["U8"])
-        fp8 = {name for name in tensors if tensors.describe(name)[0].startswith("F8_")}
-        return {name.removesuffix(end) for name in tensors if name in fp8 or name.endswith(end)}
-
-    def read(self, tensors: Tensors, stem: str) -> QTensor:
-        data = checked_read(tensors, stem, [E4M3], None)
-        grid = [*data.shape[:-2], *map(count_blocks, data.shape[-2:], self.block)]
-        scale = checked_read(tensors, f"{stem}_scale_inv", [*FLOAT_SCALES, E8M0, torch.uint8], grid)
-        scale = widen_e8m0(scale.view(torch.uint8)) if scale.itemsize == 1 else scale.float()
-        return QTensor(data, scale, format="fp8", block=self.block)
+def _cleaned(value: Any) -> Any:
+    """In lower case, with numbers and flags that were written as strings made what they say."""
+    if isinstance(value, dict):
+        return {str(key).lower(): _cleaned(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_cleaned, value))
+    if isinstance(value, str):
+        value = value.strip().lower()
+        if re.fullmatch(r"-?(0|[1-9]\d{0,18})(\.0+)?|true|false|null", value):
+            return _cleaned(json.loads(value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-class _Int4(Scheme):
-    """Eight nibbles an int32, with a scale and a zero point for each group of inputs."""
-
-    suffixes: tuple[str, ...] = ".qweight", ".qzeros", ".scales"
-    float_suffix = ".weight"
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
-            raise ValueError(f"{bits}-bit weights are not supported, only 4-bit ones")
-        self.block = check_block((1, settings.get("group_size", settings.get("q_group_size", 128))))
-
-    def _groups(self, tensors: Tensors, stem: str, n: int, k: int) -> tuple[Tensor, Tensor]:
-        """The scales `[n, groups]`, and the zero points' words `[groups, n / 8]`."""
-        groups = count_blocks(k, self.block[1])
-        scales = checked_read(tensors, f"{stem}.scales", FLOAT_SCALES, [groups, n])
-        words = checked_read(tensors, f"{stem}.qzeros", [torch.int32], [groups, count_blocks(n, 8)])
-        return transposed(scales), words
+def _found(settings: Any, *keys: str) -> Iterator[Any]:
+    """The values that the weights' settings give these keys, at any depth."""
+    if isinstance(settings, dict):
+        yield from (settings[key] for key in keys if settings.get(key) is not None)
+        settings = [value for key, value in settings.items() if key not in _OF_ACTIVATIONS]
+    for value in settings if isinstance(settings, list) else ():
+        yield from _found(value, *keys)
 
 
-def transposed(matrix: Tensor) -> Tensor:
-    """`contiguous` would keep the strides of a dimension of size 1."""
-    return matrix.T.clone(memory_format=torch.contiguous_format)
+def _version(pattern: str, text: object) -> tuple[int, ...] | None:
+    found = re.search(rf"{pattern}(\d+)\.(\d+)(?:\.(\d+))?", str(text))
+    return found and tuple(int(number or 0) for number in found.groups())
 
 
-def _borrows_between_zero_points(settings: dict[str, Any]) -> bool:
-    """GPTQModel up to 7.3.4 lowers a word's eight at once, so a 0 borrows from the next."""
-    found = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(settings.get("meta")))
-    return found is not None and tuple(map(int, found.groups())) <= (7, 3, 4)
+def _less_one(settings: Settings) -> str:
+    """What became of a zero point of 0, in a layout that stores each less one."""
+    if auto_round := _version("", settings.get("autoround_version")):
+        return "clamped" if auto_round >= (0, 16) else "borrows"
+    gptq_model = _version("gptqmodel:", settings.get("meta"))
+    return "borrows" if gptq_model and gptq_model <= (7, 3, 4) else "wraps"
 
 
-class Gptq(_Int4):
-    suffixes = (*_Int4.suffixes, ".g_idx")
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        super().__init__(settings)
-        if settings.get("desc_act"):
-            raise ValueError("act-order GPTQ (desc_act) is not supported")
-        layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
-        if layout not in ("gptq", "gptq_v2"):
-            raise ValueError(f"GPTQ's layout {layout!r} is not supported, only gptq and gptq_v2")
-        # What undoes the older layout, which stores each zero point less one.
-        self.word_offset, self.nibble_offset = 0, int(layout == "gptq")
-        if layout == "gptq" and _borrows_between_zero_points(settings):
-            self.word_offset, self.nibble_offset = 0x11111111, 0
-
-    def read(self, tensors: Tensors, stem: str) -> QTensor:
-        words = transposed(checked_read(tensors, f"{stem}.qweight", [torch.int32], [None, None]))
-        n, k = len(words), 8 * words.shape[1]
-        if (name := f"{stem}.g_idx") in tensors:
-            in_order = torch.arange(k) // (k if self.block[1] == ALL else self.block[1])
-            if (checked_read(tensors, name, [torch.int32, torch.int64], [k]) != in_order).any():
-                raise tensors.error(f"{name} is permuted: act-order GPTQ is not supported", name)
-        scale, zero_words = self._groups(tensors, stem, n, k)
-        zeros = unpack_nibbles((zero_words + self.word_offset).view(torch.uint8), -1, n)
-        zero_point = transposed((zeros + self.nibble_offset) & 15)
-        return QTensor(words.view(torch.uint8), scale, zero_point, format="int4", block=self.block)
+def _gptq(settings: Settings) -> dict[str, Any]:
+    is_plain = (settings.get("checkpoint_format") or settings.get("format")) == "gptq_v2"
+    reorders = all(_found(settings, "desc_act")) and not settings.get("static_groups")
+    return {
+        "zero_points": "plain" if is_plain else _less_one(settings),
+        "act_order": bool(settings.get("desc_act") and reorders),
+    }
 
 
-class Awq(_Int4):
-    _COLUMNS = 0, 2, 4, 6, 1, 3, 5, 7  # of a word's nibbles, from the lowest
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        super().__init__(settings)
-        layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
-        if layout != "gemm":
-            raise ValueError(f"AWQ's layout {layout!r} is not supported, only gemm")
-        if not settings.get("zero_point", True):
-            raise ValueError("AWQ without zero points is not supported")
-
-    def read(self, tensors: Tensors, stem: str) -> QTensor:
-        words = checked_read(tensors, f"{stem}.qweight", [torch.int32], [None, None])
-        k, n = len(words), 8 * words.shape[1]
-        scale, zero_words = self._groups(tensors, stem, n, k)
-        zeros = unpack_nibbles(zero_words.view(torch.uint8), -1, n)
-        data = torch.zeros(n, count_blocks(k, 2), dtype=torch.uint8)
-        zero_point = torch.empty(scale.shape, dtype=torch.uint8)
-        for place, column in enumerate(self._COLUMNS):
-            nibbles = (words.view(torch.uint8)[:, place // 2 :: 4] >> 4 * (place % 2)) & 15
-            nibbles[: k - 1 : 2] |= nibbles[1::2] << 4
-            data[column::8] = nibbles[::2].T
-            zero_point[column::8] = zeros[:, place::8].T
-        return QTensor(data, scale, zero_point, format="int4", block=self.block, shape=(n, k))
+def _auto_round(settings: Settings) -> dict[str, Any]:
+    packing = str(settings.get("packing_format") or settings.get("backend") or "auto")
+    is_less_one = packing == "auto" or re.search("gptq(?!model)", packing)
+    return {"zero_points": _less_one(settings) if is_less_one else "plain"}
 
 
-_SCHEMES = {"mxfp4": Mxfp4, "fp8": Fp8Blocks, "gptq": Gptq, "awq": Awq}
+def _compressed_tensors(settings: Settings) -> dict[str, Any]:
+    groups = list(_found(settings.get("config_groups"), "weights"))
+    integers = [g for g in groups if isinstance(g, dict) and g.get("type", "int") == "int"]
+    return {
+        "asymmetric": bool(integers) and all(g.get("symmetric") is False for g in integers),
+        "act_order": bool(integers) and all(g.get("actorder") in ("group", True) for g in integers),
+    }
+
+
+_BITS = dict.fromkeys(["bits", "w_bit", "num_bits"], "4|8|16|32")
+_GPTQ_LAYOUTS = dict.fromkeys(["checkpoint_format", "format"], "gptq|gptq_v2")
+_NUMBERS = r"(opt_)?(rtn_)?(int(_a?sym)?|(block_|mx_|nv_)?fp\w*|b?float\d*|bf16)"
+_MODELOPT = "(w4a16_)?nvfp4|mxfp8|fp8|fp8_per_channel_per_token|fp8_pb_wo|mixed_precision"
+_COMPRESSED = r"((nvfp4-|mxfp4-)?pack|int|float|naive|mxfp8)-quantized|mixed-precision|dense"
+_AUTO_ROUND = _Method(
+    (layouts.WORDS, layouts.PACKED, layouts.UNPACKED),
+    _BITS
+    | {"data_type": _NUMBERS}
+    | dict.fromkeys(["packing_format", "backend"], r"(?!.*(fake|mlx|e5m3|marlin|gguf)).*")
+    | dict.fromkeys(["rotation_config", "hadamard_config", "transform_config"], r"\{\}"),
+    _auto_round,
+)
+_METHODS = {
+    "mxfp4": _Method((layouts.GPT_OSS,), {}),
+    "fp8": _Method((layouts.FP8,), {}),
+    "gptq": _Method((layouts.WORDS,), _BITS | _GPTQ_LAYOUTS | {"is_marlin_format": "False"}, _gptq),
+    "awq": _Method(
+        (layouts.WORDS,),
+        dict.fromkeys(_BITS, "4") | {"version": "gemm", "format": "gemm", "zero_point": "True"},
+    ),
+    "auto-round": _AUTO_ROUND,
+    "intel/auto-round": _AUTO_ROUND,
+    "compressed-tensors": _Method(
+        (layouts.PACKED, layouts.UNPACKED),
+        # A rotation at any other location must be applied at run time.
+        _BITS | {"format": _COMPRESSED, "location": "weight_input|weight_output"},
+        _compressed_tensors,
+    ),
+    "modelopt": _Method((layouts.MODELOPT,), {"quant_algo": _MODELOPT, "pre_quant_scale": "False"}),
+}
 
 
 def scheme_for(settings: Any) -> Scheme:
-    method = str(settings.get("quant_method") if isinstance(settings, dict) else settings).lower()
-    if method not in _SCHEMES:
-        raise ValueError(f"unknown quant_method {method!r}; load reads {', '.join(_SCHEMES)}")
-    return _SCHEMES[method](settings)
+    """Raises ValueError for one that cannot be read."""
+    settings = _cleaned(settings if isinstance(settings, dict) else {"quant_method": settings})
+    name = settings.get("quant_method") or (
+        "modelopt" if [*_found(settings, "quant_algo")] else None
+    )
+    name = str(name).replace("_", "-")
+    if name not in _METHODS:
+        raise ValueError(f"unknown quant_method {name!r}; load reads {', '.join(_METHODS)}")
+    method = _METHODS[name]
+    for key, pattern in method.allowed.items():
+        for value in _found(settings, key):
+            if not re.fullmatch(pattern, str(value)):
+                plain = re.fullmatch(r"[\w|]+", pattern)
+                choices = f", only {pattern.replace('|', ' or ')}" if plain else ""
+                raise ValueError(f"{name} with {key}={value!r:.80} cannot be read{choices}")
+    sizes = _found(settings, "group_size", "q_group_size", "weight_block_size", "block_structure")
+    blocks = frozenset(_as_block(size, name) for size in sizes)
+    return Scheme(method.layouts, Hints(blocks, **method.hints(settings)))
 
 
-def find_settings(config: Any, folder: Path) -> dict[str, Any] | None:
+def _as_block(size: Any, method: str) -> tuple[int, int]:
+    if isinstance(size, str) and (sides := re.fullmatch(r"(\d+)x(\d+)", size)):
+        size = list(map(int, sides.groups()))
+    is_whole_tensor = size == 0 and method.endswith("auto-round")
+    return check_block(size if isinstance(size, list) else (1, -1 if is_whole_tensor else size))
+
+
+def find_settings(config: Any, folder: Path) -> Settings | None:
     """None for a float checkpoint. They leave `config`. A scheme that we cannot read is refused."""
     path, settings = folder / CONFIG, models.take_quantization(config)
     for name, method in SCHEME_FILES.items():
