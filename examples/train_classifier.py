@@ -8,13 +8,14 @@ python examples/train_classifier.py --epochs 30 --bfloat16
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, random_split
 
-from onednn_ops import inner_product, nn, prelu, quantize
+from onednn_ops import linear, nn, quantize
 
 IMAGE, HIDDEN, CLASSES = (1, 8, 8), 128, 10
 
@@ -85,21 +86,20 @@ def train(
 
 
 @torch.no_grad()
-def in_int8(network: torch.nn.Sequential, samples: Tensor) -> Callable[[Tensor], Tensor]:
+def in_int8(network: Any, samples: Tensor) -> Callable[[Tensor], Tensor]:
     """uint8 activations, whose ranges are those of `samples`, by int8 weights.
 
     PReLU stays in float: on codes that have a zero point, it would bend at the wrong place.
     """
-    ranges = []
-    for start in range(0, len(network), 2):
-        seen = quantize(network[:start](samples).flatten(), "uint8")
-        ranges.append({"scale": seen.scale.item(), "zero_point": seen.zero_point.item()})
-    weights = [quantize(layer.weight.flatten(1), "int8") for layer in network[::2]]
+    places = range(0, len(network), 2)  # of the layers that multiply
+    weights = [quantize(network[place].weight.flatten(1), "int8") for place in places]
+    ranges = [quantize(network[:place](samples).flatten(), "uint8") for place in places]
 
     def run(x: Tensor) -> Tensor:
-        for index, (weight, given) in enumerate(zip(weights, ranges, strict=True)):
-            x = prelu(x, network[2 * index - 1].weight) if index else x.flatten(1)
-            x = inner_product(quantize(x, "uint8", **given), weight, network[2 * index].bias)
+        for place, weight, seen in zip(places, weights, ranges, strict=True):
+            x = network[place - 1](x) if place else x.flatten(1)
+            codes = quantize(x, "uint8", scale=seen.scale, zero_point=seen.zero_point)
+            x = linear(codes, weight, network[place].bias)
         return x
 
     return run

@@ -80,7 +80,8 @@ class Router(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Routing:
         check_tokens(x, self.hidden)
-        weight, device = self.weight, x.device.type
+        weight: Tensor = self.weight
+        device = x.device.type
         if x.device != weight.device:
             raise ValueError(f"x is on {x.device}, but the router is on {weight.device}")
         if x.dtype != weight.dtype:  # a GEMM takes one type, and the narrower would lose bits

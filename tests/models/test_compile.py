@@ -45,7 +45,7 @@ def our_inputs(tokens):
     return torch.randn(tokens, 4, 2), torch.randint(tokens + 1, (2,)).sort().values
 
 
-OUR_FORWARD = Counter(inner_product=1, prelu=1, linear=1, moe=1, grouped_gemm=1)
+OUR_FORWARD = Counter(inner_product=1, prelu=1, linear=2, route=1, moe=1, grouped_gemm=1)
 
 
 class Stock(nn.Module):
@@ -225,7 +225,7 @@ def test_the_cache_on_disk_serves_one_release(backend, tmp_path, monkeypatch):
 def test_the_manuals_examples(ran, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_examples("compiling.md")["y"].shape == (3, 64)
-    assert ran() == Counter(linear=2, linear_backward=2, moe=1)
+    assert ran() == Counter(linear=3, linear_backward=2, route=1, moe=1)
 
 
 @pytest.mark.slow

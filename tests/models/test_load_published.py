@@ -309,6 +309,7 @@ def test_loading_never_holds_a_second_copy(tmp_path):
     models = {
         "imports": ("gpt_oss", MXFP4, {"intermediate": 32}),
         "more imports": ("qwen3_moe", AWQ, {}),
+        "the last imports": ("qwen3_moe", GPTQ | {"desc_act": True}, {}),
         "mxfp4": ("gpt_oss", MXFP4, wide),
         "fp8": ("qwen3_moe", FP8 | {"weight_block_size": [128, 128]}, wide),
         "gptq": ("qwen3_moe", GPTQ, wide),

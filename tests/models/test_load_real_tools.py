@@ -26,7 +26,7 @@ FORMATS = {
     **dict.fromkeys(["ct_fp8_block", "ct_fp8_dynamic", "ct_fp8_tensor"], "fp8 fp8"),
     "ct_mixed": "int4 fp8",
     "ct_mxfp4a16": "mxfp4 mxfp4",
-    "ct_nvfp4a16": "nvfp4 nvfp4",
+    **dict.fromkeys(["ct_nvfp4a16", "modelopt_nvfp4"], "nvfp4 nvfp4"),
 }
 
 

@@ -20,6 +20,7 @@ from support.quantized import packed_names
 from onednn_ops import dequantize, load, save
 
 STACK = "model.layers.1.mlp.experts.gate_up_proj"
+V4_NAMES = {"scale_name": lambda name: name.removesuffix("weight") + "scale"}
 FACTORED = {"act_order": GPTQ | {"desc_act": True, "group_size": 16}, "two_tensor_scales": MODELOPT}
 each_factored = pytest.mark.parametrize("settings", FACTORED.values(), ids=FACTORED)
 
@@ -64,12 +65,38 @@ def test_floats_among_packed_experts_expand_their_stack_alone(left, tmp_path, ca
     assert STACK.replace(".1.", ".0.") in packed_names(model)
 
 
-def test_deepseek_v4s_names_and_fp4_experts(tmp_path, caplog):
+@families("deepseek_v4")
+def test_deepseek_v4(family, tmp_path):
+    def encode(name, shape, settings):
+        is_expert = re.search(r"experts\.\d", name)
+        return (publisher.deepseek_fp4 if is_expert else publisher.fp8)(
+            name, shape, settings | V4_NAMES
+        )
+
+    sizes = dict.fromkeys(["moe_intermediate_size", "head_dim", "q_lora_rank", "o_lora_rank"], 32)
+    sizes |= {
+        "num_hidden_layers": 2,
+        "n_routed_experts": 4,
+        "o_groups": 2,
+        "num_key_value_heads": 1,
+    }
+    config = transformers.AutoConfig.for_model(family, **MODEL_SIZES | sizes)
+    source = transformers.AutoModelForCausalLM.from_config(config)
+    only, settings = r"\.(w\d|wq_.|wo_.|attn\.wkv)\.weight$", FP8 | {"scales": "float8_e8m0fnu"}
+    tensors, decoded = publish(source, tmp_path, settings, only=only, encode=encode)
+    assert any(name.endswith("layers.0.ffn.experts.0.w1.scale") for name in tensors)
+    layer = assert_loads_as_decoded(tmp_path, source, decoded).model.layers[0]
+    assert (layer.mlp.experts.down_proj.format, layer.self_attn.q_a_proj.weight.format) == (
+        "mxfp4",
+        "fp8",
+    )
+
+
+def test_an_fp8_expert_among_fp4_ones_expands_their_stack(tmp_path, caplog):
     def encode(name, shape, settings):
         if re.search(r"experts\.\d", name) and "layers.1.mlp.experts.2.up" not in name:
             return publisher.deepseek_fp4(name, shape, settings)
-        named = {"scale_name": lambda name: name.removesuffix("weight") + "scale"}
-        return publisher.fp8(name, shape, settings | named)
+        return publisher.fp8(name, shape, settings | V4_NAMES)
 
     source, settings = model_of("deepseek_v3", 32), FP8 | {"scales": "float8_e8m0fnu"}
     _, decoded = publish(source, tmp_path, settings, encode=encode)

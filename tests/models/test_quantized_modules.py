@@ -125,6 +125,14 @@ VERSION_1 = {
         {"data": torch.tensor([[-128, 1, 3]], dtype=torch.int8), "scale": torch.tensor([[2, 0.5]])},
         [-256, 2, 1.5],
     ),
+    "uint8": (
+        {
+            "data": octets([0, 255, 3]),
+            "scale": torch.tensor([[2, 0.5]]),
+            "zero_point": octets([9, 1]),
+        },
+        [-18, 492, 1],
+    ),
     "fp8": ({"data": octets([0x38, 0xC0, 0x7E]), "scale": torch.tensor([[3, 0.5]])}, [3, -6, 224]),
     "fp8_e5m2": ({"data": octets([0x3C, 0xC0, 0x42]), "scale": torch.ones(1, 2)}, [1, -2, 3]),
     "mxfp8": ({"data": octets([0x38, 0xC0, 0x7E]), "scale": octets([128, 125])}, [2, -4, 112]),
@@ -173,7 +181,7 @@ FIELDS = {"format": "int4", "block": [1, 32], "columns": 70, "dtype": "float32"}
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"_extra_state": header(version=2)}, "format version 2, but this onednn_ops reads"),
+        ({"_extra_state": header(version=3)}, "format version 3, but this onednn_ops reads"),
         ({"_extra_state": header(version=1)}, "_extra_state is not a packed weight's header"),
         ({"_extra_state": torch.ones(9)}, "_extra_state is not a packed weight's header"),
         ({"_extra_state": None}, "weight._extra_state is missing"),

@@ -116,7 +116,7 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
 
 
 WEIGHT = "model.layers.0.mlp.experts.down_proj"
-NEWER = torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8)
+NEWER = torch.tensor(list(b'{"version": 3}'), dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ NEWER = torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8)
     [
         ({}, {"version": 3}, "format version 3, but this onednn_ops reads version 2"),
         ({}, {"tied": 3}, "its manifest is damaged"),
-        ({f"{WEIGHT}._extra_state": NEWER}, {}, "_extra_state has format version 2"),
+        ({f"{WEIGHT}._extra_state": NEWER}, {}, "_extra_state has format version 3"),
         ({f"{WEIGHT}.scale": None}, {}, f"{WEIGHT}.scale is missing"),
         ({f"{WEIGHT}.data": None}, {}, f"{WEIGHT}.data is missing"),
         ({"model.norm.weight": None}, {}, "model.norm.weight is missing"),

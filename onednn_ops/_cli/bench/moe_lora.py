@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ def _summed(parameters: Sequence[Tensor], factors: Sequence[Tensor]) -> list[Ten
 
 
 def _ours(layer: Layer, factors: Sequence[Tensor], *inputs: Tensor) -> Tensor:
-    loras = {"up_lora": Lora(*factors[:2]), "down_lora": Lora(*factors[2:])} if factors else {}
+    pairs = zip(("up_lora", "down_lora"), factors[::2], factors[1::2], strict=False)
+    loras: dict[str, Any] = {name: Lora(a, b) for name, a, b in pairs}
     return moe_rows.our_layer(layer, *inputs, **loras)
 
 

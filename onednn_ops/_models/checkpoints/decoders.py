@@ -28,6 +28,7 @@ from .files import Tensors
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _EXPONENTS = (torch.uint8, E8M0)  # each holds e8m0
 _INDICES = (torch.int32, torch.int64)
+_ROWS_AT_ONCE = 128  # unpacked, a whole matrix would take several times its memory
 _AWQ_COLUMNS = 0, 2, 4, 6, 1, 3, 5, 7  # of a word's nibbles, from the lowest
 
 
@@ -153,7 +154,7 @@ def _bits(stored: Stored, part: str, words: int, count: int) -> int:
 def _in_groups(
     stored: Stored, codes: Tensor, bits: int, k: int, scale: Tensor, zero_point: Tensor | None
 ) -> QTensor | Factored:
-    """With act-order, the columns are sorted by their groups."""
+    """With act-order, the columns are sorted by their groups, in place."""
     count, columns = scale.shape[-1], None
     needs_groups = stored.hints.act_order and count > 1
     groups = stored.read("groups", _INDICES, [k]) if stored.has("groups") or needs_groups else None
@@ -167,8 +168,11 @@ def _in_groups(
         ):
             raise stored.error("groups", f"does not divide {k} weights into {count} equal groups")
         if not torch.equal(groups, in_order):
-            values, columns = _unpacked(codes, bits, k)[..., order], order.int()
-            codes = pack_nibbles(values) if bits == 4 else values
+            columns = order.int()
+            for rows in codes.split(_ROWS_AT_ONCE, -2):
+                values = _unpacked(rows, bits, k).index_select(-1, columns)
+                values = pack_nibbles(values) if bits == 4 else values
+                rows[..., : values.shape[-1]] = values
     core = _integers(codes, bits, k, scale, block, zero_point)
     return core if columns is None else Factored(core, columns.repeat(*codes.shape[:-2], 1, 1))
 

@@ -20,6 +20,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 SCHEME_FILES |= {"quantization_config.json": "auto-round", "hf_quant_config.json": "modelopt"}
 ASIDE = ".saving"  # begins the name of the folder in which a save writes its files
+FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "force_download"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -23,7 +23,7 @@ def parts_of(matrix: Matrix) -> tuple[Any, ...]:
 
 
 def from_parts(*parts: Any) -> Any:
-    core = unflatten(*parts[:4], parts[5])
+    core: Any = unflatten(*parts[:4], parts[5])
     return core if parts[4] is None else Factored(core, parts[4])
 
 

@@ -9,8 +9,8 @@ import torch
 
 from ..policy import Weights
 from . import files, manifest, models, schemes
+from .files import FLOATS
 from .quantizer import OnednnOpsConfig
-from .reading import FLOATS
 
 
 class _Unread(NamedTuple):

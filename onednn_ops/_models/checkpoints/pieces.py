@@ -5,7 +5,7 @@ Only one expert is in memory at a time, beside the result.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def _concatenated(parts: list[Any], dtype: torch.dtype) -> Matrix:
     if len(parts) == 1:
         return parts[0]
     if len(parts) == 2:
-        parts = forms.in_one_form(*parts, dtype)
+        parts = forms.in_one_form(parts[0], parts[1], dtype)
     else:
         parts = [forms.as_floats(part, dtype) for part in parts]
     if isinstance(parts[0], Tensor):
@@ -69,18 +69,23 @@ def _concatenated(parts: list[Any], dtype: torch.dtype) -> Matrix:
     )
 
 
-def _stacked(matrices: Iterable[Matrix], count: int, dtype: torch.dtype) -> Matrix:
-    stack = None
-    for index, matrix in enumerate(matrices):
-        if stack is None:
-            *sources, layout = forms.parts_of(matrix)
-            room = [None if t is None else t.new_zeros(count, *t.shape) for t in sources]
-            stack = forms.from_parts(*room, layout)
-        stack, matrix = forms.in_one_form(stack, matrix, dtype)
-        for whole, part in zip(forms.parts_of(stack)[:-1], forms.parts_of(matrix), strict=False):
-            if whole is not None:
-                whole[index] = part
-    assert stack is not None
+def _room_for(count: int, matrix: Matrix) -> Matrix:
+    """Zeros, since a change of form reads it all, and a factor's values are indices."""
+    *parts, layout = forms.parts_of(matrix)
+    return forms.from_parts(
+        *[t if t is None else t.new_zeros(count, *t.shape) for t in parts], layout
+    )
+
+
+def _put(
+    stack: Matrix | None, count: int, index: int, matrix: Matrix, dtype: torch.dtype
+) -> Matrix:
+    stack, matrix = forms.in_one_form(
+        _room_for(count, matrix) if stack is None else stack, matrix, dtype
+    )
+    for whole, part in zip(forms.parts_of(stack)[:-1], forms.parts_of(matrix), strict=False):
+        if whole is not None:
+            whole[index] = part
     return stack
 
 
@@ -103,11 +108,13 @@ def join(
             raise tensors.misshapen(name_of(piece.stem), matrix.shape, wanted)
         return matrix
 
-    def experts() -> Iterator[Matrix]:
-        for parts in _in_order(tensors, pieces, shape[0], name_of):
-            wanted = shape[1] // len(parts), *shape[2:]
-            yield finish(_concatenated([checked(piece, wanted) for piece in parts], dtype))
+    def expert(parts: list[Piece]) -> Matrix:
+        wanted = shape[1] // len(parts), *shape[2:]
+        return finish(_concatenated([checked(piece, wanted) for piece in parts], dtype))
 
     if pieces[0].expert is None:
         return finish(checked(pieces[0], shape))
-    return _stacked(experts(), shape[0], dtype)
+    stack = None
+    for index, parts in enumerate(_in_order(tensors, pieces, shape[0], name_of)):
+        stack = _put(stack, shape[0], index, expert(parts), dtype)
+    return stack

@@ -5,7 +5,7 @@ quantized at once. What transformers must rearrange, or the model lacks, is left
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,16 +19,13 @@ from ...nn._packed_weight import contents_of, from_qtensor
 from .. import swap
 from ..optimize import LOG
 from ..policy import Decision, weight_users
-from . import forms, models, pieces
+from . import models, pieces
 from .compressed_tensors import METHOD
-from .decoders import Stored
-from .files import InMemory, Tensors
-from .forms import Matrix
-from .layouts import UNUSED, Layout, with_suffix
+from .files import FLOATS, InMemory, Tensors
+from .layouts import with_suffix
 from .places import Piece, Places
+from .published import Published
 from .schemes import Scheme, scheme_for
-
-FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 
 
 class Reader(NamedTuple):
@@ -89,69 +86,21 @@ class Reading:
                 names += [key] * (key in self.tensors)
                 self._add_packed(target, names, partial(read, key, target, kind.transposed))
 
-    def _quantized_weights(self, scheme: Scheme) -> dict[str, Layout]:
-        """The float weights that quantized tensors stand for, by the file's names."""
-        found: dict[str, list[Layout]] = defaultdict(list)
-        for name in (name for name in self.tensors if not name.endswith(UNUSED)):
-            told = [(weight, each) for each in scheme.layouts for weight in each.weights_of(name)]
-            if self.tensors.describe(name)[0] not in FLOATS:
-                like = self.places.state.get(self.places.find(name).target)
-                if like is not None and like.is_floating_point():
-                    told += [
-                        (name, each) for each in scheme.layouts if each.parts["codes"] == ("",)
-                    ]
-            elif told and self.places.find(name).target in self.places.state:
-                continue  # a parameter that is only named like a scale
-            for weight, layout in told:
-                found[weight].append(layout)
-
-        def has_codes(weight: str, layout: Layout) -> bool:
-            return layout.names(self.tensors, weight)["codes"] in self.tensors
-
-        return {
-            weight: next((each for each in scheme.layouts if has_codes(weight, each)), told[0])
-            for weight, told in sorted(found.items())
-        }
-
     def add_scheme(self, scheme: Scheme) -> None:
         """A publisher's quantized matrices."""
         tensors, needs_floats = self.tensors, weight_users(self.model)
-        layouts = self._quantized_weights(scheme)
-        stored = {
-            w: Stored(tensors, each.names(tensors, w), scheme.hints) for w, each in layouts.items()
-        }
-        _check_scale_types(stored.values())
-        found: dict[str, list[Piece]] = defaultdict(list)
-        for weight, matrix in stored.items():
-            target, piece = self.places.find(weight)
-            if target not in self.places.state:
-                self.ignored |= set(_present(matrix)[1:])  # one warning is enough
-            elif piece is None:
-                raise tensors.error(f"{weight} is quantized, but transformers would rearrange it")
-            else:
-                found[target].append(piece)
-        parts = {name for matrix in stored.values() for name in _present(matrix)}
-        for name in self.unread() if found else ():
-            target, piece = (None, None) if name in parts else self.places.find(name)
-            if target in found and piece is not None:
-                if name in stored or piece.expert is None:
-                    raise tensors.error(f"{name} is there twice: quantized, and as it is", name)
-                found[target].append(piece)  # a float expert among packed ones
-            elif target and target not in self.places.state and name.endswith(UNUSED):
-                self.ignored.add(name)
-
-        for target, own in found.items():
+        published = Published(tensors, self.places, scheme)
+        self.ignored |= published.unused
+        for target, own in published.pieces.items():
             module, kind = models.owner_of(self.model, target)[0], self._kind(target)
-            names = [
-                n for p in own for n in (_present(stored[p.stem]) if p.stem in stored else [p.stem])
-            ]
             if kind is None:
                 reason = f"{type(module).__name__} has no quantized form"
-            elif any(piece.stem not in stored for piece in own):
+            elif not all(map(published.is_quantized, own)):
                 reason = "the file has part of it in floats"
             else:
                 reason = swap.why_it_stays(module, kind) or needs_floats(module, kind)
-            read = partial(self._read_quantized, target, own, layouts, stored, not reason)
+            names = published.names(target)
+            read = partial(published.read, target, self._is_transposed(target), not reason)
             if reason:
                 LOG.warning("expanded %s to floats, as %s", target, reason)
                 self.readers[target] = Reader(names, read)
@@ -167,46 +116,6 @@ class Reading:
         """Whether the model holds this weight as `[..., in, out]`."""
         module, kind = models.owner_of(self.model, target)[0], self._kind(target)
         return kind.transposed if kind else type(module).__name__ == "Conv1D"
-
-    def _read_quantized(
-        self,
-        target: str,
-        own: list[Piece],
-        layouts: Mapping[str, Layout],
-        stored: Mapping[str, Stored],
-        stays_packed: bool,
-        device: Any,
-        dtype: Any,
-    ) -> Tensor:
-        like, transposed = self.places.state[target], self._is_transposed(target)
-        dtype, shape = dtype or like.dtype, (like.mT if transposed else like).shape
-
-        def read(piece: Piece) -> Matrix:
-            """As `[..., out, in]`."""
-            if piece.stem not in stored:
-                return self.tensors[piece.stem].to(dtype)
-            layout = layouts[piece.stem]
-            matrix = layout.decode(stored[piece.stem])
-            if layout.is_as_in_module and piece.expert is None:
-                flips = piece.flips == "always" or (
-                    piece.flips != "never" and matrix.shape != like.shape
-                )
-                matrix = forms.flipped(matrix) if flips != transposed else matrix
-            return (
-                forms.dense_along_inputs(matrix) if stays_packed else forms.as_floats(matrix, dtype)
-            )
-
-        codes = layouts[own[0].stem].parts["codes"][0]
-
-        def name_of(stem: str) -> str:
-            return stem if stem in self.tensors else with_suffix(stem, codes)
-
-        matrix = pieces.join(self.tensors, own, shape, read, dtype, name_of)
-        if not isinstance(matrix, Tensor):
-            return from_qtensor(matrix.to(device), dtype, like.shape, transposed)
-        if stays_packed:
-            LOG.warning("expanded %s to floats, as no one format holds all its parts", target)
-        return (matrix.mT if transposed else matrix).contiguous().to(device)
 
     def add_floats(self, decisions: Mapping[str, Decision]) -> None:
         """All that is left. `decisions` says, by the model's names, which of it to quantize."""
@@ -250,26 +159,6 @@ class Reading:
             finish=lambda m: quantize(m.mT if transposed != flips else m, format, block=block)
         )
         return from_qtensor(quantized, dtype or like.dtype, like.shape, transposed)
-
-
-def _present(matrix: Stored) -> list[str]:
-    return [name for name in matrix.names.values() if name in matrix.tensors]
-
-
-def _check_scale_types(matrices: Iterable[Stored]) -> None:
-    """Bytes that scale fp8 are read as e8m0, which only the company of other bytes makes likely."""
-    types = {}
-    for matrix in matrices:
-        tensors, codes, scale = matrix.tensors, matrix.names["codes"], matrix.names["scale"]
-        if (
-            scale.endswith("_inv")
-            and scale in tensors
-            and codes in tensors
-            and tensors.describe(codes)[0] == "F8_E4M3"
-        ):
-            types[tensors.describe(scale)[0]] = matrix
-    if "U8" in types and types.keys() - {"U8", "F8_E8M0"}:
-        raise types["U8"].error("scale", "holds bytes, among float scales")
 
 
 def as_state_dict(model: Any, state: dict[str, Any]) -> None:

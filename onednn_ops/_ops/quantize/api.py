@@ -99,8 +99,9 @@ def quantize(
     _check_static(format, known, scale, zero_point)
     if (scale := operands.as_scale("scale", scale, x.device)) is not None:
         zero_point = operands.as_zero_point("zero_point", zero_point, x.device, known.element)
-        given = {"block": block, "scale": scale, "zero_point": zero_point}
-        (data,) = _quantize(x, format, rounding=rounding, **given)
+        (data,) = _quantize(
+            x, format, rounding=rounding, block=block, scale=scale, zero_point=zero_point
+        )
         return QTensor(data, scale.detach(), zero_point, format=format, block=block)
     results = _quantize(x, format, block=sizes, rounding=rounding, tensor_scale=tensor_scale)
     return as_qtensor(results, format, sizes, x.shape[-1])
