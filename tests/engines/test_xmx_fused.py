@@ -53,7 +53,7 @@ def test_every_format(running, shape, dtype):
     x, offsets = torch.randn(80, 320).to(dtype), ends([1, 0, 67, 3])
     for scheme in SCHEMES:
         weight = on_reference(quantized, uneven(4, 72, 320), scheme).mT
-        with running(PACKED, shape):
+        with running("LowPrecisionKernel<" if scheme == "uint8" else PACKED, shape):
             got = grouped_gemm(x, weight, offsets)
         exact = values(x), values(weight)
         magnitude = loop(*(t.abs() for t in exact), offsets)

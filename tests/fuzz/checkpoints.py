@@ -144,7 +144,7 @@ def edit_a_tensor(case, folder):
         metadata = file.metadata()
     tensors = safetensors.torch.load(path.read_bytes())
     name = case.choice(sorted(tensors))
-    old = tensors.pop(name)
+    old = torch.atleast_1d(tensors.pop(name))
     dim = case.randrange(old.dim())
     changes = {
         "removed": None,

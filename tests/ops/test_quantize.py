@@ -362,7 +362,7 @@ def test_more_than_2_to_the_31_elements(gpu_target, format, block):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"format": "fp6"}, ValueError, "format must be one of mxfp8, .*int4; got 'fp6'"),
+        ({"format": "fp6"}, ValueError, "format must be one of mxfp8, .*int4, uint8; got 'fp6'"),
         ({"format": torch.int8}, TypeError, "format must be one of"),
         ({"x": [1.0]}, TypeError, "x must be a tensor"),
         ({"x": torch.ones(4, dtype=torch.int32)}, TypeError, "x must be torch.float32"),

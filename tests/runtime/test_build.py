@@ -23,15 +23,16 @@ ROOT = Path(__file__).parents[2]
 
 
 def constant(name):
-    return "k" + name.title().replace("_", "").replace("Bfloat", "BFloat")
+    return "k" + name.title().replace("_", "").replace("Bfloat", "BFloat").replace("Uint", "UInt")
 
 
 def type_constant(dtype):
     small = {E4M3: "kFloat8E4M3", E5M2: "kFloat8E5M2", E8M0: "kE8M0", E2M1: "kFloat4E2M1"}
-    return small.get(dtype, constant(str(dtype).removeprefix("torch.")).replace("Uint", "UInt"))
+    return small.get(dtype, constant(str(dtype).removeprefix("torch.")))
 
 
-FORMAT_NAMES = {name: str(name).title().replace("fp", "Fp").replace("_", "") for name in NAMES}
+def format_constant(name):
+    return constant(f"format_{name}").replace("fp", "Fp")
 
 
 def test_ctypes_structs_and_constants_equal_the_headers():
@@ -44,7 +45,7 @@ def test_ctypes_structs_and_constants_equal_the_headers():
             facts[f"offsetof({name}, {field})"] = getattr(struct, field).offset
             facts[f"sizeof({name}::{field})"] = getattr(struct, field).size
     facts |= {type_constant(dtype): n for dtype, n in abi.TYPES.items()}
-    facts |= {f"kFormat{FORMAT_NAMES[name]}": n for n, name in enumerate(NAMES)}
+    facts |= {format_constant(name): n for n, name in enumerate(NAMES)}
     facts |= {constant(name or "identity"): n for name, n in abi.ALGORITHM_CODES.items()}
     facts |= {constant(f"engine_{name}"): n for name, n in abi.ENGINES.items()}
     facts |= {constant(f"gate_{name}"): n for n, name in enumerate(LAYOUTS)}

@@ -63,8 +63,8 @@ def assert_routed(got, logits, top_k, grad, **options):
     (d_exact,) = torch.autograd.grad(exact, wide, grad.cpu().double())
     # Subtracting the top logit rounds, and exp magnifies that.
     error = ERROR + 2**-23 * wide.detach().abs().amax(1, True) + 2**-24 * wide.shape[1] ** 0.5
-    assert ((weights - exact).abs() <= 2 * error * exact.abs() + 1e-37).all()
+    assert ((weights - exact).abs() <= 2 * error * exact.abs() + 1e-37).all(), "wrong weights"
     size, number = abs(scale) * grad.cpu().abs().amax(1, True), torch.finfo(logits.dtype)
     rounding = number.eps / 2 * (d_exact.abs() + number.tiny)
-    assert ((d_logits - d_exact).abs() <= 4 * error * size + rounding).all()
+    assert ((d_logits - d_exact).abs() <= 4 * error * size + rounding).all(), "wrong gradient"
     return close
