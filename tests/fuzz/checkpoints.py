@@ -139,11 +139,12 @@ def edit_a_header(case, folder):
 
 
 def edit_a_tensor(case, folder):
+    """Returns whether a matrix now has fewer scales, as one with larger blocks soundly has."""
     path = _any_file(case, folder, "*.safetensors")
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
     tensors = safetensors.torch.load(path.read_bytes())
-    name = case.choice(sorted(tensors))
+    name = case.choice(sorted(name for name, tensor in tensors.items() if tensor.numel()))
     old = torch.atleast_1d(tensors.pop(name))
     dim = case.randrange(old.dim())
     changes = {
@@ -166,6 +167,7 @@ def edit_a_tensor(case, folder):
     else:
         case.notes.append(f"{name} is removed")
     safetensors.torch.save_file(tensors, path, metadata)
+    return "scale" in name and 0 < tensors.get(name, old).numel() < old.numel()
 
 
 _DAMAGES = {truncate: 1, remove_a_file: 0.3, flip_a_bit: 3, edit_json: 5}
@@ -180,8 +182,8 @@ def _weights(model):
     }
 
 
-def _assert_same_weights(model, original, log):
-    got, want = _weights(model), _weights(original)
+def _assert_same_weights(model, original, log, one_may_differ):
+    got, want, changed = _weights(model), _weights(original), []
     # transformers warns of tensors that the configuration has no place for.
     lost = set() if "UNEXPECTED" in log else want.keys() - got.keys()
     assert not lost, f"it loaded without {min(lost)}"
@@ -192,7 +194,9 @@ def _assert_same_weights(model, original, log):
         # tells two blocks of 32 from one of 33 and one of 31.
         close = torch.isclose(tensor.double(), before.double(), 2**-8, 2**-24).all()
         cast = torch.equal(tensor.double(), before.to(tensor.dtype).double())
-        assert close or cast or block != block_before, f"{name} loaded with other values"
+        if not (close or cast or block != block_before):
+            changed.append(name)
+    assert len(changed) <= bool(one_may_differ), f"{changed} loaded with other values"
 
 
 def load_damaged(case):
@@ -201,14 +205,14 @@ def load_damaged(case):
     source, original = _original(layout)
     with tempfile.TemporaryDirectory() as temporary:
         folder = shutil.copytree(source, Path(temporary, "damaged"))
-        damage(case, folder)
+        has_larger_blocks = damage(case, folder)
         try:
             with _quietly() as log:
                 model = load(folder)
         except (ValueError, FileNotFoundError) as error:
-            if not re.search(rf"{folder}\S*: \S|No such file.*{folder}/", str(error)):
+            if not re.search(rf"{folder}[^:]*: \S|No such file.*{folder}/", str(error)):
                 raise AssertionError(f"the error names no file and cause: {error}") from error
             case.ran.add("refused")
             return
     case.ran.add("loaded")
-    _assert_same_weights(model, original, log.getvalue())
+    _assert_same_weights(model, original, log.getvalue(), has_larger_blocks)
