@@ -63,7 +63,11 @@ class Interval(NamedTuple):
         low, high = self
         # Poles lie at 0, whose sign is open.
         zeros = [torch.where((low <= 0) & (high >= 0), zero, low) for zero in (0.0, -0.0)]
-        samples = activate(torch.stack([low, high, *zeros]), activation, low, derivative)
+        name, alpha, beta = activation
+        # hardswish's slope is at its extremes just inside its two jumps.
+        jumps = (1e-9, 1 - 1e-9) if derivative and name == "hardswish" and alpha else ()
+        extremes = [low.clamp(min=(at - beta) / alpha).minimum(high) for at in jumps]
+        samples = activate(torch.stack([low, high, *zeros, *extremes]), activation, low, derivative)
         # Within 16 of 0, a function may turn between the samples. The rest is test_eltwise's bound.
         turning = torch.where((low < 16) & (high > -16), (high - low).clamp(max=16), 0)
         slack = (turning + 1e-6 + 2e-6 * samples.abs()).nan_to_num(0, 0)
