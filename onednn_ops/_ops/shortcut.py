@@ -9,7 +9,7 @@ from operator import is_
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .._backends import state
 from .._core.torch_private import bare_apply, is_plain_eager
@@ -61,7 +61,7 @@ def shortcut(operands: int, keyed_by: int) -> Callable[[_Function], _Function]:
     def decorate(function: _Function) -> _Function:
         def call(*args: Any) -> Any:
             # While an outer call is being learnt, it must see the steps.
-            if is_compiling() or not is_plain_eager() or _steps.get() is not None:
+            if is_dynamo_compiling() or not is_plain_eager() or _steps.get() is not None:
                 return function(*args)
             structure, tensors = split(args[:operands])
             try:
@@ -69,15 +69,8 @@ def shortcut(operands: int, keyed_by: int) -> Callable[[_Function], _Function]:
             except (AttributeError, TypeError):  # not a tensor, which `function` will say
                 return function(*args)
             options = args[operands:]
-            key = (
-                function,
-                structure,
-                options,
-                weight,
-                state(),
-                is_grad_enabled(),
-                *map(type, options),
-            )
+            types = tuple(map(type, options))
+            key = function, structure, options, types, weight, state(), is_grad_enabled()
             if found := cache.find(key, tensors):
                 return found[0].run(tensors, found[1])[0]
             return _learn(function, args, key, tensors)

@@ -131,9 +131,8 @@ def find(key: Hashable, tensors: Sequence[Tensor]) -> tuple[Entry, int] | None:
     except (KeyError, TypeError):  # a wrong argument, or a tracer's, may have no hash
         return None
     for entry in entries:
-        guard, pattern, _ = entry
-        if guard(*tensors):
-            rows = 0 if pattern.range is None else pattern.rows_of(tensors)
+        if entry.guard(*tensors):
+            rows = 0 if entry.pattern.range is None else entry.pattern.rows_of(tensors)
             if rows is not None:
                 return entry, rows
     return None

@@ -61,7 +61,8 @@ class Library:
         self.call(
             "onednn_ops_run", steps.program, array("Q", arguments).tobytes(), ctypes.byref(context)
         )
-        return str((context.ran or b"").decode())
+        ran: bytes = context.ran or b""
+        return ran.decode()
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +11,8 @@ from .problems import Problem, tensors_of
 from .rows import at
 
 
-class Part(NamedTuple):
+@dataclass
+class Part:
     """Consecutive problems that one backend takes in one call."""
 
     backend: str
@@ -30,7 +30,7 @@ class Program:
 
     def __call__(self, tensors: list[Tensor], rows: int) -> list[Tensor]:
         self.buffers.check_storage(tensors, rows)
-        buffers = tensors + self.buffers.allocate(rows)
+        buffers = tensors + self.buffers.allocate(self.buffers.layouts(rows))
         ran = self.execute(buffers, rows)
         if self.log:
             # "vendor" sorts last: where some steps were handed over, a reader needs to know.
@@ -42,10 +42,10 @@ class Program:
     def execute(self, buffers: Sequence[Tensor], rows: int) -> list[tuple[str, str]]:
         """Returns each backend that ran, with its instruction set or engine."""
         ran = []
-        for backend, run in self.parts:
-            name = run(buffers, rows)
-            if backend != "copy":
-                ran.append((backend, name))
+        for part in self.parts:
+            name = part.run(buffers, rows)
+            if part.backend != "copy":
+                ran.append((part.backend, name))
         return ran
 
 

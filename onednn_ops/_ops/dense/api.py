@@ -207,8 +207,10 @@ def gemm(
     Returns:
         `[...,M,N]`, contiguous, without the M or N of a 1-D operand.
     """
-    tensors = a, b, bias, residual, out_scale, out_zero_point
-    return _call(*tensors, "gemm", residual_scale, activation, out_dtype, out_format, tensor_scale)
+    return _call(
+        a, b, bias, residual, out_scale, out_zero_point,
+        "gemm", residual_scale, activation, out_dtype, out_format, tensor_scale,
+    )  # fmt: skip
 
 
 def linear(
@@ -226,10 +228,10 @@ def linear(
     tensor_scale: bool = True,
 ) -> Any:
     """`gemm(x, weight.T, ...)`: x `[...,K]` and weight `[N,K]` give `[...,N]`."""
-    tensors = x, weight, bias, residual, out_scale, out_zero_point
     return _call(
-        *tensors, "linear", residual_scale, activation, out_dtype, out_format, tensor_scale
-    )
+        x, weight, bias, residual, out_scale, out_zero_point,
+        "linear", residual_scale, activation, out_dtype, out_format, tensor_scale,
+    )  # fmt: skip
 
 
 def inner_product(
@@ -251,7 +253,7 @@ def inner_product(
     Both have 2 to 5 dimensions, in any memory order. Where their orders agree, as when both are
     channels-last, neither is copied. Otherwise the smaller one is.
     """
-    tensors = x, weight, bias, residual, out_scale, out_zero_point
     return _call(
-        *tensors, "inner_product", residual_scale, activation, out_dtype, out_format, tensor_scale
-    )
+        x, weight, bias, residual, out_scale, out_zero_point,
+        "inner_product", residual_scale, activation, out_dtype, out_format, tensor_scale,
+    )  # fmt: skip
