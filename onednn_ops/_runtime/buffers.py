@@ -50,7 +50,7 @@ class Buffers:
         spans = ((i, extent(t), t.itemsize) for i, t in enumerate(arguments.values()))
         self._extents = _for_any_rows([span for span in spans if span[1]])
         self._new = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
-        self.device, self.allocate = device, torch_private.allocator(device)
+        self.device, self._allocate = device, torch_private.allocator(device)
 
     def add_workspaces(self, problems: Iterable[Problem], may_pool: bool) -> None:
         """Only the libraries can use a pool. torch's steps need a tensor of each one's type."""
@@ -68,7 +68,7 @@ class Buffers:
                 self._new.append(((size // tensor.itemsize,), (1,), tensor.dtype))
         if pools:
             self._new.append(((total,), (1,), torch.uint8))
-        self.layouts = _for_any_rows(self._new)  # the results', and then the workspaces'
+        self.layouts = _for_any_rows(self._new)
 
     def check_storage(self, tensors: Sequence[Tensor], rows: int) -> None:
         for place, elements, itemsize in self._extents(rows):
@@ -80,6 +80,10 @@ class Buffers:
                     f"{tensor.untyped_storage().nbytes()}. FSDP and offloading leave a tensor so "
                     "until they bring it back"
                 )
+
+    def allocate(self, rows: int) -> list[Tensor]:
+        """The results, and then the workspaces."""
+        return self._allocate(self.layouts(rows))
 
     def locate(self, tensor: Tensor) -> tuple[int, int]:
         """The buffer that holds a meta tensor, and its offset there in bytes."""

@@ -30,7 +30,7 @@ class Program:
 
     def __call__(self, tensors: list[Tensor], rows: int) -> list[Tensor]:
         self.buffers.check_storage(tensors, rows)
-        buffers = tensors + self.buffers.allocate(self.buffers.layouts(rows))
+        buffers = tensors + self.buffers.allocate(rows)
         ran = self.execute(buffers, rows)
         if self.log:
             # "vendor" sorts last: where some steps were handed over, a reader needs to know.
