@@ -72,13 +72,15 @@ def test_training(run):
     assert ours["peak MiB"] >= ours["weights and optimizer MiB"] > 0
 
 
-def test_lora(run):
+def test_lora(run, monkeypatch):
     pytest.importorskip("peft")
+    peaks = iter([9, 3, 4, 2, 5])  # a tiny model's own are within the allocator's noise
+    monkeypatch.setattr(model_lora, "extra_bytes", lambda step, device: next(peaks))
     stock, floor, ours = run(TRAIN.replace("train", "lora")).values()  # the last two in int4
     assert (floor["weights"], ours["weights"]) == ("int4", "int4")
     assert ours["loss"] == pytest.approx(stock["loss"], 1e-2)
     assert [row["times the floor"] for row in (stock, floor, ours)] == [1 / 2, 1, 5 / 4]
-    assert ours["times the floor's"] > 1
+    assert [row["times the floor's"] for row in (stock, floor, ours)] == [3, 1, 5 / 2]
 
 
 @pytest.mark.parametrize("options", ["--tokens 8", TRAIN])
