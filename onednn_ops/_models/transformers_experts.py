@@ -15,7 +15,7 @@ from .._ops.moe.api import moe
 from ..nn import _factored
 from ..nn._factored import Factored
 from ..nn._holder import HoldsPackedWeights
-from ..nn._packed_weight import PackedWeight, contents_of, operand_of, qtensor_of
+from ..nn._packed_weight import PackedWeight, contents_of, operand_of
 from .transformers_gates import fusion_of
 
 NAME = "onednn_ops"  # in transformers' registry
@@ -150,18 +150,26 @@ class OnOurKernels(HoldsPackedWeights):
 # Two families' experts are outside transformers' experts interface.
 
 
+def _batched(rows: Tensor, stack: Tensor) -> Tensor:
+    """`[E, T, in] @ [E, in, out]`."""
+    if not isinstance(stack, PackedWeight):
+        return gemm(rows, stack)
+    if isinstance(weight := contents_of(stack), Factored):
+        expert_ids = torch.arange(len(rows), device=rows.device)[:, None]
+        return _factored.multiply(lambda x, core: gemm(x, core.mT), rows, weight, expert_ids)
+    return gemm(rows, weight.mT)
+
+
 class Llama4Experts(HoldsPackedWeights):
     """Each expert gets every token, which is zero where the router has not chosen it."""
 
     is_transposed = True
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        up, down = (
-            qtensor_of(w).mT if isinstance(w, PackedWeight) else w
-            for w in (self.gate_up_proj, self.down_proj)
-        )
-        gate, linear = gemm(hidden_states.view(up.shape[0], -1, up.shape[1]), up).chunk(2, dim=-1)
-        return gemm(linear * self.act_fn(gate), down).flatten(0, 1)
+        up, down = self.gate_up_proj, self.down_proj
+        rows = hidden_states.view(up.shape[0], -1, up.shape[1])
+        gate, linear = _batched(rows, up).chunk(2, dim=-1)
+        return _batched(linear * self.act_fn(gate), down).flatten(0, 1)
 
 
 class JetMoeExperts(HoldsPackedWeights):

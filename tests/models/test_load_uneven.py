@@ -128,8 +128,9 @@ def test_fp8_experts_that_transformers_would_transpose(family, published_flipped
     assert len(packed_names(assert_loads_as_decoded(tmp_path, source, decoded))) == 4
 
 
+@pytest.mark.parametrize("settings", [GPTQ, *FACTORED.values()], ids=["gptq", *FACTORED])
 @pytest.mark.parametrize("only", [r"experts\.\d", r"experts\.\d+\.down"])
-def test_llama_4s_experts_as_linear_layers(only, tmp_path):
+def test_llama_4s_experts_as_linear_layers(only, settings, tmp_path, monkeypatch):
     sizes = MODEL_SIZES | {"num_hidden_layers": 1, "num_local_experts": 3, "head_dim": 16}
     config = transformers.Llama4TextConfig(**sizes, intermediate_size=32, intermediate_size_mlp=32)
     source, stack = transformers.Llama4ForCausalLM(config), "model.layers.0.feed_forward.experts"
@@ -141,13 +142,19 @@ def test_llama_4s_experts_as_linear_layers(only, tmp_path):
             f"{stack}.{e}.{n}_proj.weight": t[e] for n, t in stacks.items() for e in range(3)
         }
 
-    _, decoded = publish(source, tmp_path, GPTQ, only=only, before=before)
+    _, decoded = publish(source, tmp_path, settings, only=only, before=before)
     gate, up, down = (
         torch.stack([decoded.pop(f"{stack}.{e}.{name}_proj.weight") for e in range(3)]).mT
         for name in ("gate", "up", "down")
     )
     decoded |= {f"{stack}.gate_up_proj": torch.cat([gate, up], 2), f"{stack}.down_proj": down}
-    assert f"{stack}.down_proj" in packed_names(assert_loads_as_decoded(tmp_path, source, decoded))
+    model = assert_loads_as_decoded(tmp_path, source, decoded)
+    assert f"{stack}.down_proj" in packed_names(model)
+
+    assert load(tmp_path, dtype=torch.bfloat16)(TOKENS).logits.isfinite().all()
+    monkeypatch.delattr("onednn_ops.nn._factored.Factored.dequantize")  # they stay packed
+    got, want = adapted_step(model), adapted_step(stock_of(source, decoded))
+    assert_agree(got, {name: want[name] for name in got})
 
 
 def test_gpt_2s_layers_hold_the_transpose_of_what_gptq_stores(tmp_path):
