@@ -69,13 +69,14 @@ def test_each_implementation_decodes_what_one_pass_predicts(implementation):
     torch.testing.assert_close(decoded, model(text, Run(implementations.with_loop)))
 
 
-@pytest.mark.parametrize(("implementation", "calls"), [("with_onednn_ops", 2), ("with_loop", 0)])
-def test_our_implementation_alone_runs_the_fused_layer(implementation, calls, monkeypatch, capsys):
+@pytest.mark.parametrize(("implementation", "fused"), [("with_onednn_ops", 1), ("with_loop", 0)])
+def test_our_implementation_alone_runs_the_fused_layer(implementation, fused, monkeypatch, capsys):
     monkeypatch.setenv("ONEDNN_OPS_VERBOSE", "1")
     run = Run(getattr(implementations, implementation))
     LanguageModel()(torch.randint(256, (1, 7)), run).sum().backward()
     ran = [line.split(",")[1] for line in capsys.readouterr().err.splitlines()]
-    assert [name for name in ran if "moe" in name] == ["moe"] * calls + ["moe_backward"] * calls
+    forward = ["linear", "route", *["moe"] * fused]  # the router is ours in both
+    assert ran == 2 * forward + 2 * [f"{name}_backward" for name in reversed(forward)]
 
 
 @pytest.mark.parametrize("terminal", [False, True])

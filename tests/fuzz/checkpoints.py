@@ -139,7 +139,7 @@ def edit_a_header(case, folder):
 
 
 def edit_a_tensor(case, folder):
-    """Returns whether a matrix now has fewer scales, as one with larger blocks soundly has."""
+    """Returns the stack in which one expert now has fewer scales: a sound file may have that."""
     path = _any_file(case, folder, "*.safetensors")
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
@@ -167,7 +167,10 @@ def edit_a_tensor(case, folder):
     else:
         case.notes.append(f"{name} is removed")
     safetensors.torch.save_file(tensors, path, metadata)
-    return "scale" in name and 0 < tensors.get(name, old).numel() < old.numel()
+    expert = re.fullmatch(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\..*scale.*", name)
+    if expert and 0 < tensors.get(name, old).numel() < old.numel():
+        return f"{expert[1]}.{'down' if expert[2] == 'down' else 'gate_up'}_proj"
+    return None
 
 
 _DAMAGES = {truncate: 1, remove_a_file: 0.3, flip_a_bit: 3, edit_json: 5}
@@ -182,8 +185,8 @@ def _weights(model):
     }
 
 
-def _assert_same_weights(model, original, log, one_may_differ):
-    got, want, changed = _weights(model), _weights(original), []
+def _assert_same_weights(model, original, log, regrouped):
+    got, want = _weights(model), _weights(original)
     # transformers warns of tensors that the configuration has no place for.
     lost = set() if "UNEXPECTED" in log else want.keys() - got.keys()
     assert not lost, f"it loaded without {min(lost)}"
@@ -194,9 +197,8 @@ def _assert_same_weights(model, original, log, one_may_differ):
         # tells two blocks of 32 from one of 33 and one of 31.
         close = torch.isclose(tensor.double(), before.double(), 2**-8, 2**-24).all()
         cast = torch.equal(tensor.double(), before.to(tensor.dtype).double())
-        if not (close or cast or block != block_before):
-            changed.append(name)
-    assert len(changed) <= bool(one_may_differ), f"{changed} loaded with other values"
+        has_other_blocks = block != block_before or name == regrouped
+        assert close or cast or has_other_blocks, f"{name} loaded with other values"
 
 
 def load_damaged(case):
@@ -205,7 +207,7 @@ def load_damaged(case):
     source, original = _original(layout)
     with tempfile.TemporaryDirectory() as temporary:
         folder = shutil.copytree(source, Path(temporary, "damaged"))
-        has_larger_blocks = damage(case, folder)
+        regrouped = damage(case, folder)
         try:
             with _quietly() as log:
                 model = load(folder)
@@ -215,4 +217,4 @@ def load_damaged(case):
             case.ran.add("refused")
             return
     case.ran.add("loaded")
-    _assert_same_weights(model, original, log.getvalue(), has_larger_blocks)
+    _assert_same_weights(model, original, log.getvalue(), regrouped)
