@@ -70,27 +70,26 @@ def _as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _unfused(
     module: Any, up_lora: Lora | None, down_lora: Lora | None, rows: Tensor, groups: _experts.Groups
 ) -> Tensor:
+    def grouped(rows: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        return grouped_gemm(rows, weight.mT, groups.offsets, bias)
+
+    def multiply(rows: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        if not isinstance(weight, Factored):
+            return grouped(rows, weight, bias)
+        out = _factored.multiply(grouped, rows, weight, groups.expert_ids)
+        if bias is None:
+            return out
+        padded = torch.nn.functional.pad(bias, (0, 0, 0, 1))  # zeros for the skipped rows
+        return out + padded[groups.expert_ids].to(out.dtype)
+
     def project(name: str, lora: Lora | None, rows: Tensor) -> Tensor:
         weight, bias, dtype = _projection(module, name)
         rows = _as_operand(rows, dtype)
-
-        def gemm(rows: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-            return grouped_gemm(rows, weight.mT, groups.offsets, bias)
-
-        if isinstance(weight, Factored):
-            out = _factored.multiply(gemm, rows, weight, groups.expert_ids)
-            out = (
-                out
-                if bias is None
-                else out
-                + torch.nn.functional.pad(bias, (0, 0, 0, 1))[groups.expert_ids].to(out.dtype)
-            )
-        else:
-            out = gemm(rows, weight, bias)
+        out = multiply(rows, weight, bias)
         if lora is None:
             return out
         for factor in lora.a, lora.b:
-            rows = gemm(rows, factor.to(dtype))
+            rows = grouped(rows, factor.to(dtype))
         return out.add(rows, alpha=lora.scale)
 
     activate = module._apply_gate if module.has_gate else module.act_fn

@@ -97,6 +97,11 @@ class _Gradients(torch.autograd.Function):
         return _Gradients.apply(ctx.compute, of_grad, *ctx.saved_tensors)
 
 
+def is_backward_differentiated() -> bool:
+    """Whether the running backward pass must go through `gradients_of`."""
+    return torch.is_grad_enabled() or torch_private.is_forward_mode()
+
+
 def gradients_of(compute: Callable[..., Sequence[Tensor]], grad: Tensor, *saved: Any) -> Any:
     """`compute(grad, *saved)`, where autograd may be watching."""
     return _Gradients.apply(compute, grad, *saved)
@@ -143,7 +148,7 @@ class _Function(torch.autograd.Function):
             operands, kept = join(call.structure, saved), saved[len(needs) - 1 :]
             return call.family.backward(grad, operands, kept, call.options, wanted, overwrite)
 
-        if torch.is_grad_enabled() or torch_private.is_forward_mode():
+        if is_backward_differentiated():
             return in_their_places(gradients_of(compute, grad, *saved), needs)
         overwrite = len(of_kept) == 1 and _may_overwrite(ctx, saved[-1])
         return in_their_places(compute(grad, *saved, overwrite=overwrite), needs)

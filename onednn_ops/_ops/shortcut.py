@@ -60,7 +60,7 @@ def shortcut(operands: int, keyed_by: int) -> Callable[[_Function], _Function]:
 
     def decorate(function: _Function) -> _Function:
         def call(*args: Any) -> Any:
-            # While an outer call is being learnt, it must see the steps.
+            # Other tracers set a mode. While an outer call is being learnt, it must see the steps.
             if is_dynamo_compiling() or not is_plain_eager() or _steps.get() is not None:
                 return function(*args)
             structure, tensors = split(args[:operands])

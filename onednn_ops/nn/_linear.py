@@ -80,9 +80,8 @@ class AnyLinear(Affine):
     def forward(self, input: Tensor) -> Tensor:  # torch's name, for callers that use the keyword
         weight: Any = self.weight
         weight = contents_of(weight) if isinstance(weight, PackedWeight) else weight
-        is_plain = (
-            type(input) is Tensor and type(weight) is not Factored
-        )  # fx would record a look-up
+        # The shortcut takes no Factored, and fx would record its look-up.
+        is_plain = type(input) is Tensor and type(weight) is not Factored
         return (_repeated if is_plain else _linear)(input, weight, self.bias, self.activation)
 
     def extra_repr(self) -> str:

@@ -4,7 +4,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 import torch
-from support import FLOATS
+from support import FLOATS, chooser
 from support.recipes import assert_quantized_with, bytes_of, wild
 
 from onednn_ops import linear, quantize
@@ -25,9 +25,7 @@ def test_values_round_to_even_and_saturate(target):
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(data=st.data())
 def test_any_shape_stride_and_tiling(target, data):
-    def draw(*values):
-        return data.draw(st.sampled_from(values))
-
+    draw = chooser(data)
     torch.manual_seed(data.draw(st.integers(0, 99)))
     shape = draw([5, 37], [300], [2, 3, 7, 130], [3, 0, 4], [2, 1, 16])
     x = wild(*shape, dtype=draw(*FLOATS)) if draw(False, True) else torch.randn(shape)

@@ -6,7 +6,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 import torch
-from support import FLOATS
+from support import FLOATS, chooser
 from support.routing import assert_routed, route_both_ways
 
 from onednn_ops import route
@@ -35,9 +35,7 @@ def test_the_routers_of_known_models(target, model, biased):
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(data=st.data())
 def test_any_size_stride_type_and_option(target, data):
-    def draw(*values):
-        return data.draw(st.sampled_from(values))
-
+    draw = chooser(data)
     torch.manual_seed(data.draw(st.integers(0, 99)))
     tokens, groups, size = draw(3, 1, 0, 70), draw(1, 2, 5, 37), draw(1, 2, 7, 33)
     top_groups = data.draw(st.integers(1, groups))

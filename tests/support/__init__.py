@@ -43,6 +43,11 @@ def assert_equals_golden(got, want):
     torch.testing.assert_close(got.cpu(), want, rtol=GOLDEN_RTOL[want.dtype], atol=atol)
 
 
+def chooser(data):
+    """A function by which Hypothesis picks one of its arguments."""
+    return lambda *values: data.draw(st.sampled_from(values))
+
+
 @st.composite
 def strided(draw, shape, dtype, device):
     """A tensor with any order of dimensions, gaps, broadcasts and storage offset."""

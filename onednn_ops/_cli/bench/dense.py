@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import gemm, linear
 from .layers import DECODE_TOKENS, rotated_copies
-from .measure import OURS, Case, Contender, can_capture, compiled_once, labels_of, verify_close
+from .measure import OURS, Case, Contender, LabelledRow, can_capture, compiled_once, verify_close
 
 _FEATURES = 4096
 
@@ -101,13 +101,10 @@ def _pass(layer: _Layer, inputs: Inputs) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class LinearRow:
+class LinearRow(LabelledRow):
     epilogue: str
     rows: int
     work: str
-
-    def labels(self) -> dict[str, str]:
-        return labels_of(self)
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         training, decoding = self.work != "forward", self.rows <= DECODE_TOKENS

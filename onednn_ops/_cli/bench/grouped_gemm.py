@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import grouped_gemm, grouped_mm
 from .layers import DECODE_TOKENS, LAYERS, mean_experts, rotated_copies
-from .measure import OURS, Case, Contender, capturable, compiled_once, labels_of, verify_sums
+from .measure import OURS, Case, Contender, LabelledRow, capturable, compiled_once, verify_sums
 
 _PARTS = {
     "forward": ("y",),
@@ -80,15 +80,12 @@ def _pass(name: str, multiply: _Multiply, inputs: Inputs) -> Sequence[Tensor]:
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(LabelledRow):
     layer: str
     projection: str
     tokens: int
     routing: str
     work: str
-
-    def labels(self) -> dict[str, str]:
-        return labels_of(self)
 
     def prepare(
         self, device: torch.device, dtype: torch.dtype, compiled: bool, graphs: bool = False

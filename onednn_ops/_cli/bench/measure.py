@@ -43,8 +43,11 @@ def verify_sums(name: str, got: Sequence[Tensor], want: Sequence[Tensor]) -> Non
     verify_close(name, got, want, roundings=1 if name.startswith(OURS) else _PEERS_ROUNDINGS)
 
 
-def labels_of(row: object, *hidden: str) -> dict[str, str]:
-    return {name: str(value) for name, value in vars(row).items() if name not in hidden}
+class LabelledRow:
+    """A row whose fields are its labels in the report."""
+
+    def labels(self) -> dict[str, str]:
+        return {name: str(value) for name, value in vars(self).items()}
 
 
 @dataclass

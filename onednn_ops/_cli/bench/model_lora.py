@@ -10,8 +10,8 @@ from ... import optimize
 from . import model_training
 from .measure import OURS, extra_bytes, time_in_turns
 from .model_inference import Row, twin
+from .moe_lora import RANK
 
-_RANK = 16
 _STOCK, _FLOOR = "stock PEFT", "experts not adapted"
 
 
@@ -19,7 +19,7 @@ def _adapted(model: Any, experts: bool = True) -> Any:
     import peft
 
     config = peft.LoraConfig(
-        r=_RANK,
+        r=RANK,
         target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
         target_parameters=["experts.gate_up_proj", "experts.down_proj"] if experts else None,
     )

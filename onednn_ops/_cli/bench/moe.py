@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import Eltwise, Lora, moe
 from . import moe_peers
 from .layers import DECODE_TOKENS, LAYERS, Layer, mean_experts, rotated_copies
-from .measure import OURS, Case, Contender, WrongResultError, capturable, compiled_once, labels_of
+from .measure import OURS, Case, Contender, LabelledRow, WrongResultError, capturable, compiled_once
 from .moe_peers import Forward, Inputs
 
 # The most roundings between the inputs and a result, the oracle's own included. Those of g count
@@ -128,7 +128,7 @@ def work_of(layer: Layer, inputs: Sequence[Inputs], training: bool) -> tuple[flo
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(LabelledRow):
     layer: str
     tokens: int
     routing: str
@@ -136,7 +136,7 @@ class Row:
     liger: bool = False
 
     def labels(self) -> dict[str, str]:
-        return labels_of(self, "liger")
+        return {name: label for name, label in super().labels().items() if name != "liger"}
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         layer, training = LAYERS[self.layer], self.work != "forward"

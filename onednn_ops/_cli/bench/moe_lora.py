@@ -13,10 +13,10 @@ from ... import Lora
 from . import moe as moe_rows
 from . import moe_peers
 from .layers import DECODE_TOKENS, LAYERS, Layer
-from .measure import OURS, Case, Contender, labels_of
+from .measure import OURS, Case, Contender, LabelledRow
 from .moe_peers import Inputs
 
-_RANK = 16
+RANK = 16
 
 
 def _summed(parameters: Sequence[Tensor], factors: Sequence[Tensor]) -> list[Tensor]:
@@ -52,13 +52,10 @@ def _oracle(layer: Layer, factors: Sequence[Tensor], inputs: Inputs) -> list[Ten
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(LabelledRow):
     layer: str
     tokens: int
     routing: str
-
-    def labels(self) -> dict[str, str]:
-        return labels_of(self)
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         layer = LAYERS[self.layer]
@@ -68,7 +65,7 @@ class Row:
                 torch.randn(layer.experts, rows, cols, device=device) / (2 * cols**0.5)
             ).requires_grad_()
             for k, n in map(layer.projection, ("up", "down"))
-            for rows, cols in ((_RANK, k), (n, _RANK))
+            for rows, cols in ((RANK, k), (n, RANK))
         ]
         contenders: dict[str, Contender] = {
             name: functools.partial(_step, forward, layer, factors)

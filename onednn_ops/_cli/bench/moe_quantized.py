@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ... import QTensor, quantize
 from . import moe_peers
 from .layers import DECODE_TOKENS, LAYERS, Layer, mean_experts, rotated_copies
-from .measure import OURS, Case, can_capture, labels_of
+from .measure import OURS, Case, LabelledRow, can_capture
 from .moe import our_layer, random_parameters, verify
 from .moe_peers import Inputs
 
@@ -65,14 +65,11 @@ def _oracle(layer: Layer, inputs: Inputs) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(LabelledRow):
     layer: str
     format: str
     tokens: int
     routing: str
-
-    def labels(self) -> dict[str, str]:
-        return labels_of(self)
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         layer = LAYERS[self.layer]

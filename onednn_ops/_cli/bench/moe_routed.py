@@ -12,7 +12,7 @@ from ... import Eltwise, nn
 from . import moe as moe_rows
 from . import moe_peers
 from .layers import DECODE_TOKENS, LAYERS, Layer
-from .measure import OURS, Case, Contender, capturable, compiled_once, labels_of
+from .measure import OURS, Case, Contender, LabelledRow, capturable, compiled_once
 from .moe_peers import Inputs
 
 _NAMES = "router.weight", "experts.up", "experts.down", "experts.up_bias", "experts.down_bias"
@@ -60,14 +60,11 @@ def _oracle(layer: Layer, inputs: Inputs) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(LabelledRow):
     layer: str
     tokens: int
     routing: str
     work: str
-
-    def labels(self) -> dict[str, str]:
-        return labels_of(self)
 
     def prepare(self, device: torch.device, dtype: torch.dtype, compiled: bool) -> Case:
         layer, training = LAYERS[self.layer], self.work != "forward"

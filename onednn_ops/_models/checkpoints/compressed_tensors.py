@@ -50,7 +50,7 @@ def scheme_of(matrix: QTensor) -> dict[str, Any] | None:
 
 
 def holds_zero_points(weight: QTensor) -> bool:
-    """It gives one four bits, and AutoRound's may be 16."""
+    """Its zero points have four bits, and AutoRound's may be 16."""
     return weight.zero_point is None or not (weight.zero_point > 15).any()
 
 

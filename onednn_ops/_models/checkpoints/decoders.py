@@ -4,7 +4,7 @@ The tensors' types and shapes say what a matrix is. Its settings only settle wha
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,11 +114,6 @@ def _grid(stored: Stored, part: str, values: Tensor, shape: Sequence[int]) -> Te
     if values.dim() != len(shape) or list(values.shape[:-2]) not in (stack, [1] * len(stack)):
         raise stored.error(part, f"of shape {list(values.shape)} does not tile {list(shape)}")
     return values.expand(*stack, -1, -1).contiguous()
-
-
-def _scale_and_block(stored: Stored, shape: Sequence[int], dtypes: Any) -> tuple[Tensor, Block]:
-    scale = _grid(stored, "scale", stored.read("scale", dtypes), shape)
-    return scale, _block(stored, shape, scale.shape)
 
 
 def _integers(
@@ -290,7 +285,8 @@ def in_place(stored: Stored) -> QTensor | Factored:
         return _fp4(stored, codes.view(torch.uint8))
     if stored.has("zero_point") and stored.tensors[stored.names["zero_point"]].float().any():
         raise stored.error("zero_point", "is not 0, as that of fp8 weights must be")
-    scale, block = _scale_and_block(stored, codes.shape, [*_FLOATS, *_EXPONENTS])
+    scale = _grid(stored, "scale", stored.read("scale", [*_FLOATS, *_EXPONENTS]), codes.shape)
+    block = _block(stored, codes.shape, scale.shape)
     format = "fp8" if codes.dtype == E4M3 else "fp8_e5m2"
     if scale.dtype in _EXPONENTS and block == (1, 32):
         return QTensor(codes, scale, format=f"mx{format}")

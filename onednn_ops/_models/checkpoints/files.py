@@ -135,6 +135,7 @@ class Tensors(Mapping[str, Tensor]):
         return len(self._files)
 
     def lists(self, name: str) -> bool:
+        """Whether a shard has this tensor, or the index says that one does."""
         return name in self._files or name in self._absent
 
     def describe(self, name: str) -> tuple[str, list[int]]:

@@ -41,25 +41,25 @@ class Published:
     def _find_layouts(self, scheme: Scheme) -> dict[str, Layout]:
         tensors, found = self._tensors, defaultdict[str, list[Layout]](list)
         for name in (name for name in tensors if not name.endswith(UNUSED)):
-            told = [(stem, each) for each in scheme.layouts for stem in each.weights_of(name)]
+            candidates = [(stem, each) for each in scheme.layouts for stem in each.weights_of(name)]
             is_narrow = tensors.describe(name)[0] not in FLOATS
             like = (
                 self._places.state.get(self._places.find(name).target)
-                if told or is_narrow
+                if candidates or is_narrow
                 else None
             )
             if like is not None:  # codes in a float's place, or a parameter named like a scale
                 in_place = [(name, each) for each in scheme.layouts if each.parts["codes"] == ("",)]
-                told = in_place if is_narrow and like.is_floating_point() else []
-            for stem, layout in told:
+                candidates = in_place if is_narrow and like.is_floating_point() else []
+            for stem, layout in candidates:
                 found[stem].append(layout)
 
         def has_codes(stem: str, layout: Layout) -> bool:
             return layout.names(tensors, stem)["codes"] in tensors
 
         return {
-            stem: next((each for each in scheme.layouts if has_codes(stem, each)), told[0])
-            for stem, told in sorted(found.items())
+            stem: next((each for each in scheme.layouts if has_codes(stem, each)), candidates[0])
+            for stem, candidates in sorted(found.items())
         }
 
     def _check_scale_types(self) -> None:

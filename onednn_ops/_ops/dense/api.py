@@ -117,6 +117,7 @@ def _register(name: str) -> tuple[Callable[..., Tensor], Callable[..., list[Tens
 _ENTRIES = {name: _register(name) for name in FORMS}
 
 
+# Its callers spell out every argument, since unpacking a tuple would slow a tiny call.
 @shortcut(operands=6, keyed_by=1)
 def _call(
     a: Operand,

@@ -9,8 +9,15 @@ from torch import Tensor
 from ..._core import checks
 from ..._core import scoring as scorings
 from ..._core.scoring import Scoring
-from ..._core.torch_private import apply_function, is_forward_mode
-from ..autograd import Gradients, gradients_of, needs_autograd, save_for_backward, saved_tensors
+from ..._core.torch_private import apply_function
+from ..autograd import (
+    Gradients,
+    gradients_of,
+    is_backward_differentiated,
+    needs_autograd,
+    save_for_backward,
+    saved_tensors,
+)
 from ..registry import composite
 from . import plan
 
@@ -39,7 +46,7 @@ class _Route(torch.autograd.Function):
         def compute(*tensors: Tensor) -> Sequence[Tensor]:
             return plan.backward(*tensors, scoring)
 
-        if torch.is_grad_enabled() or is_forward_mode():
+        if is_backward_differentiated():
             return *gradients_of(compute, grad, *saved_tensors(ctx)), *others
         return *compute(grad, *saved_tensors(ctx)), *others
 
