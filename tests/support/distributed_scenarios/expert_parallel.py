@@ -52,6 +52,14 @@ def experts_that_the_ranks_do_not_divide_under_fsdp2(mesh, folder):
 
 
 @scenario
+def every_rank_keeps_a_shared_expert(mesh, folder):
+    model, single = twins(MoE(HIDDEN, 12, 8, 2, shared_intermediate=6))
+    assert [*map(id, shard_experts(model, mesh))] == [*map(id, model.experts.parameters())]
+    assert not isinstance(model.shared.up, DTensor)
+    assert_trains_alike(DistributedDataParallel(model), single)
+
+
+@scenario
 def two_dimensions(mesh, folder):
     grid = init_device_mesh("cpu", (mesh.size() // 2, 2), mesh_dim_names=("data", "experts"))
     model, single = twins(Network())
