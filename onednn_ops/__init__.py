@@ -7,6 +7,7 @@ from ._core.lora import Lora
 from ._core.qtensor import QTensor
 from ._models import pickles as _pickles  # noqa: F401
 from ._models.checkpoints import load, save
+from ._models.offloading import offload
 from ._models.optimize import dequantize, optimize
 from ._ops.dense.api import gemm, inner_product, linear
 from ._ops.dense.inner_product_backward import (
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "moe",
     "nn",
+    "offload",
     "optimize",
     "prelu",
     "prelu_backward",
@@ -42,4 +44,4 @@ __all__ = [
     "route",
     "save",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

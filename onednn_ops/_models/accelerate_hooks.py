@@ -6,9 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+OFFLOADED = "_offloaded"  # marks `offload`'s wrapper, which calls the class's forward
+
 
 def has_own_forward(module: Module) -> bool:
     """accelerate's wrapper does not count. It calls `_old_forward`."""
+    if OFFLOADED in vars(module):
+        return False
     forward = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
     own = getattr(forward, "__func__", None) is type(module).forward
     return forward is not None and not (own and getattr(forward, "__self__", None) is module)
@@ -17,7 +21,7 @@ def has_own_forward(module: Module) -> bool:
 def follow_class(module: Module) -> None:
     """After a change of class. Removing a hook leaves the old method behind as `forward`."""
     name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-    if name in vars(module):
+    if name in vars(module) and OFFLOADED not in vars(module):
         setattr(module, name, MethodType(type(module).forward, module))
 
 

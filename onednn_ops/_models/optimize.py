@@ -20,7 +20,7 @@ _Model = TypeVar("_Model", bound=Module)
 LOG = logging.getLogger("onednn_ops")
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
 
@@ -92,7 +92,7 @@ def optimize(
         skip: Shell-style patterns for modules to leave alone, with all that they hold. A pattern
             may match any run of a name's dotted parts: "lm_head", "layers.0", "*_proj".
     """
-    _check_model(model)
+    check_model(model)
     policy = Policy(weights, block, skip)
     decisions, offloaded = policy.decide(model), accelerate_hooks.offloaded_weights(model)
     modules = dict(model.named_modules())
@@ -135,7 +135,7 @@ def _replace(module: Module, name: str, value: Tensor, offloaded: Mapping[Any, A
 
 def dequantize(model: _Model) -> _Model:
     """Makes each packed weight a float parameter of its type that requires grad, in place."""
-    _check_model(model)
+    check_model(model)
     offloaded = accelerate_hooks.offloaded_weights(model)
     for module in model.modules():
         own = module.named_parameters(recurse=False, remove_duplicate=False)

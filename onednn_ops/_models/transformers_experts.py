@@ -1,6 +1,7 @@
 """Runs an experts module of transformers on our operators. It does not import transformers."""
 
 import functools
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +16,7 @@ from .._ops.moe.api import moe
 from ..nn import _factored
 from ..nn._factored import Factored
 from ..nn._holder import HoldsPackedWeights
-from ..nn._packed_weight import PackedWeight, contents_of, operand_of
+from ..nn._packed_weight import PackedWeight, contents_of
 from .transformers_gates import fusion_of
 
 NAME = "onednn_ops"  # in transformers' registry
@@ -67,30 +68,38 @@ def _as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if fits else x.to(dtype)
 
 
+def _projected(
+    multiply: Callable[..., Tensor],
+    rows: Tensor,
+    weight: Any,
+    expert_ids: Tensor | None,
+    lora: Lora | None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`multiply(rows, stack[, bias])` takes a stack `[E,out,in]`. A factor needs `expert_ids`."""
+    if not isinstance(weight, Factored):
+        out = multiply(rows, weight) if bias is None else multiply(rows, weight, bias)
+    else:
+        out = _factored.multiply(multiply, rows, weight, expert_ids)
+        if bias is not None:
+            padded = torch.nn.functional.pad(bias, (0, 0, 0, 1))  # zeros for the skipped rows
+            out = out + padded[expert_ids].to(out.dtype)
+    if lora is None:
+        return out
+    for factor in lora.a, lora.b:
+        rows = multiply(rows, factor.to(rows.dtype))
+    return out.add(rows, alpha=lora.scale)
+
+
 def _unfused(
     module: Any, up_lora: Lora | None, down_lora: Lora | None, rows: Tensor, groups: _experts.Groups
 ) -> Tensor:
     def grouped(rows: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         return grouped_gemm(rows, weight.mT, groups.offsets, bias)
 
-    def multiply(rows: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        if not isinstance(weight, Factored):
-            return grouped(rows, weight, bias)
-        out = _factored.multiply(grouped, rows, weight, groups.expert_ids)
-        if bias is None:
-            return out
-        padded = torch.nn.functional.pad(bias, (0, 0, 0, 1))  # zeros for the skipped rows
-        return out + padded[groups.expert_ids].to(out.dtype)
-
     def project(name: str, lora: Lora | None, rows: Tensor) -> Tensor:
         weight, bias, dtype = _projection(module, name)
-        rows = _as_operand(rows, dtype)
-        out = multiply(rows, weight, bias)
-        if lora is None:
-            return out
-        for factor in lora.a, lora.b:
-            rows = grouped(rows, factor.to(dtype))
-        return out.add(rows, alpha=lora.scale)
+        return _projected(grouped, _as_operand(rows, dtype), weight, groups.expert_ids, lora, bias)
 
     activate = module._apply_gate if module.has_gate else module.act_fn
     rows = project("down_proj", down_lora, activate(project(up_name(module), up_lora, rows)))
@@ -149,31 +158,40 @@ class OnOurKernels(HoldsPackedWeights):
 # Two families' experts are outside transformers' experts interface.
 
 
-def _batched(rows: Tensor, stack: Tensor) -> Tensor:
+def _batched(rows: Tensor, stack: Tensor, lora: Lora | None) -> Tensor:
     """`[E, T, in] @ [E, in, out]`."""
-    if not isinstance(stack, PackedWeight):
-        return gemm(rows, stack)
-    if isinstance(weight := contents_of(stack), Factored):
-        expert_ids = torch.arange(len(rows), device=rows.device)[:, None]
-        return _factored.multiply(lambda x, core: gemm(x, core.mT), rows, weight, expert_ids)
-    return gemm(rows, weight.mT)
+    expert_ids = torch.arange(rows.shape[0], device=rows.device)[:, None]
+    weight = contents_of(stack) if isinstance(stack, PackedWeight) else stack.mT
+    return _projected(lambda x, w: gemm(x, w.mT), rows, weight, expert_ids, lora)
 
 
 class Llama4Experts(HoldsPackedWeights):
-    """Each expert gets every token, which is zero where the router has not chosen it."""
+    """Each expert gets every token, which is zero where the router has not chosen it.
 
-    is_transposed = True
+    It must not say `is_transposed`, or PEFT's adapters would not fit the stock class.
+    """
 
-    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+    def forward(
+        self: Any, hidden_states: Tensor, up_lora: Lora | None = None, down_lora: Lora | None = None
+    ) -> Tensor:
         up, down = self.gate_up_proj, self.down_proj
         rows = hidden_states.view(up.shape[0], -1, up.shape[1])
-        gate, linear = _batched(rows, up).chunk(2, dim=-1)
-        return _batched(linear * self.act_fn(gate), down).flatten(0, 1)
+        gate, linear = _batched(rows, up, up_lora).chunk(2, dim=-1)
+        return _batched(linear * self.act_fn(gate), down, down_lora).flatten(0, 1)
 
 
 class JetMoeExperts(HoldsPackedWeights):
     """Its rows come sorted by expert."""
 
-    def forward(self: Any, inputs: Tensor, expert_size: list[int]) -> Tensor:
+    def forward(
+        self: Any, inputs: Tensor, expert_size: list[int], lora: Lora | None = None
+    ) -> Tensor:
         offsets = torch.tensor(list(accumulate(expert_size)), device=inputs.device)
-        return grouped_gemm(inputs, operand_of(self.weight).mT, offsets)
+        weight = contents_of(self.weight) if isinstance(self.weight, PackedWeight) else self.weight
+        expert_ids = None
+        if isinstance(weight, Factored):
+            rows = torch.arange(len(inputs), device=inputs.device)
+            expert_ids = torch.searchsorted(offsets, rows, right=True)
+        return _projected(
+            lambda x, w: grouped_gemm(x, w.mT, offsets), inputs, weight, expert_ids, lora
+        )

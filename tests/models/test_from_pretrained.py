@@ -6,7 +6,15 @@ import weakref
 
 import pytest
 import torch
-from support.models import MODEL_SIZES, MODELS, TOKENS, families, tiny_model, transformers
+from support.models import (
+    MODEL_SIZES,
+    MODELS,
+    OUTSIDE_THE_INTERFACE,
+    TOKENS,
+    families,
+    tiny_model,
+    transformers,
+)
 from support.published import AWQ, model_of
 from support.publisher import publish
 from support.quantized import assert_same_model, formats_of, packed_names
@@ -129,17 +137,9 @@ def test_resizing_the_vocabulary(head):
     torch.testing.assert_close(model(TOKENS).logits[..., :50], want)
 
 
-OUTSIDE_THE_INTERFACE = {
-    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 16, "head_dim": 16},
-    "jetmoe": {"num_local_experts": 4, "kv_channels": 16, "num_attention_heads": 6},
-}
-
-
 @pytest.mark.parametrize("family", OUTSIDE_THE_INTERFACE)
 def test_experts_outside_transformers_interface(family, tmp_path, caplog):
-    sizes = MODEL_SIZES | {"num_hidden_layers": 1, "intermediate_size": 24}
-    config = transformers.AutoConfig.for_model(family, **sizes | OUTSIDE_THE_INTERFACE[family])
-    stock = AutoModelForCausalLM.from_config(config).eval()
+    stock = tiny_model(family)
     model = optimize(copy.deepcopy(stock), weights="int4")
     stacks = {name for name, p in stock.named_parameters() if p.dim() == 3}
     assert stacks == {name for name, format in formats_of(model).items() if format == "int4"}

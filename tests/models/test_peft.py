@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support.models import MODELS, TOKENS, assert_agree, families, tiny_model
+from support.models import MODELS, OUTSIDE_THE_INTERFACE, TOKENS, assert_agree, families, tiny_model
 from support.quantized import packed_names
 
 import onednn_ops.integrations.transformers  # noqa: F401
@@ -69,6 +69,17 @@ def assert_like_stock(ours, stock, summed, call=None):
 @pytest.mark.parametrize("weights", [None, "int4"])
 def test_each_family_trains_as_on_stock_peft(family, weights, summed):
     assert_like_stock(*map(adapted, bases(family, weights)), summed)
+
+
+@pytest.mark.parametrize("family", OUTSIDE_THE_INTERFACE)
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_experts_outside_transformers_interface(family, weights, summed):
+    stacks = [*EXPERTS, "input_linear.weight", "output_linear.weight"]
+    options = {"target_modules": [], "target_parameters": stacks}
+    ours, stock = (adapted(base, **options) for base in bases(family, weights))
+    assert_like_stock(ours, stock, summed)
+    want = {"logits": stock(TOKENS).logits}
+    assert_agree({"logits": ours.merge_and_unload()(TOKENS).logits}, want)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,10 @@ MODELS = {
         "moe_shared_expert_intermediate_size": 16,
     },
 }
+OUTSIDE_THE_INTERFACE = {
+    "llama4_text": MIXTRAL_LIKE | {"intermediate_size_mlp": 16, "head_dim": 16},
+    "jetmoe": MIXTRAL_LIKE | {"kv_channels": 16, "num_attention_heads": 6},
+}
 # Every name under which an experts class reads its configuration. The limits are low, to bite.
 EXPERTS_CONFIG = {
     **dict.fromkeys(["hidden_size", "moe_hidden_size", "moe_latent_size"], HIDDEN),
@@ -127,7 +131,8 @@ def tiny_experts(family, name=None):
 
 
 def tiny_model(family, **settings):
-    config = transformers.AutoConfig.for_model(family, **MODEL_SIZES | MODELS[family] | settings)
+    sizes = MODEL_SIZES | (MODELS | OUTSIDE_THE_INTERFACE)[family] | settings
+    config = transformers.AutoConfig.for_model(family, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, parameter in model.named_parameters():
         if name.endswith("proj_bias"):  # they start at zero, which would hide a missing one

@@ -30,14 +30,16 @@ def _index_of(where):
     return _native.current_device() if index is None else index
 
 
-@contextmanager
-def on_device(where):
-    before = _native.current_device()
-    _native.set_device(_index_of(where))
-    try:
-        yield
-    finally:
-        _native.set_device(before)
+class on_device:
+    def __init__(self, where):
+        self.idx = _index_of(where)
+
+    def __enter__(self):
+        self._before = _native.current_device()
+        _native.set_device(self.idx)
+
+    def __exit__(self, *error):
+        _native.set_device(self._before)
 
 
 def current_stream(where=None):
@@ -126,6 +128,9 @@ def install():
         set_device=lambda where: _native.set_device(_index_of(where)),
         device=on_device,
         get_device_properties=_properties,
+        mem_get_info=lambda where=None: (_properties().total_memory,) * 2,
+        memory_reserved=lambda where=None: 0,
+        memory_allocated=lambda where=None: 0,
         current_stream=current_stream,
         is_current_stream_capturing=lambda: device.call_client(
             "is_recording", c_bool, _current_queue()

@@ -105,8 +105,8 @@ def _check_combination(arguments: argparse.Namespace) -> None:
     if arguments.op == "model":
         if arguments.plot or arguments.tune:
             sys.exit("error: --plot and --tune are for operators, not for bench model")
-    elif arguments.train or arguments.accuracy or arguments.lora or arguments.decode:
-        sys.exit("error: --lora, --decode, --train and --accuracy are for bench model")
+    elif any(vars(arguments)[mode] for mode in ("train", "accuracy", "lora", "decode", "offload")):
+        sys.exit("error: --lora, --decode, --offload, --train and --accuracy are for bench model")
     if arguments.tune and (arguments.op or arguments.json or arguments.plot):
         sys.exit("error: --tune stores its own file, and takes no operator, --json or --plot")
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 
 from ... import optimize
+from ..._models.offloading import budget
 from ..._models.transformers_version import require_transformers
 from ..hardware import device_name
 from ..info import versions
 from ..options import positive
-from . import model_decode, model_inference, model_lora, model_training
+from . import model_decode, model_inference, model_lora, model_offload, model_training
 from .measure import WrongResultError
 from .report import markdown
 
@@ -40,10 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--train", action="store_true", help="instead, a training step of a random Qwen3-MoE")
     mode("--lora", action="store_true", help="instead, such a step for its adapters; needs PEFT")
     mode("--decode", action="store_true", help="instead, decoding with one, eager and compiled")
+    mode("--offload", action="store_true", help="instead, that model in too little of a card")
+    add("--memory", type=budget.parse, default="10GiB", help="that little; default: %(default)s")
     add(
         "--depth",
         type=positive,
-        help="that model's layers; default: 4, 6 for --lora, 48 for --decode",
+        help="that model's layers; default: 4, 6 for --lora, 48 for --decode and --offload",
     )
     add("--shrink", type=positive, default=1, help="divides that model's sizes")
 
@@ -57,13 +60,16 @@ def _cell(value: object) -> str:
 def _measure(
     arguments: argparse.Namespace, device: torch.device, count: int
 ) -> tuple[str, list[model_inference.Row]]:
-    if not (arguments.train or arguments.lora or arguments.decode):
+    if not (arguments.train or arguments.lora or arguments.decode or arguments.offload):
         return arguments.model, model_inference.measure(arguments, device, count)
     depth = arguments.depth or (4 if arguments.train else 6 if arguments.lora else 48)
     name = f"Qwen3-30B-A3B, {depth} layers, shrunk by {arguments.shrink}"
     stock = model_training.random_model(arguments, device, depth)
     if arguments.lora:
         return name, model_lora.measure(stock, arguments.formats or ["int4"], count)
+    if arguments.offload:
+        packed = optimize(stock, weights=(arguments.formats or ["int4"])[0])
+        return name, model_offload.measure(packed, count, arguments.memory)
     if arguments.decode:
         return name, model_decode.measure(stock.eval(), arguments.formats or ["int4"], count)
     return name, model_training.measure(stock, optimize(model_inference.twin(stock)), count)
@@ -74,17 +80,20 @@ def main(arguments: argparse.Namespace, device: torch.device) -> int:
         require_transformers("bench model")
     except ImportError as error:
         sys.exit(f"error: {error}")
-    if arguments.lora and not importlib.util.find_spec("peft"):
-        sys.exit("error: --lora needs `pip install peft`")
+    if (arguments.lora or arguments.offload) and not importlib.util.find_spec("peft"):
+        sys.exit("error: --lora and --offload need `pip install peft`")
+    if arguments.offload and device.type == "cpu":
+        sys.exit("error: --offload needs a GPU")
     title = f"{device_name(device)}, {arguments.dtype}"
     print(f"{versions()}\n{title}", flush=True)
     everything = []
-    default = [8192] if arguments.train else [2048] if arguments.accuracy else [16, 512]
+    default = [2048] if arguments.accuracy else [16, 512]
+    default = [8192] if arguments.train or arguments.offload else default
     default = [16] if arguments.decode else [1024, 8192] if arguments.lora else default
     for count in arguments.tokens or default:
         try:
             name, rows = _measure(arguments, device, count)
-        except (OSError, WrongResultError) as error:  # OSError: transformers found no such model
+        except (budget.BudgetError, OSError, WrongResultError) as error:  # OSError: no such model
             sys.exit(f"error: {error}")
         cells = [[_cell(value) for value in row.values()] for row in rows]
         print(f"\n{name}, {count} tokens\n\n{markdown(list(rows[0]), cells)}", flush=True)

@@ -15,11 +15,11 @@ from .moe_lora import RANK
 _STOCK, _FLOOR = "stock PEFT", "experts not adapted"
 
 
-def _adapted(model: Any, experts: bool = True) -> Any:
+def adapted(model: Any, experts: bool = True, rank: int = RANK) -> Any:
     import peft
 
     config = peft.LoraConfig(
-        r=RANK,
+        r=rank,
         target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
         target_parameters=["experts.gate_up_proj", "experts.down_proj"] if experts else None,
     )
@@ -34,11 +34,11 @@ def _adapted(model: Any, experts: bool = True) -> Any:
 def measure(stock: Any, formats: Sequence[str], count: int) -> list[Row]:
     """Each row is held against the floor that has the same weights."""
     tokens, device = model_training.random_tokens(stock, count), stock.device
-    models: dict[tuple[str | None, str], Any] = {(None, _STOCK): _adapted(twin(stock))}
+    models: dict[tuple[str | None, str], Any] = {(None, _STOCK): adapted(twin(stock))}
     for format in None, *formats:
         base = optimize(twin(stock), weights=format)
-        models[format, _FLOOR] = _adapted(twin(base), experts=False)
-        models[format, OURS] = _adapted(base)
+        models[format, _FLOOR] = adapted(twin(base), experts=False)
+        models[format, OURS] = adapted(base)
     model_training.verify(models[None, _STOCK], models[None, OURS], tokens)
 
     steps, losses = {}, {}

@@ -35,6 +35,7 @@ def load(
     weights: Weights = None,
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
+    memory: int | str | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model, in eval mode, whose quantized weights stay packed.
@@ -46,7 +47,9 @@ def load(
         source: A folder or a hub id.
         weights: As for `optimize`. Each float weight is quantized as it is read.
         dtype: The model's float type. By default it is the checkpoint's.
-        device: Where the model goes. By default that is the CPU.
+        device: Where the model goes. By default that is the CPU. Experts that do not fit a card
+            stay in host memory, as after `offload`.
+        memory: As for `offload`.
         options: `optimize`'s `block` and `skip`, and those of `from_pretrained`, such as
             `revision`, `token`, `device_map` and `attn_implementation`.
     """
@@ -54,4 +57,4 @@ def load(
     require_transformers("onednn_ops.load")
     from . import loading
 
-    return loading.load(source, weights, dtype, device, options)
+    return loading.load(source, weights, dtype, device, memory, options)

@@ -14,6 +14,8 @@ import safetensors
 import torch
 from torch import Tensor
 
+from ..offloading.budget import BudgetError
+
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # Some checkpoints describe their scheme in a file of its own.
@@ -40,7 +42,7 @@ def blaming(path: Path, unless_about: Path | None = None) -> Iterator[None]:
     """Around transformers, which meets a bad setting with any kind of error, and names no file."""
     try:
         yield
-    except (ImportError, MemoryError, OSError, torch.OutOfMemoryError):
+    except (BudgetError, ImportError, MemoryError, OSError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         if unless_about and str(error).startswith(str(unless_about)):  # one of ours

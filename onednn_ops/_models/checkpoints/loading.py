@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import offloading
+from ..offloading import budget
 from ..policy import Weights
 from . import files, manifest, models, schemes
 from .files import FLOATS
@@ -35,17 +37,35 @@ def _published_dtype(config: Any, tensors: files.Tensors, settings: Any) -> torc
 
 
 def load(
-    name: str | os.PathLike[str], weights: Weights, dtype: Any, device: Any, options: dict[str, Any]
+    name: str | os.PathLike[str],
+    weights: Weights,
+    dtype: Any,
+    device: Any,
+    memory: Any,
+    options: dict[str, Any],
 ) -> Any:
     quantization = OnednnOpsConfig(
         weights, block=options.pop("block", None), skip=options.pop("skip", ())
     )
     if options.pop("trust_remote_code", False):
         raise ValueError("trust_remote_code must be False: load never runs a checkpoint's own code")
+    # By default, transformers fetches kernels from the hub for a model on a GPU, and runs them.
+    options.setdefault("use_kernels", "kernel_config" in options)
     if device is not None and "device_map" in options:
         raise ValueError("device and device_map both say where the model goes: pass only one")
+    if device is None and memory is not None:
+        raise ValueError("memory is a budget on a card: pass device too")
+    streamed: list[str] = []
     if device is not None:
-        options["device_map"] = {"": torch.device(device)}
+        device = budget.check_device(device)
+        limit = budget.parse(memory)
+
+        def choose(model: Any, size_of: Any) -> tuple[torch.device, list[str]]:
+            chosen = budget.choose_streamed(model, device, limit, size_of)
+            streamed.extend(name for name, module in model.named_modules() if module in chosen)
+            return device, streamed
+
+        quantization.choose_placement = choose
     source = files.Source(name, options)
     with files.unchanged(source.folder / files.CONFIG), ExitStack() as open_files:
         config, options = models.read_config(source.folder, options)
@@ -79,4 +99,6 @@ def load(
         extra = min(report["unexpected_keys"])
         raise tensors.error(f"{files.CONFIG}'s model has no place for the tensor {extra}")
     model.name_or_path = model.config.name_or_path = os.fspath(name)
-    return model
+    if device is None:
+        return model
+    return offloading.place(model, device, list(map(model.get_submodule, streamed)))

@@ -1,7 +1,8 @@
 """Our quantizer for transformers' loader. Importing this registers it."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...nn._packed_weight import PackedWeight
 from .. import pretrained, swap
+from ..offloading.tensors import aligned, room_for
 from ..optimize import join_peft, report
 from ..policy import Decision, Policy, Weights
 from . import compressed_tensors, files, manifest, models, schemes
@@ -32,6 +34,8 @@ class OnednnOpsConfig(QuantizationConfigMixin):
     """
 
     files: list[str]  # from `load`, which opens them itself
+    # From `load` too. Given each tensor's size, the card, and the modules that stay off it.
+    choose_placement: Callable[[Any, Callable[[Tensor], int]], tuple[torch.device, list[str]]]
 
     def __init__(
         self, weights: Weights, *, block: Sequence[int] | None = None, skip: Sequence[str] = ()
@@ -142,6 +146,7 @@ class OnednnOpsQuantizer(HfQuantizer):
     ) -> None:
         config: Any = self.quantization_config
         paths = config.__dict__.pop("files", checkpoint_files)
+        self._choose_placement = config.__dict__.pop("choose_placement", None)
         self._model, self._paths = model, [Path(path) for path in paths or ()]
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
@@ -158,6 +163,8 @@ class OnednnOpsQuantizer(HfQuantizer):
                 "quantized weights can be read only from a checkpoint's safetensors files"
             )
         self._swap_modules()
+        if self._choose_placement:
+            self._place()
         if self._reading is None:
             return weight_conversions
 
@@ -218,6 +225,20 @@ class OnednnOpsQuantizer(HfQuantizer):
                 swap.swap(self._model.get_submodule(name), decision.kind, quantized=True)
             elif decision.swaps and (listed is None or name.removeprefix(prefix) in listed):
                 swap.swap(self._model.get_submodule(name), decision.kind, bool(decision.format))
+
+    def _place(self) -> None:
+        """transformers is not told, since it would hand two devices to accelerate's hooks."""
+        model = self._model
+        sizes = {
+            id(p): 0 if name in model.all_tied_weights_keys else self._room_for(name, p)
+            for name, p in model.named_parameters()
+        }
+        card, streamed = self._choose_placement(model, lambda t: sizes.get(id(t), room_for(t)))
+        self._device_map = {"": card} | dict.fromkeys(streamed, "cpu")
+
+    def _room_for(self, name: str, like: Tensor) -> int:
+        size = self.param_element_size(self._model, name, like) * like.numel()
+        return aligned(math.ceil(size))
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self._to_quantize

@@ -1,0 +1,128 @@
+"""Two buffers on the card, which a stream of their own fills with layers of experts in turn."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.module_tracker import ModuleTracker
+
+from .budget import SLOTS
+from .tensors import laid_out_like, parts_in, room_for, tensors_of
+
+_TRACKER = ModuleTracker()  # says whether a backward pass is running
+
+
+class Slot:
+    def __init__(self, card: torch.device) -> None:
+        self.memory = torch.empty(0, dtype=torch.uint8, device=card)
+        self.holds: object = None  # a Staging's key
+        self.filled = torch.Event(card)
+        self.reader = torch.accelerator.current_stream(card)
+
+
+class Staging:
+    """Where a layer's tensors lie while its slot holds them."""
+
+    def __init__(self, index: int, module: Module, memory: Tensor) -> None:
+        self.index, start = index, 0
+        self.pairs: dict[int, tuple[Tensor, Tensor]] = {}  # on the host and on the card
+        for part in parts_in(tensors_of(module)):
+            self.pairs[id(part)] = part.detach(), laid_out_like(part, memory[start:])
+            start += room_for(part)
+        self.key = [(a.data_ptr(), b.data_ptr(), a.shape, a.dtype) for a, b in self.pairs.values()]
+
+    def on_card(self, part: Tensor) -> Tensor:
+        """`data` has a version of its own, so autograd does not object to the slot's reuse."""
+        return self.pairs[id(part)][1].data
+
+
+class Slots:
+    def __init__(self, layers: list[Module], card: torch.device) -> None:
+        self.layers, self.card = layers, card
+        self._open()
+        for index in range(len(layers))[:SLOTS]:
+            self.stage(index)  # takes the slot's memory
+
+    def _open(self) -> None:
+        self.lock = threading.RLock()
+        self.slots = [Slot(self.card) for _ in range(SLOTS)]
+        self._stream = torch.Stream(self.card)
+        self._ahead: Staging | None = None
+
+    def __getstate__(self) -> tuple[list[Module], torch.device]:
+        return self.layers, self.card
+
+    def __setstate__(self, state: tuple[list[Module], torch.device]) -> None:
+        self.layers, self.card = state
+        self._open()
+
+    def stage(self, index: int) -> Staging:
+        """From the layer's present tensors, which `optimize` or a merge may have replaced."""
+        layer, slot = self.layers[index], self.slots[index % SLOTS]
+        if len(slot.memory) < room_for(*tensors_of(layer)):
+            size = max(room_for(*tensors_of(each)) for each in self.layers[index % SLOTS :: SLOTS])
+            with torch.inference_mode(False):
+                slot.memory = torch.empty(size, dtype=torch.uint8, device=self.card)
+            slot.memory.record_stream(self._stream)
+            slot.holds = None
+        return Staging(index, layer, slot.memory)
+
+    def _after_readers(self, slot: Slot) -> Any:
+        """The copy stream, once it waits for all that may read the slot or its former memory."""
+        for reader in {slot.reader, torch.accelerator.current_stream(self.card)}:
+            self._stream.wait_stream(reader)
+        slot.holds = None
+        return self._stream
+
+    def _fill(self, staging: Staging) -> None:
+        slot = self.slots[staging.index % SLOTS]
+        with self._after_readers(slot):
+            for source, target in staging.pairs.values():
+                target.copy_(source, non_blocking=True)
+        slot.filled.record(self._stream)
+        slot.holds = staging.key
+
+    def _read(self, slot: Slot) -> None:
+        current = torch.accelerator.current_stream(self.card)
+        if current != slot.reader:  # so that waiting for the last reader is enough
+            current.wait_stream(slot.reader)
+        slot.reader = current
+        current.wait_event(slot.filled)
+
+    def fetch(self, staging: Staging) -> None:
+        """The current stream may then read the layer, while the one after it arrives.
+
+        Weights can change between two passes, so a forward pass trusts only its own last copy.
+        """
+        slot, in_backward = self.slots[staging.index % SLOTS], _TRACKER.is_bw
+        was_ahead = self._ahead is not None and self._ahead.index == staging.index
+        if not (slot.holds == staging.key and (in_backward or was_ahead)):
+            self._fill(staging)
+        following, self._ahead = staging.index + (-1 if in_backward else 1), None
+        if 0 <= following < len(self.layers):
+            ahead = self.stage(following)
+            if not (in_backward and self.slots[following % SLOTS].holds == ahead.key):
+                self._fill(ahead)
+            self._ahead = None if in_backward else ahead
+        self._read(slot)
+
+    def keep(self, staging: Staging) -> None:
+        """Within a layer's backward pass: brings it back, if it has lost its slot."""
+        slot = self.slots[staging.index % SLOTS]
+        with self.lock:
+            if slot.holds != staging.key:
+                self._fill(staging)
+            self._read(slot)
+
+    def fetch_some(self, staging: Staging, experts: Sequence[int], stacks: list[Tensor]) -> None:
+        """Of `stacks`, only these experts' matrices. A GEMM reads no others."""
+        slot, partly = self.slots[staging.index % SLOTS], set(map(id, stacks))
+        with self._after_readers(slot):
+            for key, (source, target) in staging.pairs.items():
+                for index in experts if key in partly else [...]:
+                    target[index].copy_(source[index], non_blocking=True)
+        slot.filled.record(self._stream)
+        self._read(slot)
