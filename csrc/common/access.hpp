@@ -22,11 +22,14 @@ ONEDNN_OPS_INLINE char* address_of(const Matrix& matrix, int64_t offset) {
 }
 
 // Only NVIDIA's GPUs have been measured to gain.
-ONEDNN_OPS_INLINE void prefetch_vector(const Matrix& matrix, int64_t row, int64_t col) {
+ONEDNN_OPS_INLINE void prefetch_line(const void* address) {
 #ifdef __NVPTX__
-  asm volatile(
-      "prefetch.global.L2 [%0];" ::"l"(address_of(matrix, offset_of(matrix, 0, row, col))));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
+}
+
+ONEDNN_OPS_INLINE void prefetch_vector(const Matrix& matrix, int64_t row, int64_t col) {
+  prefetch_line(address_of(matrix, offset_of(matrix, 0, row, col)));
 }
 
 // N elements as one access. A GPU needs that access to be aligned.

@@ -145,11 +145,11 @@ def apply_function(function: Any, *args: Any) -> Any:
     return bare_apply(function)(*_unwrap_dead(args))
 
 
-def is_last_use_of_last_saved(ctx: Any) -> bool:
-    """Whether no later backward pass, and no saved-tensor hook, can see the last saved tensor."""
+def is_last_use_of_saved(ctx: Any, index: int) -> bool:
+    """Whether no later backward pass, and no saved-tensor hook, can see this saved tensor."""
     if _keeps_graph() or not hasattr(ctx, "_raw_saved_tensors"):
         return False
-    return getattr(ctx._raw_saved_tensors[-1], "unpack_hook", True) is None
+    return getattr(ctx._raw_saved_tensors[index], "unpack_hook", True) is None
 
 
 # Devices

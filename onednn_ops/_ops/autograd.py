@@ -150,15 +150,16 @@ class _Function(torch.autograd.Function):
 
         if is_backward_differentiated():
             return in_their_places(gradients_of(compute, grad, *saved), needs)
-        overwrite = len(of_kept) == 1 and _may_overwrite(ctx, saved[-1])
+        overwrite = bool(of_kept) and _may_overwrite(ctx, saved, -len(of_kept))
         return in_their_places(compute(grad, *saved, overwrite=overwrite), needs)
 
 
-def _may_overwrite(ctx: Any, pre_activation: Tensor) -> bool:
+def _may_overwrite(ctx: Any, saved: Sequence[Tensor], index: int) -> bool:
     """If so, it counts as overwritten, so that a pass that fails midway cannot be run again."""
+    pre_activation = saved[index]
     if torch.compiler.is_compiling() or type(pre_activation) is not Tensor:
         return False
-    if torch_private.may_transform() or not torch_private.is_last_use_of_last_saved(ctx):
+    if torch_private.may_transform() or not torch_private.is_last_use_of_saved(ctx, index):
         return False
     torch.autograd.graph.increment_version(pre_activation)
     return True

@@ -43,6 +43,25 @@ def test_gelu_and_its_gradients(target, residual):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("rows", "n"), [(3, 72), (150, 328), (2100, 4040)], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_residual_in_each_tile_shape(gpu_target, rows, n, transposed, dtype):
+    inputs = layer([rows], 16, n, dtype, gpu_target.device)
+    residual = torch.randn(n, rows).T if transposed else torch.randn(rows, n)
+    assert_matches(
+        lambda *t: linear(*t[:3], residual=t[3], residual_scale=0.5),
+        lambda *t: F.linear(*t[:3]) + 0.5 * t[3],
+        [*inputs, residual.to(inputs[0])],
+    )
+
+
+@pytest.mark.parametrize("rows", [2048, 2049, 8500])
+def test_a_small_weights_gradient_over_many_rows(sycl_target, rows):
+    x, weight, _ = layer([rows], 64, 32, torch.bfloat16, sycl_target.device)
+    assert_matches(linear, F.linear, [x, weight])
+
+
 @pytest.mark.parametrize("activation", [None, "gelu"])
 def test_a_gradient_whose_strides_are_all_zero(target, activation):
     inputs = layer([2, 20], 32, 40, torch.bfloat16, target.device)

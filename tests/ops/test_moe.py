@@ -19,6 +19,8 @@ from support.moe import (
 )
 
 from onednn_ops import Eltwise, Gate, moe
+from onednn_ops._ops.moe import plan
+from onednn_ops._runtime.buffers import Buffers
 
 each_gate = pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
 
@@ -44,6 +46,28 @@ def test_each_layout(main_target, tokens, transposed, biased, gate):
     layer = random_layer(ids, 3, 72, 136, torch.bfloat16, main_target.device, gate=gate, **options)
     got = assert_right(layer)
     assert (got["up"].stride(), got["down"].stride()) == (layer.up.stride(), layer.down.stride())
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["out_in", "in_out"])
+def test_a_backward_pass_borrows_its_workspaces(main_target, transposed, monkeypatch):
+    monkeypatch.setattr(plan, "_HALVE_FROM", 0)
+    options = {"biased": False, "transposed": transposed}
+    layer = random_layer(ids_for([30, 0, 9], 2), 3, 512, 64, torch.bfloat16, "cpu", **options)
+    moved = {
+        name: t.to(main_target.device) for name, t in vars(layer).items() if torch.is_tensor(t)
+    }
+    sizes, allocate = [], Buffers.allocate
+
+    def watched(*arguments):
+        new = allocate(*arguments)
+        sizes.append([tensor.numel() for tensor in new])
+        return new
+
+    monkeypatch.setattr(Buffers, "allocate", watched)
+    assert_right(layer.but(**moved))
+    backward = next(each for each in sizes if layer.up.numel() in each)
+    assert 40 * 256 in backward  # half of the gathered x
+    assert not {40 * 512, 40 * 128, 40 * 64} & {*backward}
 
 
 @pytest.mark.parametrize("gate", [Gate(), None], ids=["gated", "ungated"])

@@ -25,6 +25,7 @@ struct GroupSumsKernel {
   GroupSums p;
 
   ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 4) void operator()(sycl::nd_item<1> item) const {
+    if (has_few_rows(p)) return sum_alone(item);
     auto& partial = local_memory<float[S::kSlices][S::kCols]>(item);
     const int id = item.get_local_id(0);
     const int slice = id / (S::kCols / S::kVector),
@@ -60,6 +61,16 @@ struct GroupSumsKernel {
       }
       sycl::group_barrier(item.get_group());
     }
+  }
+
+  ONEDNN_OPS_INLINE void sum_alone(sycl::nd_item<1> item) const {
+    for_each_vector(
+        item, p.groups.count, p.cols, [&](int64_t group, int64_t col) ONEDNN_OPS_INLINE_LAMBDA {
+          float sums[S::kVector] = {};
+          add_rows<Vectors>(p, {group * p.groups.step, stored_end(p.groups, group, p.rows)}, 1, col,
+                            sums);
+          AnyVectors::store(p.out, group, col, min<int64_t>(S::kVector, p.cols - col), sums);
+        });
   }
 };
 

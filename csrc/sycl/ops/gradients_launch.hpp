@@ -14,6 +14,11 @@ struct GroupSumsShape : VectorShape {
   static constexpr int kCols = 64, kSlices = kWorkItems / (kCols / kVector);
 };
 
+// Such as the parts of a split k. Most slices would be idle, so a work-item takes all the rows.
+ONEDNN_OPS_INLINE bool has_few_rows(const GroupSums& p) {
+  return !p.groups.ends && p.groups.step <= GroupSumsShape::kSlices / 2;
+}
+
 template <class Launcher>
 void dispatch(Launcher& launcher, const EltwiseBackward& p) {
   launch_on_vectors<EltwiseBackwardKernel>(launcher, p, grid_for_vectors(launcher, p.rows, p.cols),
@@ -24,7 +29,8 @@ template <class Launcher>
 void dispatch(Launcher& launcher, const GroupSums& p) {
   using S = GroupSumsShape;
   const int64_t wanted = p.groups.count * ceil_div(p.cols, S::kCols);
-  const Grid grid{resident_groups(launcher, wanted, 16), S::kWorkItems};
+  const Grid grid = has_few_rows(p) ? grid_for_vectors(launcher, p.groups.count, p.cols)
+                                    : Grid{resident_groups(launcher, wanted, 16), S::kWorkItems};
   // Partial sums are float32.
   if (p.in.type == kFloat32 && has_whole_vectors(p.cols, {p.in}))
     return launcher.template launch<GroupSumsKernel<WholeVectors<float>>>(p, grid);

@@ -123,4 +123,34 @@ struct GateBackwardKernel {
   }
 };
 
+// The same for most models' layers, with a sub-group for every slot. Without the other cases' code
+// and a loop over slots, it has the registers to keep twice as many loads in flight.
+template <class T>
+struct SwigluBackwardKernel {
+  using S = VectorShape;
+  GateBackward p;
+
+  ONEDNN_OPS_WORK_GROUPS(S::kWorkItems, 4) void operator()(sycl::nd_item<1> item) const {
+    GateBackward known = p;
+    known.activation.algorithm = kSwish;
+    known.gate = {kGateHalves, math::kInfinity, -0.f};  // adding -0 is compiled away
+    // Or the slopes would be finished in that branch, and all their terms kept until then.
+    if (!known.grad_pre_activation.data) __builtin_unreachable();
+    const sycl::sub_group lanes = item.get_sub_group();
+    const int index =
+        item.get_group(0) * lanes.get_group_linear_range() + lanes.get_group_linear_id();
+    if (index >= p.tokens * p.top_k) return;
+    const SlotBackward<WholeVectors<T>> slot(known, index);
+    float terms[S::kVector] = {}, sum = 0;
+#pragma nounroll
+    for (int col = lanes.get_local_linear_id() * S::kVector; col < p.cols && !slot.skipped();
+         col += lanes.get_local_linear_range() * S::kVector)
+      slot.run(col, terms);
+#pragma unroll
+    for (const float term : terms) sum += term;
+    sum = sycl::reduce_over_group(lanes, sum, sycl::plus<float>());
+    if (lanes.leader()) slot.finish(sum);
+  }
+};
+
 }  // namespace onednn_ops::gpu

@@ -1,5 +1,6 @@
 // Launches an MoE layer's steps around its products, which all engines share.
 #pragma once
+#include "common/gate.hpp"
 #include "sycl/ops/vectors_launch.hpp"
 
 namespace onednn_ops::gpu {
@@ -17,6 +18,8 @@ template <class T>
 struct WideCombineKernel;
 template <class Vectors>
 struct GateBackwardKernel;
+template <class T>
+struct SwigluBackwardKernel;
 
 struct SortShape {
   // More experts than local memory holds counters for are taken a window at a time.
@@ -70,10 +73,19 @@ void dispatch(Launcher& launcher, const Combine& p) {
 template <class Launcher>
 void dispatch(Launcher& launcher, const GateBackward& p) {
   constexpr int kWidestSubGroup = 32;
-  const Grid grid =
-      grid_for_vectors(launcher, p.tokens * p.top_k, kWidestSubGroup * VectorShape::kVector);
+  const int64_t slots = p.tokens * p.top_k;
+  const auto matrices = {p.pre_activation, p.grad, p.grad_pre_activation, p.weighted};
+  if constexpr (Launcher::kCuda) {  // XMX does this in the GEMM before
+    if (p.activation.algorithm == kSwish && p.gate.layout == kGateHalves && is_plain(p.gate) &&
+        p.grad_pre_activation.data && !p.down_bias.data && p.pre_activation.type == kBFloat16 &&
+        p.cols < 1 << 30 && has_whole_vectors(p.cols, matrices))
+      return launcher.template launch<SwigluBackwardKernel<BFloat16>>(
+          p, {int(ceil_div(slots, VectorShape::kWorkItems / kWidestSubGroup)),
+              VectorShape::kWorkItems});
+  }
   launch_on_vectors<GateBackwardKernel>(
-      launcher, p, grid, {p.pre_activation, p.grad, p.grad_pre_activation, p.weighted});
+      launcher, p, grid_for_vectors(launcher, slots, kWidestSubGroup * VectorShape::kVector),
+      matrices);
 }
 
 }  // namespace onednn_ops::gpu

@@ -15,11 +15,13 @@ from ..._runtime.problems import (
     GateBackward,
     Gather,
     Gemm,
+    GroupSums,
     Operand,
     Prelu,
     Problem,
     Ragged,
     SortSlots,
+    tensors_of,
     with_dense_lines,
 )
 from . import tuning
@@ -39,6 +41,8 @@ _CHUNK_SLOTS, _MAX_CHUNKS = 512, 64
 _BEST_PITCH = 64  # elements: a copy's lines start at whole cache lines
 # With fewer multiplications than this, launching copies costs more than the portable engine.
 _ALIGN_FROM = 1 << 24
+# Up to so many results, a long sum is split into parts of at least this length.
+_FEW_RESULTS, _SPLIT_K, _MAX_SPLITS = 1 << 19, 512, 15
 
 
 def _dequantized(a: Operand, dtype: torch.dtype) -> Generator[Problem, None, Operand]:
@@ -126,9 +130,32 @@ def _prepare_gemm(p: Gemm, device: torch.device, engine: str) -> Iterator[Proble
     yield aligned._replace(tile_counter=p.out.new_empty(1, dtype=torch.int32) if claims else None)
 
 
+def _split_k(p: Gemm, device: torch.device, engine: str) -> list[Problem]:
+    """A small weight's gradient, such as a router's, has too few tiles to fill a GPU."""
+    is_bare = len(tensors_of(p)) == 3 and not p.activation.algorithm and p.out.dim() == 2
+    if not is_bare or scaling.is_low_precision(p) or p.tensors[0].stride(0) != 1:
+        return [p]
+    (a, b), (rows, cols), k = p.tensors, p.out.shape, p.a.shape[1]
+    is_small = rows * cols <= _FEW_RESULTS and p.out.is_contiguous()
+    if not (is_small and k >= 4 * _SPLIT_K and engine_takes(p, device, engine)):
+        return [p]
+    each = _SPLIT_K
+    while k > _MAX_SPLITS * each:
+        each *= 2
+    splits = k // each
+    whole = splits * each
+    sums = p.out.new_empty(splits + (k > whole), rows, cols, dtype=torch.float32)
+    left = a.as_strided((splits, rows, each), (each * a.stride(1), *a.stride()))
+    right = b.as_strided((splits, each, cols), (each * b.stride(0), *b.stride()))
+    rest = [Gemm(sums[splits], a[:, whole:], b[whole:])] if k > whole else []
+    return [Gemm(sums[:splits], left, right), *rest, GroupSums(p.out.view(1, -1), sums.flatten(1))]
+
+
 def prepare(problem: Problem, device: torch.device, engine: str) -> list[Problem]:
     if isinstance(problem, Gemm):
-        return [p for p in _prepare_gemm(problem, device, engine) if p.out.numel()]
+        steps = [p for p in _prepare_gemm(problem, device, engine) if p.out.numel()]
+        parts = (_split_k(p, device, engine) if isinstance(p, Gemm) else [p] for p in steps)
+        return [p for part in parts for p in part]
     if isinstance(problem, GateBackward) and problem.grad is not None and engine in XMX_ENGINES:
         rows, cols = problem.grad.shape
         return [problem._replace(terms=problem.out.new_empty(rows, -(-cols // abi.COLS_OF_TERM)))]

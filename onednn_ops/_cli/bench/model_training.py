@@ -12,6 +12,7 @@ from .measure import OURS, WrongResultError, extra_bytes, time_in_turns
 
 _VOCABULARY, _HEADS, _KEY_HEADS, _HEAD_SIZE = 151936, 32, 4, 128
 _SEQUENCE = 2048
+_FEW_WORDS = 2048  # the whole vocabulary's logits would hide what adapters cost
 
 
 def random_model(arguments: argparse.Namespace, device: torch.device, depth: int) -> Any:
@@ -22,7 +23,7 @@ def random_model(arguments: argparse.Namespace, device: torch.device, depth: int
 
     layer = LAYERS["qwen3"]
     config = Qwen3MoeConfig(
-        vocab_size=shrunk(_VOCABULARY),
+        vocab_size=shrunk(_FEW_WORDS if arguments.lora else _VOCABULARY),
         hidden_size=shrunk(layer.hidden),
         num_hidden_layers=depth,
         num_attention_heads=shrunk(_HEADS, _KEY_HEADS),

@@ -33,7 +33,7 @@ def _backward(
     overwrite: bool,
 ) -> Sequence[Tensor]:
     x, _, *parameters = inputs
-    return plan.backward(grad, x, *parameters, *kept, options, (wanted[0], *wanted[2:]))
+    return plan.backward(grad, x, *parameters, *kept, options, (wanted[0], *wanted[2:]), overwrite)
 
 
 def _check_differentiable(

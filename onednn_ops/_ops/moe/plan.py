@@ -1,6 +1,6 @@
 """The MoE layer's private operators. Each is one native call."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,9 @@ from ..grouped.plan import new_gradient, weight_gradient
 from ..native import Gemms, Native, Wanted
 from . import adapter
 from .adapter import Adapter
+
+_ALIGNMENT = 256  # elements: the widest tile, and a whole number of cache lines
+_HALVE_FROM = 1 << 26  # elements, whose GEMM is long enough not to notice a second launch
 
 
 class Options(NamedTuple):
@@ -155,6 +158,27 @@ def _forward(
     yield Combine(out, results, by_token, expert_weights)
 
 
+def _within(gradient: Tensor | None, slots: int, *widths: int) -> list[Tensor] | None:
+    """A workspace `[slots, width]` in each half of a gradient's memory, if they fit."""
+    half = 0 if gradient is None else gradient.numel() // (2 * _ALIGNMENT) * _ALIGNMENT
+    if gradient is None or not 0 < slots * max(widths) <= half:
+        return None
+    return [gradient.as_strided((slots, n), (n, 1), i * half) for i, n in enumerate(widths)]
+
+
+def _up_gradient_in_parts(
+    d_up: Tensor, d_z: Tensor, x: Tensor, by_token: Tensor, offsets: Tensor
+) -> Iterator[Problem]:
+    """A large x is gathered half of its columns at a time, since that is the only workspace."""
+    slots, hidden = d_z.shape[0], x.shape[1]
+    halves = hidden % (2 * _ALIGNMENT) == 0 and slots * hidden >= _HALVE_FROM
+    width = hidden // 2 if halves else hidden
+    rows = x.new_empty(slots, width)
+    for start in range(0, hidden, width):
+        yield Permute(rows, x[:, start : start + width], by_token)
+        yield weight_gradient(d_up[..., start : start + width], d_z.T, rows, offsets)
+
+
 def _backward(
     grad: Tensor,
     x: Tensor,
@@ -171,6 +195,7 @@ def _backward(
     routing: Tensor,
     options: Options,
     wanted: Wanted,
+    overwrite: bool = False,
 ) -> Plan:
     """The wanted gradients of x, the routing weights, up, down, the biases and the adapters."""
     inputs: Any = x, expert_weights, up, down, up_bias, down_bias
@@ -195,13 +220,17 @@ def _backward(
     reads_x, reads_activated = _any(d_up, d_up_a, d_up_b), _any(d_down, d_down_a, d_down_b)
     reaches_up = reads_x or _any(d_x, d_up_bias)
     needs_d_activated = reaches_up or d_weights is not None
-    # `rows` holds the gathered gradient, then the gathered x, and then the gradient of that.
-    rows, activated = x.new_empty(slots, x.shape[1]), x.new_empty(slots, down.shape[2])
+    # `rows` holds the gathered gradient, then that of the gathered x, and then x itself.
+    # d_up is written last, so until then it can hold both of these.
+    borrowed = _within(d_up, slots, x.shape[1], down.shape[2]) if on_up is None else None
+    rows, activated = borrowed or (x.new_empty(slots, n) for n in (x.shape[1], down.shape[2]))
     # The routing weight scales this down only later, so in float16 it could overflow.
     is_half = x.dtype == torch.float16
     d_activated = x.new_empty(activated.shape, dtype=torch.float32) if is_half else activated
     row_weights = x.new_empty(slots, dtype=torch.promote_types(x.dtype, torch.float32))
-    d_z = x.new_empty(pre_activation.shape) if reaches_up else None
+    d_z = None
+    if reaches_up:
+        d_z = pre_activation if overwrite else x.new_empty(pre_activation.shape)
 
     if not _any(d_down, d_down_bias, on_down):
         yield Gemm(d_activated, grad, down, offsets, a_rows=token_of_row)
@@ -237,18 +266,21 @@ def _backward(
     if d_z is not None:
         if d_up_bias is not None:
             yield GroupSums(d_up_bias, d_z, offsets)
-        if reads_x:
-            yield Permute(rows, x, by_token)
-        if d_up is not None:
-            yield weight_gradient(d_up, d_z.T, rows, offsets)
         if on_up is not None:
             d_low = yield from on_up.back_through_b(d_z)
-            yield from on_up.gradients(d_up_a, d_up_b, rows, d_low, d_z)
         if d_x is not None:
             yield Gemm(rows, d_z, up, offsets)
             if on_up is not None:
                 yield on_up.added_to_gradient(rows, d_low)
             yield Combine(d_x, rows, by_token)
+        if borrowed and d_up is not None:
+            yield from _up_gradient_in_parts(d_up, d_z, x, by_token, offsets)
+        elif reads_x:
+            yield Permute(rows, x, by_token)
+            if d_up is not None:
+                yield weight_gradient(d_up, d_z.T, rows, offsets)
+            if on_up is not None:
+                yield from on_up.gradients(d_up_a, d_up_b, rows, d_low, d_z)
     for used in on_up, on_down:
         yield from used.last_copies if used else ()
 
@@ -268,7 +300,7 @@ def _forward_gemms(
 def _backward_gemms(
     grad: Tensor, x: Tensor, weights: Tensor, up: Operand, down: Operand, *rest: Any
 ) -> Gemms:
-    d_x, d_weights, d_up, d_down, d_up_bias, _, d_up_a, d_up_b, d_down_a, d_down_b = rest[-1]
+    d_x, d_weights, d_up, d_down, d_up_bias, _, d_up_a, d_up_b, d_down_a, d_down_b = rest[9]
     reaches_up = d_x or d_up or d_up_bias or d_up_a or d_up_b
     through_down = reaches_up or d_weights
     counts = [d_x + d_up, through_down + d_down]

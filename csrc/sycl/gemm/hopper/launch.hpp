@@ -40,12 +40,14 @@ template <class S>
 bool fuses(const Gemm& p) {
   const bool gated = p.gate.layout != kGateNone;
   const auto in_whole_vectors = [&](const Matrix& matrix) {
-    return matrix.type == p.a.type && Lines::of(matrix, p.m, p.n, false, false).aligned(16, 16);
+    return matrix.type == p.a.type && matrix.col_stride == 1 &&
+           Lines::of(matrix, p.m, p.n, false, false).aligned(16, 16);
   };
   return a_is_dense_k(p) && (S::kPieces > 1 || !gated) && p.n % (gated ? 16 : 8) == 0 &&
          in_whole_vectors(p.out) &&
          (!p.pre_activation.data || in_whole_vectors(p.pre_activation)) && p.bias.row_stride == 0 &&
-         !p.residual.data && FusedActivations::has(p.activation.algorithm);
+         (!p.residual.data || in_whole_vectors(p.residual)) &&
+         FusedActivations::has(p.activation.algorithm);
 }
 
 template <class S>
@@ -135,6 +137,9 @@ const char* dispatch_for(Launcher& launcher, const Gemm& p, int32_t asked) {
     const int64_t narrow = cycles<Narrow>(p, units, 430), small = cycles<Small>(p, units, 330);
     if (by_cost && min(small, narrow) < min(medium, large))
       return small <= narrow ? run(Small{}, "hopper:small") : run(Narrow{}, "hopper:narrow");
+    // An adapter's rank. More of a is in flight, and fewer idle columns are multiplied.
+    if (asked == kShapeAuto && p.n <= Narrow::kCols && p.k >= 4 * Narrow::kStep)
+      return run(Narrow{}, "hopper:narrow");
     if (shape == kShapeMedium || (by_cost && medium < large)) return run(Medium{}, "hopper:medium");
     if (asked == kShapeAuto && suits_wide(p)) return run(Wide{}, "hopper:wide");
   }

@@ -54,9 +54,9 @@ inline bool supports_packed(const Gemm& p) {
 
 inline bool fuses_packed(const Gemm& p) {
   const auto in_floats = [](const Matrix& matrix) { return !matrix.data || is_float(matrix.type); };
-  return fuses<Packed>(p) && in_floats(p.sum_scales[kColumnScale]) && in_floats(p.bias) &&
-         !p.sum_scales[kRowScale].data && !p.sum_scales[kTensorScaleOfA].data &&
-         !p.out_scale.data && !p.out_zero_point.data;
+  return fuses<Packed>(p) && !p.residual.data && in_floats(p.sum_scales[kColumnScale]) &&
+         in_floats(p.bias) && !p.sum_scales[kRowScale].data &&
+         !p.sum_scales[kTensorScaleOfA].data && !p.out_scale.data && !p.out_zero_point.data;
 }
 
 template <int32_t Type, bool BDenseK, class Launcher>

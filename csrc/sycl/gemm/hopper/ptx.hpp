@@ -297,6 +297,14 @@ ONEDNN_OPS_INLINE void store_16x16(uint32_t address, const uint32_t* pairs) {
                : "memory");
 }
 
+// The reverse of store_16x16.
+ONEDNN_OPS_INLINE void load_16x16(uint32_t address, uint32_t* pairs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Writes a warp's four 8x8 pieces, each transposed. Lane l names row l % 8 of piece l / 8.
 ONEDNN_OPS_INLINE void store_4_transposed(uint32_t address, const uint32_t* pairs) {
   asm volatile(

@@ -40,6 +40,7 @@ struct Stores {
     const Gemm& p = params.p;
     if (lane == 0) ptx::tma_store_wait<0>();
     if (p.bias.data && !tile.padding) add_bias(acc);
+    if (p.residual.data && !tile.padding) add_residual(acc);
     if (p.pre_activation.data) {
 #pragma unroll
       for (int index = 0; index < kPieces; ++index) {
@@ -177,6 +178,43 @@ struct Stores {
     for (int i = 0; i < kWarpRows / 4; ++i)
       if (first < cols && first_row + row + 4 * i < tile.rows)
         ptx::store_global_4(to + 4 * i * matrix.row_stride, bits[i]);
+  }
+
+  // The buffer takes two pieces at a time. The others come as far as the L2 cache meanwhile.
+  ONEDNN_OPS_INLINE void add_residual(Accumulators& acc) const {
+    const Matrix& residual = params.p.residual;
+    const int row = lane / 8, first = lane % 8 * 8, rows = tile.rows - first_row;
+    const uint16_t* const from = static_cast<const uint16_t*>(residual.data) +
+                                 offset_of(residual, tile.group, tile.row + first_row, 0);
+    if (const Piece later(params, tile, 2 + lane / kWarpRows);
+        kPieces > 2 && later.cols > 0 && lane % kWarpRows < rows)
+      prefetch_line(from + lane % kWarpRows * residual.row_stride + later.col);
+#pragma unroll
+    for (int pair = 0; pair < kPieces; pair += 2) {
+      constexpr int kAtOnce = min(kPieces, 2);
+      ptx::sync_warp();
+#pragma unroll
+      for (int half = 0; half < kAtOnce; ++half) {
+        const Piece piece(params, tile, pair + half);
+#pragma unroll
+        for (int own = row; own < row + kWarpRows; own += 4)
+          ptx::copy_16(eight(buffer + half * kHalfBuffer, own, lane % 8),
+                       from + own * residual.row_stride + piece.col + first,
+                       first >= piece.cols || own >= rows);
+      }
+      ptx::wait_for_copies();
+      ptx::sync_warp();
+#pragma unroll
+      for (int i = 0; i < 4 * kAtOnce; ++i) {
+        uint32_t pairs[4];
+        ptx::load_16x16(
+            eight(buffer + i / 4 * kHalfBuffer, lane % kWarpRows, i % 4 * 2 + lane / 16), pairs);
+#pragma unroll
+        for (int j = 0; j < 8; ++j)
+          acc[pair * kPieceAccumulators + 8 * i + j] +=
+              params.p.residual_scale * widen(Element<Type>{uint16_t(pairs[j / 2] >> j % 2 * 16)});
+      }
+    }
   }
 
   // Each lane reads 8 columns, and they all share them through the buffer's second half.
