@@ -20,6 +20,7 @@ from support.quantized import (
 
 from onednn_ops import QTensor, gemm, grouped_gemm, linear, quantize
 
+F16 = torch.float16
 each_type = pytest.mark.parametrize("dtype", [BF16, F32], ids=["bf16", "f32"])
 each_kernel = pytest.mark.parametrize("rows", [3, 25], ids=["few_rows", "many_rows"])
 
@@ -42,6 +43,46 @@ def test_every_height_and_the_ends_of_steps_batches_and_streams(cpu_target, sche
         )
         magnitude = loop(*(t.abs() for t in wide), ends(sizes))
         assert_rounded(got, loop(*wide, ends(sizes)), magnitude, k)
+
+
+@given(data=st.data())
+def test_one_row_by_4_bit_weights_loses_no_bit_beside_larger_elements(cpu_target, data):
+    """Each column reads one element of x. The others meet weights of zero, and must add nothing."""
+    k, dtype = data.draw(st.sampled_from([512, 544])), data.draw(st.sampled_from([BF16, F16]))
+    torch.manual_seed(data.draw(st.integers(0, 1000)))
+    x = (torch.rand(k) + 1) * torch.randint(-1, 2, (k,)) * 2.0 ** data.draw(st.integers(-9, 14))
+    for _ in range(data.draw(st.integers(0, 3))):
+        x[data.draw(st.integers(0, k - 1))] *= 2.0 ** -data.draw(st.integers(8, 80))
+    x[data.draw(st.integers(0, k - 1))] = data.draw(st.sampled_from([-32752.0, 32752.0, 2.0**-120]))
+    format = data.draw(st.sampled_from(["int4", "mxfp4", "nvfp4"]))
+    block = {"block": (1, 128)} if format == "int4" and data.draw(st.booleans()) else {}
+    weight = quantize(torch.diag(torch.randint(2, (k,)) * 12.0 - 6), format, **block)
+    x = x.to(dtype)
+    want = x.double() * weight.dequantize(torch.float64).diag()
+    got = linear(x[None], weight, out_dtype=F32)[0]
+    assert ((got - want).abs() <= 2**-22 * want.abs()).all()
+
+
+@pytest.mark.parametrize("special", [0, 1, 40, 255, torch.inf, torch.nan], ids=str)
+def test_one_row_reads_4_bit_weights_scales_in_place(cpu_target, special):
+    def fenced(tensor):
+        return Guarded([9, 4], [4, 1], tensor.dtype, "cpu", 0, fence="after").tensor.copy_(tensor)
+
+    x, codes = torch.randn(1, 128).to(BF16), torch.randint(256, (9, 64), dtype=torch.uint8)
+    points, powers = (torch.randint(n, n + 16, (9, 4), dtype=torch.uint8) for n in (0, 120))
+    if isinstance(special, int):
+        points[8], powers[8], x = special, special, x * 1024
+    else:
+        x[0, 77] = special
+    for weight in (
+        QTensor(codes, fenced(torch.randn(9, 4).to(BF16)), fenced(points), format="int4"),
+        QTensor(codes, fenced(powers), format="mxfp4"),
+    ):
+        got, wide = linear(x, weight, out_dtype=F32), values(weight).T
+        want = x.double() @ wide
+        finite = want.isfinite()
+        assert_same_values(got[~finite], want[~finite].float())
+        assert_rounded(got[finite], want[finite], (x.double().abs() @ wide.abs())[finite], 128)
 
 
 @each_scheme

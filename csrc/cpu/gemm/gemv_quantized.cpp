@@ -1,100 +1,20 @@
 #include "cpu/gemm/gemv_quantized.hpp"
 
-#include "cpu/dequantize/dequantizers.hpp"
 #include "cpu/dequantize/lane_dequantizers.hpp"
+#include "cpu/gemm/gemv_batch.hpp"
+#include "cpu/gemm/gemv_digits.hpp"
 
 namespace onednn_ops::cpu::gemv_quantized {
 namespace {
 
-using gemv::PackedA;
-
-// float32 holds a sum of 256 products of 8-bit integers exactly, and no lane gets more.
-constexpr int kBlockK = min(gemv::kBlockK, 256 * kLanes);
-// Columns far apart make long streams, which the hardware prefetches best.
-constexpr int kStreams = 4;
-// They are also fetched into L2 this far ahead, which lasts while a batch's scales are widened.
+// Streams are fetched into L2 this far ahead, which lasts while a batch's scales are widened.
 constexpr int kBytesAhead = 3072;
 
 // Where columns are split before their products, this much of each at a time. The parts stay in L1.
 constexpr int kSplitK = kLanes == 16 ? 512 : kBlockK;
 
-// The rows for which a weight is dequantized once. Their accumulators fill the registers.
-constexpr int kRowsAtOnce = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
-
 // Many rows of a outgrow L1, so where there are registers for it, two columns share each load.
 constexpr int columns_to_a_load(int rows) { return kLanes == 16 && rows > 2 ? 2 : 1; }
-
-// The zero points or the scales of a batch, as floats.
-struct BatchValues {
-  static constexpr int kMax = 768, kApart = kMax + kLanes;
-  // The columns that are left over from the streams are one batch, even in the shortest blocks.
-  static_assert(kMax >= (kStreams - 1) * kBlockK / (kStep / 2));
-  alignas(kCacheLine) float streams[kStreams * kApart];
-  int pitch, shift;
-
-  // The most columns for which there is room.
-  static int room(const Blocks& blocks, int k_size) {
-    return kMax / ceil_div<int64_t>(k_size, block_width(blocks));
-  }
-
-  void fill(int stream, const Blocks& blocks, const Part& columns, float absent) {
-    float* const to = streams + stream * kApart;
-    const bool shared = block_height(blocks) != 1;
-    float few[kApart];
-    const BlockValues values(blocks, columns, absent, shared ? few : to);
-    pitch = values.pitch();
-    shift = __builtin_ctzll(min<int64_t>(block_width(blocks), kBlockK));
-    if (!blocks.values.data) return void(*to = absent);
-    if (shared) {
-      for (int i = 0; i < columns.rows; ++i)
-        for (int j = 0; j < pitch; j += kLanes)
-          store(to + i * pitch + j, load(values.of_row(i) + j));
-      return;
-    }
-
-    // The next batch's values, which are a stream of their own.
-    const int bytes = bits_of(blocks.values.type) / 8;
-    const char* const next =
-        static_cast<const char*>(blocks.values.data) +
-        offset_of(blocks, columns.group, columns.row + columns.rows, columns.col) * bytes;
-    for (int at = 0; at < columns.rows * pitch * bytes; at += kCacheLine)
-      __builtin_prefetch(next + at, 0, 2);
-  }
-};
-
-// The scales and zero points of one column of each stream.
-struct ColumnValues {
-  const float* first;
-  int shift;
-  Words block_of_lane;
-
-  ONEDNN_OPS_INLINE ColumnValues(const BatchValues& values, int stream, int col, int step)
-      : first(values.streams + stream * BatchValues::kApart + col * values.pitch),
-        shift(values.shift),
-        block_of_lane(each_lane<Words>([](uint32_t i) { return i; }) * (step / kLanes) >> shift) {}
-
-  ONEDNN_OPS_INLINE const float* at(int stream, int64_t k) const {
-    const float* values = first + (k >> shift);
-    // Otherwise the compiler spends a register and an addition on each stream.
-    asm("" : "+r"(values));
-    return values + stream * BatchValues::kApart;
-  }
-  ONEDNN_OPS_INLINE auto of_each_element(int stream) const {
-    return [this, stream](int64_t k) ONEDNN_OPS_INLINE_LAMBDA { return *at(stream, k); };
-  }
-  ONEDNN_OPS_INLINE Vec of_each_lane(int stream, int64_t k) const {
-    return look_up_few(at(stream, k), block_of_lane);
-  }
-};
-
-// Some neighbouring columns from each stream.
-struct Batch {
-  BatchValues points, scales;
-  const uint8_t* bytes;
-  int64_t column_bytes, stream_bytes, bytes_ahead;
-  int cols, k_size;
-  bool gemm_int32;
-};
 
 // Adds one step of `Cols` streams' products with each row. `x` is a's first row, from the step on.
 // `together` gives Cols, and `has_step_acc` whether a step needs registers for accumulators of its
@@ -269,8 +189,6 @@ ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& b
     acc[i % Rows][first_stream + i / Rows] = partial[i / Rows][i % Rows] * Steps::kDivisor;
 }
 
-// Accumulates a batch of columns. Its streams' accumulators are `apart` from each other. Returns
-// false if the fast dequantizer read an e4m3 NaN as a number.
 template <class Steps, int Rows>
 bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) {
   constexpr int kFewerCols = Rows > 4 && Steps::has_step_acc(Rows) ? 1 : 2;
@@ -304,24 +222,17 @@ bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) 
   return !steps.met_nan();
 }
 
-// The packed rows of a, and what multiplies each number of them.
-struct Kernels {
-  decltype(&add_batch<FloatSteps<UInt4Dequantizer>, 1>) of_height[kRowsAtOnce];
-  int tallest;
-  PackedA a;
-
-  template <class Steps>
-  static Kernels of(PackedA a) {
-    return of<Steps>(a, std::make_integer_sequence<int, Steps::kHeight>{});
-  }
-  template <class Steps, int... I>
-  static Kernels of(PackedA a, std::integer_sequence<int, I...>) {
-    return {{add_batch<Steps, I + 1>...}, Steps::kHeight, a};
-  }
-};
+template <class Steps, int... I>
+Kernels kernels_of(PackedA a, std::integer_sequence<int, I...>) {
+  return {{add_batch<Steps, I + 1>...}, Steps::kHeight, a};
+}
+template <class Steps>
+Kernels kernels_of(PackedA a) {
+  return kernels_of<Steps>(a, std::make_integer_sequence<int, Steps::kHeight>{});
+}
 
 // The rows of `b` are the GEMM's columns. `floats` is the general path, used without `lanes` or
-// where that cannot take the zero points. Returns false if an e4m3 NaN was read as a number.
+// where that cannot take the zero points. Returns false if one of `lanes` does.
 bool add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Part& b,
                  bool gemm_int32, Accumulators acc) {
   const Scaling& scaling = b.scaling;
@@ -329,7 +240,9 @@ bool add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
   Batch batch;
   batch.k_size = b.cols, batch.gemm_int32 = gemm_int32;
   batch.column_bytes = b.matrix.row_stride * bits / 8;
-  batch.bytes_ahead = ceil_div(kBytesAhead, b.cols * bits / 8) * batch.column_bytes;
+  const bool reads_stored = lanes && lanes->reads_stored;
+  batch.bytes_ahead = ceil_div(reads_stored ? kBytesAhead / 3 : kBytesAhead, b.cols * bits / 8) *
+                      batch.column_bytes;
 
   bool right = true;
   const auto add = [&](int col, int cols, int apart, int acc_apart) {
@@ -338,9 +251,15 @@ bool add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
         values.fill(j, blocks, b.piece(col + j * apart, 0, cols, b.cols), absent);
     };
     batch.bytes = b.bytes(col), batch.cols = cols, batch.stream_bytes = apart * batch.column_bytes;
-    fill(batch.scales, scaling.scale, 1);
-    fill(batch.points, scaling.zero_point, 0);
-    for (int j = 0; lanes && j < kStreams; ++j)
+    if (reads_stored) {
+      batch.stored_scales = StoredValues::of(scaling.scale, b.piece(col, 0, cols, b.cols), apart);
+      batch.stored_points =
+          StoredValues::of(scaling.zero_point, b.piece(col, 0, cols, b.cols), apart);
+    } else {
+      fill(batch.scales, scaling.scale, 1);
+      fill(batch.points, scaling.zero_point, 0);
+    }
+    for (int j = 0; lanes && !reads_stored && j < kStreams; ++j)
       if (!points_to_bytes(batch.points.streams + j * BatchValues::kApart,
                            cols * batch.points.pitch)) {
         lanes = nullptr;
@@ -379,14 +298,15 @@ Kernels prepare_floats(const Part& b, PackedA a, int rows) {
       for (int row = 0; row < rows; ++row)
         for (int at = 0; at < b.cols; at += kLanes)
           store(a.at(row, at), permute<AsDequantized<Dequantizer>>(load(a.at(row, at))));
-    kernels = Kernels::of<FloatSteps<Dequantizer>>(a);
+    kernels = kernels_of<FloatSteps<Dequantizer>>(a);
   });
   return kernels;
 }
 
 // Repacks a for the lane dequantizer. Returns how many leading elements of a row stay exact.
 int prepare_lanes(const Gemm& p, const Part& b, PackedA a, int rows, PackedA to, Kernels& kernels) {
-  int k_size = 0;
+  int k_size = rows == 1 ? prepare_digits(p, b, a.at(0, 0), to, kernels) : 0;
+  if (k_size) return k_size;
   with_lane_dequantizer(p, b, [&](auto* dequantizer) {
     using Dequantizer = std::remove_pointer_t<decltype(dequantizer)>;
     using Steps = LaneSteps<Dequantizer>;
@@ -397,12 +317,21 @@ int prepare_lanes(const Gemm& p, const Part& b, PackedA a, int rows, PackedA to,
                                  to.at(row, step * Steps::kFloatsOfA)))
           return;
     k_size = steps * Steps::kStep;
-    kernels = Kernels::of<Steps>(to);
+    kernels = kernels_of<Steps>(to);
   });
   return k_size;
 }
 
-// False if the lane dequantizer missed a NaN, which leaves the accumulators unfinished.
+// A kernel prefetches only what follows its first columns. Those can arrive while a is packed.
+void start_streams(const Part& b) {
+  constexpr int kLines = 8;
+  for (int j = 0; j < kStreams; ++j)
+    for (int line = 0; line < kLines; ++line)
+      __builtin_prefetch(b.bytes(j * (b.rows / kStreams)) + line * kCacheLine, 0, 2);
+}
+
+// False if the lanes' kernel met a value that it cannot take, which leaves the accumulators
+// unfinished.
 bool multiply_with(bool lane_dequantizer, const Gemm& p, const CpuTile& tile, Scratch& scratch,
                    float* acc_data) {
   const PackedA a{scratch.a}, a_lanes{scratch.lanes};
@@ -411,6 +340,7 @@ bool multiply_with(bool lane_dequantizer, const Gemm& p, const CpuTile& tile, Sc
   for (int64_t k = 0; k < tile.k_size; k += kBlockK) {
     const int k_size = min<int64_t>(kBlockK, tile.k_size - k);
     const Part b = Part::of_b(p, tile, k, k_size).transposed();
+    start_streams(b);
     pack_values(Part::of_a(p, tile, k, k_size), a);
     Kernels lanes;
     const int in_lanes = lane_dequantizer ? prepare_lanes(p, b, a, tile.rows, a_lanes, lanes) : 0;

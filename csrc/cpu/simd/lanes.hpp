@@ -78,6 +78,7 @@ inline bool bfloat16_pairs_pay() { return kLanes == 16; }
 // look_up_near       in each byte, byte `index` of the same 16, or zero for an index of 128
 // repeat_16_bytes    those bytes in every 16
 // low_bytes_shifted  the low byte of each half, with its sign, times 128
+// byte_pairs         in each half, the sum of both bytes' products: a's unsigned, and b's signed
 
 #if defined(ONEDNN_OPS_AVX512)
 
@@ -93,6 +94,9 @@ ONEDNN_OPS_INLINE Bytes repeat_16_bytes(const uint8_t* from) {
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
   return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(128), __m512i(bytes)));
 }
+ONEDNN_OPS_INLINE Halves byte_pairs(Bytes a, Bytes b) {
+  return Halves(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
 
 #elif defined(ONEDNN_OPS_AVX2)
 
@@ -104,6 +108,9 @@ ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
 }
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
   return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(128), __m256i(bytes)));
+}
+ONEDNN_OPS_INLINE Halves byte_pairs(Bytes a, Bytes b) {
+  return Halves(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 }
 
 #else
@@ -122,6 +129,10 @@ ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
 }
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
   return Halves(SignedHalves(Halves(bytes) << 8) >> 1);
+}
+[[gnu::noinline]] inline Halves byte_pairs(Bytes a, Bytes b) {
+  const auto high = [](Halves pair) { return Halves(SignedHalves(pair) >> 8); };
+  return (Halves(a) & 0xff) * high(Halves(b) << 8) + (Halves(a) >> 8) * high(Halves(b));
 }
 
 #endif

@@ -1,0 +1,260 @@
+#include "cpu/gemm/gemv_digits.hpp"
+
+#include "cpu/dequantize/lane_dequantizers.hpp"
+
+namespace onednn_ops::cpu::gemv_quantized {
+namespace {
+
+constexpr int kInLane = 8, kDigitStep = kInLane * kLanes, kDigits = 3;
+// What each digit counts. These are the largest that int16 holds.
+constexpr int16_t kPlaces[kDigits] = {1, 128, -32768};
+// Twice an e2m1 value, plus this, is an unsigned byte.
+constexpr int kE2M1Point = 12;
+
+struct DigitStep {
+  Bytes digits[kDigits][2];  // for the low and the high nibbles
+  Words point_factor;        // what a zero point takes away, divided by that point
+  Vec unit;
+};
+static_assert(sizeof(DigitStep) == kDigitStep * sizeof(float));
+
+// For the elements that their own step could not hold whole. They lie in the next row.
+struct ExtraSteps {
+  static constexpr int kMax = kBlockK / kDigitStep / 2, kFrom = PackedA::kPitch;
+  DigitStep steps[kMax];
+  int k[kMax], count;
+};
+static_assert(sizeof(ExtraSteps) <= PackedA::kPitch * sizeof(float));
+
+// Two ways for each lane of a column's step to get its block's scale and zero point.
+template <bool Integers>
+struct WidenedBlocks {
+  static constexpr bool kIntegers = Integers, kStored = false;
+  // A batch repeats each zero point in four bytes, and 0x01010101 * -255 is 1.
+  static constexpr uint32_t kPointInverse = -255;
+  const ColumnValues points, scales;
+
+  ONEDNN_OPS_INLINE WidenedBlocks(const Batch& batch, int col)
+      : points(batch.points, 0, col, kDigitStep), scales(batch.scales, 0, col, kDigitStep) {}
+  ONEDNN_OPS_INLINE Words point(int stream, int64_t k) const {
+    return Words(points.of_each_lane(stream, k));
+  }
+  ONEDNN_OPS_INLINE Vec scale(int stream, int64_t k) const {
+    return scales.of_each_lane(stream, k);
+  }
+  static bool takes_points(const Batch&) { return true; }
+  static bool is_sure(float) { return true; }
+};
+
+// For int4 and mxfp4 as `quantize` makes them, whose many blocks would take a fifth of the time to
+// widen.
+template <bool Integers>
+struct StoredBlocks {
+  static constexpr bool kIntegers = Integers, kStored = true;
+  static constexpr uint32_t kPointInverse = 1;
+  static constexpr int kInStep = kDigitStep / kStep, kScaleBytes = Integers ? 2 : 1;
+  static constexpr int kColumnsAhead = 8;
+  const uint8_t *points[kStreams], *scales[kStreams];
+
+  ONEDNN_OPS_INLINE StoredBlocks(const Batch& batch, int col) {
+    const auto start = [&](const StoredValues& values, int stream, int bytes)
+                           ONEDNN_OPS_INLINE_LAMBDA {
+                             const uint8_t* const first = values.bytes + col * values.column_bytes +
+                                                          stream * values.stream_bytes;
+                             for (int at = 0; at < batch.k_size / kStep * bytes; at += kCacheLine)
+                               __builtin_prefetch(first + kColumnsAhead * values.column_bytes + at);
+                             return first;
+                           };
+#pragma GCC unroll 4
+    for (int j = 0; j < kStreams; ++j) {
+      if (Integers) points[j] = start(batch.stored_points, j, 1);
+      scales[j] = start(batch.stored_scales, j, kScaleBytes);
+    }
+  }
+
+  // A step's values of `Size` bytes, each in its block's lanes, from their byte `First` on.
+  template <int Size, int First>
+  ONEDNN_OPS_INLINE static Words spread(const uint8_t* column, int64_t k) {
+    using Unit = std::conditional_t<Size * kInStep <= 2, uint16_t,
+                                    std::conditional_t<Size * kInStep == 4, uint32_t, uint64_t>>;
+    typedef Unit Copies __attribute__((vector_size(sizeof(Words))));
+    Unit values;
+    std::memcpy(&values, column + uint64_t(k) / kStep * Size, sizeof(values));
+    const auto index = [](uint32_t lane) {
+      constexpr uint32_t kZeros = 0x80808080, kOwn = ((1 << 8 * Size) - 1u) << 8 * First;
+      return (kZeros & ~kOwn) |
+             ((lane / (kStep / kInLane) * Size * 0x0101 + 0x0100) << 8 * First & kOwn);
+    };
+    return Words(look_up_near(Bytes(Copies{} + values), Bytes(each_lane<Words>(index))));
+  }
+
+  ONEDNN_OPS_INLINE Words point(int stream, int64_t k) const {
+    return spread<1, 0>(points[stream], k);
+  }
+  ONEDNN_OPS_INLINE Vec scale(int stream, int64_t k) const {
+    if (Integers) return Vec(spread<2, 2>(scales[stream], k));
+    const Words power = spread<1, 0>(scales[stream], k) << 23, least = Words{} + (1 << 22);
+    return Vec(power > least ? power : least);
+  }
+
+  // A larger zero point could overflow a lane's sum.
+  static bool takes_points(const Batch& batch) {
+    const StoredValues& points = batch.stored_points;
+    const int count = batch.k_size / kStep, runs = points.column_bytes == count ? 1 : batch.cols;
+    uint8_t all = 0;
+    for (int j = 0; Integers && j < kStreams; ++j)
+      for (int run = 0; run < runs; ++run)
+        for (int i = 0; i < count * (batch.cols / runs); ++i)
+          all |= points.bytes[j * points.stream_bytes + run * points.column_bytes + i];
+    return all < 32;
+  }
+  // E8M0's NaN was read as an infinity.
+  static bool is_sure(float sum) { return Integers || __builtin_isfinite(sum); }
+};
+
+template <int Odd>
+struct EveryOther {
+  static constexpr int of(int lane) { return 2 * lane + Odd; }
+};
+
+// Afterwards, values[i] has each lane's element i.
+ONEDNN_OPS_INLINE void load_by_lane(const float* from, Vec (&values)[kInLane]) {
+  for (int i = 0; i < kInLane; ++i) values[i] = load(from + i * kLanes);
+#pragma GCC unroll 3
+  for (int apart = 1; apart < kInLane; apart *= 2)
+#pragma GCC unroll 8
+    for (int i = 0; i < kInLane; ++i)
+      if (!(i & apart)) mix<EveryOther<0>, EveryOther<1>>(values[i], values[i + apart]);
+}
+
+// Takes the leading 22 bits of each lane out of `values`. Returns whether anything is left, as it
+// always is of an infinity or a NaN.
+template <class Values>
+ONEDNN_OPS_INLINE bool take_digits(Vec (&values)[kInLane], DigitStep& to) {
+  constexpr uint32_t kExponent = 0x7f800000;
+  const Ints least = Ints{} - (255 << 14);  // below this, the first digit would be 128
+  Words top = Words{} + (27 << 23);         // no unit is subnormal
+  for (const Vec& value : values)
+    top = top > (Words(value) & kExponent) ? top : Words(value) & kExponent;
+  const Vec unit = Vec(top - (21 << 23)), inverse = Vec(((254 + 21) << 23) - top);
+
+  Words digits[kDigits][2] = {}, sum = {}, left = {};
+#pragma GCC unroll 8
+  for (int i = 0; i < kInLane; ++i) {
+    Ints whole = to_integers(top == kExponent ? Vec{} : values[i] * inverse);
+    whole = whole > least ? whole : least;
+    values[i] -= to_floats(whole) * unit;
+    left |= Words(values[i]) << 1, sum += Words(whole);
+    const Ints own[kDigits] = {whole & 127, whole >> 7, -((whole + (1 << 14)) >> 15)};
+    for (int d = 0; d < kDigits; ++d) digits[d][i % 2] |= Words(own[d] & 0xff) << i / 2 * 8;
+  }
+  std::memcpy(to.digits, digits, sizeof(digits));
+  to.point_factor = sum * (Values::kIntegers ? Values::kPointInverse : kE2M1Point);
+  to.unit = Values::kIntegers ? unit : unit * 0.5f;
+  return any(left);
+}
+
+// False if too many steps would be extra.
+template <class Values>
+bool split_row(const float* from, int k_size, float* to) {
+  ExtraSteps& extra = *reinterpret_cast<ExtraSteps*>(to + ExtraSteps::kFrom);
+  extra.count = 0;
+  for (int k = 0; k < k_size; k += kDigitStep) {
+    Vec values[kInLane];
+    load_by_lane(from + k, values);
+    for (DigitStep* step = reinterpret_cast<DigitStep*>(to + k);
+         take_digits<Values>(values, *step);) {
+      if (extra.count >= max(k_size / kDigitStep / 2, 1)) return false;
+      extra.k[extra.count] = k;
+      step = &extra.steps[extra.count++];
+    }
+  }
+  return true;
+}
+
+template <class Values>
+bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) {
+  const ExtraSteps& extra = *reinterpret_cast<const ExtraSteps*>(a + ExtraSteps::kFrom);
+  static const Bytes kTable = [] {
+    Bytes table = {};
+    for (int i = 0; i < 4 * kLanes; ++i) table[i] = kE2M1Point + int(2 * widen_e2m1(i % 16));
+    return table;
+  }();
+  const Bytes table = kTable;
+  const int64_t stream_bytes = batch.stream_bytes, k_size = batch.k_size;
+
+  bool is_sure = true;
+  for (int col = 0; col < batch.cols; ++col) {
+    const Values blocks(batch, col);
+    const uint8_t* const bytes = batch.bytes + col * batch.column_bytes;
+    Vec sums[kStreams] = {};
+    const auto add = [&](const DigitStep* step, int64_t k) ONEDNN_OPS_INLINE_LAMBDA {
+#pragma GCC unroll 4
+      for (int j = 0; j < kStreams; ++j) {
+        asm volatile("" : "+r"(step));  // reading the digits again is better than spilling them
+        const Bytes codes = load_once(bytes + j * stream_bytes + uint64_t(k) / 2);
+        Bytes low = nibbles(codes, 0), high = nibbles(codes, 1);
+        if (!Values::kIntegers) low = look_up_near(table, low), high = look_up_near(table, high);
+        const auto products = [&](int digit) ONEDNN_OPS_INLINE_LAMBDA {
+          const Halves pairs =
+              byte_pairs(low, step->digits[digit][0]) + byte_pairs(high, step->digits[digit][1]);
+          return int16_pairs(Words(pairs), Words(SignedHalves{} + kPlaces[digit]));
+        };
+        Words sum = products(0) + products(1) + products(2);
+        sum -= Values::kIntegers ? blocks.point(j, k) * step->point_factor : step->point_factor;
+        sums[j] += to_floats(Ints(sum)) * step->unit * blocks.scale(j, k);
+        keep_in_order(sums[j]);
+      }
+    };
+    const uint8_t* const ahead = bytes + batch.bytes_ahead;
+#pragma GCC unroll 1
+    for (int64_t k = 0; k < k_size; k += kDigitStep) {
+      constexpr int kTurns = kCacheLine / (kDigitStep / 2);  // steps to a cache line
+#pragma GCC unroll 4
+      for (int j = 0; j < kStreams; j += kTurns)
+        __builtin_prefetch(ahead + (j + uint64_t(k) / kDigitStep % kTurns) * stream_bytes + k / 2,
+                           0, 2);
+      add(reinterpret_cast<const DigitStep*>(a + k), k);
+    }
+#pragma GCC unroll 1
+    for (int i = 0; i < extra.count; ++i) add(&extra.steps[i], extra.k[i]);
+
+    float totals[kStreams] = {};
+    reduce_lanes(sums, totals);
+    for (int j = 0; j < kStreams; ++j) *acc.at(0, col + j * apart) += totals[j];
+    is_sure &= Values::is_sure(totals[0] + totals[1] + totals[2] + totals[3]);
+  }
+  return is_sure && Values::takes_points(batch);
+}
+
+template <class Values>
+int prepare(const float* row, int k_size, PackedA to, Kernels& kernels) {
+  if (!split_row<Values>(row, k_size, to.at(0, 0))) return 0;
+  kernels = {{add_batch<Values>}, 1, to, Values::kStored};
+  return k_size;
+}
+
+}  // namespace
+
+int prepare_digits(const Gemm& p, const Part& b, const float* row, PackedA to, Kernels& kernels) {
+  if constexpr (kLanes >= 8) {
+    const bool is_16_bit = is_float(p.a.type) && p.a.type != kFloat32;
+    const int k_size = b.cols / kDigitStep * kDigitStep;
+    if (!is_16_bit) return 0;
+    const auto with = [&](auto* blocks) {
+      return prepare<std::remove_pointer_t<decltype(blocks)>>(row, k_size, to, kernels);
+    };
+    const Scaling& scaling = b.scaling;
+    if (b.matrix.type == kUInt4)
+      return StoredValues::suit(scaling.scale, kBFloat16) &&
+                     StoredValues::suit(scaling.zero_point, kUInt8)
+                 ? with((StoredBlocks<true>*)nullptr)
+                 : with((WidenedBlocks<true>*)nullptr);
+    if (b.matrix.type == kFloat4E2M1)
+      return StoredValues::suit(scaling.scale, kE8M0) ? with((StoredBlocks<false>*)nullptr)
+                                                      : with((WidenedBlocks<false>*)nullptr);
+  }
+  return 0;
+}
+
+}  // namespace onednn_ops::cpu::gemv_quantized
