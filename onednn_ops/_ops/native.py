@@ -64,7 +64,7 @@ class Native:
         check_values: Callable[..., None] | None = None,
         checks_on_cpu: bool = False,
     ) -> None:
-        self._plan, self._gemms = plan, gemms
+        self.plan, self._gemms = plan, gemms
         self._public_names = public_names or (lambda _: (name, {}))
         self._check_values, self._checks_on_cpu = check_values, checks_on_cpu
         # Takes this one's place in a graph from make_fx that needs a gradient, unless it is None.
@@ -148,7 +148,7 @@ class Native:
             renamed = self._public_names(options[0] if options else None)[1]
             for name, operand in zip(self._tensors, operands, strict=True):
                 check_parts(renamed.get(name, name), operand)
-            steps = self._plan(*operands, *options)
+            steps = self.plan(*operands, *options)
             program = _backends.program_for(operator, steps, named, device)
             if not (check and checks_values):
                 return program
@@ -228,7 +228,7 @@ class Native:
         checks.check_placement(
             **dict(zip(self._names(structure, tensors, options)[1], tensors, strict=True))
         )
-        return next(self._plan(*operands, *options))
+        return next(self.plan(*operands, *options))
 
     def _vmap_kernel(self, info: Any, dims: Sequence[Any], *flat: Any) -> Any:
         """One call for each sample."""

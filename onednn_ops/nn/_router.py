@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from .._core import scoring as scorings
+from .._core import torch_private
 from .._core.checks import check_dtype, check_python_types
 from .._ops.dense.api import linear
 from .._ops.route.api import route
+from .._ops.route.router import route_tokens
 from ._construction import check_sizes, initialise_as_linear
-from ._tokens import check_tokens
+from ._operands import suit_our_kernels
+from ._tokens import as_rows, check_tokens
 
 
 class Routing(NamedTuple):
@@ -87,6 +90,15 @@ class Router(torch.nn.Module):
         if x.dtype != weight.dtype:  # a GEMM takes one type, and the narrower would lose bits
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
             weight = weight.to(x.dtype)
+        is_eager = not torch.compiler.is_compiling() and torch_private.is_plain_eager()
+        if is_eager and suit_our_kernels(x, weight, self.bias):
+            options = self.scoring, self.renormalize, self.groups, self.top_groups, self.scale
+            scoring = scorings.resolve(weight.shape[0], self.top_k, *options)
+            rows = as_rows(x)
+            results = route_tokens(rows, weight, self.bias, self.balancing_bias, scoring)
+            if rows is not x:
+                results = [t.view(*x.shape[:-1], t.shape[1]) for t in results]
+            return Routing(results[1], results[0], results[2])
         narrows = device != "meta" and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if narrows else nullcontext():
             logits = linear(x, weight, self.bias, out_dtype=_wide(x))

@@ -75,7 +75,7 @@ def test_our_implementation_alone_runs_the_fused_layer(implementation, fused, mo
     run = Run(getattr(implementations, implementation))
     LanguageModel()(torch.randint(256, (1, 7)), run).sum().backward()
     ran = [line.split(",")[1] for line in capsys.readouterr().err.splitlines()]
-    forward = ["linear", "route", *["moe"] * fused]  # the router is ours in both
+    forward = ["router", *["moe"] * fused]  # the router is ours in both
     assert ran == 2 * forward + 2 * [f"{name}_backward" for name in reversed(forward)]
 
 

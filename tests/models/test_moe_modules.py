@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from support.moe import Layer, assert_within, expected, random_ids
 from torch.utils.checkpoint import checkpoint
 
-from onednn_ops import Eltwise, Gate, optimize
+from onednn_ops import Eltwise, Gate, linear, optimize, route
 from onednn_ops.nn import Experts, MoE, Routing
 
 each_scoring = pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
@@ -361,3 +361,16 @@ def test_a_layer_with_every_option_is_packed_compiled_and_pickled():
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x), layer(x))
     assert torch.equal(through_torch_save(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize("used", [[1], [2], [1, 2]], ids=["weights", "logits", "both"])
+def test_the_routers_one_call_has_the_bits_of_linear_and_route(main_target, used):
+    layer = small_moe(router_bias=True, dtype=torch.bfloat16).to(main_target.device)
+    x = torch.randn(3, 7, 16).to(layer.router.weight).requires_grad_()
+    leaves = [x, layer.router.weight, torch.nn.init.normal_(layer.router.bias)]
+    logits = linear(*leaves, out_dtype=torch.float32)
+    results = []
+    for routing in layer.route(x), (*route(logits, layer.router.top_k), logits):
+        loss = sum(routing[index].square().sum() for index in used)
+        results.append([*routing, *torch.autograd.grad(loss, leaves)])
+    assert all(map(torch.equal, *results))

@@ -198,6 +198,13 @@ def test_two_passes_before_one_backward_and_a_checkpoint_around_all(gpu):
     assert_agree(*map(gradient, both(deep_model(), gpu)))
 
 
+def test_training_after_inference_mode(gpu):
+    model, resident = both(deep_model(), gpu)
+    with torch.inference_mode():
+        assert_agree(logits(model), logits(resident))
+    assert_agree(step(model), step(resident))
+
+
 def test_weights_that_change_are_seen(gpu):
     pair = both(deep_model(weights=None), gpu)
     for change in (

@@ -21,7 +21,7 @@ from .model_inference import DECODED, Row, check_logits, time_generation, twin
 from .model_lora import adapted
 
 # The weights' share of the limit, and a step that fits beside them in 10 GiB.
-_FOR_INFERENCE, _FOR_TRAINING, _RANK, _PROMPTS_TO_A_BATCH = 0.8, 0.4, 4, 8
+_FOR_INFERENCE, _FOR_TRAINING, _RANK, _PROMPTS_TO_A_BATCH = 0.8, 0.55, 4, 8
 
 
 @contextmanager

@@ -73,13 +73,14 @@ class Row(LabelledRow):
         router = (router + torch.randn_like(router) / (20 * layer.hidden**0.5)).to(device, dtype)
         sets = {id(each.parameters): [router, *each.parameters] for each in inputs}
         modules = {id(own): _module(layer, own).requires_grad_(training) for own in sets.values()}
+        parameters_of = {key: [*module.parameters()] for key, module in modules.items()}
         for index, (_, ids, _, parameters, grad) in enumerate(inputs):
             x = _tokens_for(layer, ids).to(dtype)
             inputs[index] = Inputs(x, *_torch_router(layer, x, router), sets[id(parameters)], grad)
 
         def passes(forward: moe_peers.Forward | None, inputs: Inputs) -> Sequence[Tensor]:
-            module, x = modules[id(inputs.parameters)], inputs.x.detach().requires_grad_(training)
-            leaves = [x, *module.parameters()]
+            key, x = id(inputs.parameters), inputs.x.detach().requires_grad_(training)
+            module, leaves = modules[key], [x, *parameters_of[key]]
             out = module(x) if forward is None else forward(layer, *leaves)
             return [
                 out.detach(),

@@ -18,21 +18,24 @@ _TRACKER = ModuleTracker()  # says whether a backward pass is running
 class Slot:
     def __init__(self, card: torch.device) -> None:
         self.memory = torch.empty(0, dtype=torch.uint8, device=card)
-        self.holds: object = None  # a Staging's key
+        self.holds: Staging | None = None
         self.filled = torch.Event(card)
         self.reader = torch.accelerator.current_stream(card)
+
+
+def _identity(parts: list[Tensor]) -> list[tuple[Any, ...]]:
+    return [(id(part), part.data_ptr(), part.shape, part.dtype) for part in parts]
 
 
 class Staging:
     """Where a layer's tensors lie while its slot holds them."""
 
-    def __init__(self, index: int, module: Module, memory: Tensor) -> None:
-        self.index, start = index, 0
+    def __init__(self, index: int, parts: list[Tensor], memory: Tensor) -> None:
+        self.index, self.of, start = index, _identity([memory, *parts]), 0
         self.pairs: dict[int, tuple[Tensor, Tensor]] = {}  # on the host and on the card
-        for part in parts_in(tensors_of(module)):
+        for part in parts:
             self.pairs[id(part)] = part.detach(), laid_out_like(part, memory[start:])
             start += room_for(part)
-        self.key = [(a.data_ptr(), b.data_ptr(), a.shape, a.dtype) for a, b in self.pairs.values()]
 
     def on_card(self, part: Tensor) -> Tensor:
         """`data` has a version of its own, so autograd does not object to the slot's reuse."""
@@ -50,6 +53,7 @@ class Slots:
         self.lock = threading.RLock()
         self.slots = [Slot(self.card) for _ in range(SLOTS)]
         self._stream = torch.Stream(self.card)
+        self._stagings: dict[int, Staging] = {}
         self._ahead: Staging | None = None
 
     def __getstate__(self) -> tuple[list[Module], torch.device]:
@@ -61,14 +65,17 @@ class Slots:
 
     def stage(self, index: int) -> Staging:
         """From the layer's present tensors, which `optimize` or a merge may have replaced."""
-        layer, slot = self.layers[index], self.slots[index % SLOTS]
-        if len(slot.memory) < room_for(*tensors_of(layer)):
-            size = max(room_for(*tensors_of(each)) for each in self.layers[index % SLOTS :: SLOTS])
-            with torch.inference_mode(False):
-                slot.memory = torch.empty(size, dtype=torch.uint8, device=self.card)
-            slot.memory.record_stream(self._stream)
-            slot.holds = None
-        return Staging(index, layer, slot.memory)
+        parts, slot = parts_in(tensors_of(self.layers[index])), self.slots[index % SLOTS]
+        known = self._stagings.get(index)
+        if known and known.of == _identity([slot.memory, *parts]):
+            return known
+        with torch.inference_mode(False):  # training may use these later
+            if len(slot.memory) < room_for(*parts):
+                sharing = self.layers[index % SLOTS :: SLOTS]
+                slot.memory = slot.memory.new_empty(max(room_for(*tensors_of(m)) for m in sharing))
+                slot.memory.record_stream(self._stream)
+            self._stagings[index] = Staging(index, parts, slot.memory)
+        return self._stagings[index]
 
     def _after_readers(self, slot: Slot) -> Any:
         """The copy stream, once it waits for all that may read the slot or its former memory."""
@@ -83,7 +90,7 @@ class Slots:
             for source, target in staging.pairs.values():
                 target.copy_(source, non_blocking=True)
         slot.filled.record(self._stream)
-        slot.holds = staging.key
+        slot.holds = staging
 
     def _read(self, slot: Slot) -> None:
         current = torch.accelerator.current_stream(self.card)
@@ -98,13 +105,12 @@ class Slots:
         Weights can change between two passes, so a forward pass trusts only its own last copy.
         """
         slot, in_backward = self.slots[staging.index % SLOTS], _TRACKER.is_bw
-        was_ahead = self._ahead is not None and self._ahead.index == staging.index
-        if not (slot.holds == staging.key and (in_backward or was_ahead)):
+        if not (slot.holds is staging and (in_backward or self._ahead is staging)):
             self._fill(staging)
         following, self._ahead = staging.index + (-1 if in_backward else 1), None
         if 0 <= following < len(self.layers):
             ahead = self.stage(following)
-            if not (in_backward and self.slots[following % SLOTS].holds == ahead.key):
+            if not (in_backward and self.slots[following % SLOTS].holds is ahead):
                 self._fill(ahead)
             self._ahead = None if in_backward else ahead
         self._read(slot)
@@ -113,7 +119,7 @@ class Slots:
         """Within a layer's backward pass: brings it back, if it has lost its slot."""
         slot = self.slots[staging.index % SLOTS]
         with self.lock:
-            if slot.holds != staging.key:
+            if slot.holds is not staging:
                 self._fill(staging)
             self._read(slot)
 

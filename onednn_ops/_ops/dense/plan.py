@@ -21,7 +21,7 @@ from ..._runtime.problems import (
 )
 from .. import operands, results
 from ..lowering.batches import over_batches
-from ..lowering.broadcast_sum import broadcast_sum
+from ..lowering.broadcast_sum import broadcast_sum, scaled
 from ..lowering.contraction import contract
 from ..lowering.merging import merged, merged_input, with_dense_rows
 from ..native import Gemms, Native, Wanted
@@ -130,7 +130,13 @@ def _through_activation(
 def _as_operand(grad: Tensor, dtype: torch.dtype, on_gpu: bool) -> Steps:
     """Matrix hardware multiplies operands of one type, and loads dense lines."""
     suits = grad.dtype == dtype and 1 in grad.stride()
-    return (yield from copied(grad, dtype)) if on_gpu and not suits else grad
+    if suits or not on_gpu:
+        return grad
+    if grad.dim() != 2 or grad.stride(1) != 1:
+        return (yield from copied(grad, dtype))
+    rounded = grad.new_empty(grad.shape, dtype=dtype)
+    yield scaled(rounded, grad, 1.0)  # a copy would return to Python
+    return rounded
 
 
 def operand_gradients(

@@ -19,7 +19,7 @@ def _wide(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.new_empty(shape, dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _scale(out: Tensor, matrix: Tensor, scale: float) -> Problem:
+def scaled(out: Tensor, matrix: Tensor, scale: float) -> Problem:
     return EltwiseBackward(out, matrix, matrix, Activation("linear", scale))
 
 
@@ -57,10 +57,10 @@ def broadcast_sum(out: Tensor, grad: Tensor, scale: float = 1.0) -> Iterator[Pro
     rows = yield from merged_input(grad, groups + summed, cols)
     out = with_dense_rows(merged(out, groups, cols))
     if not summed:
-        yield _scale(out, rows, scale)
+        yield scaled(out, rows, scale)
     elif scale == 1:
         yield from _sum_groups(out, rows)
     else:
         sums = _wide(out, *out.shape)
         yield from _sum_groups(sums, rows)
-        yield _scale(out, sums, scale)
+        yield scaled(out, sums, scale)
