@@ -55,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
         default=torch.accelerator.current_accelerator(check_available=True) or "cpu",
         help="cpu, xpu or cuda",
     )
+    parser.add_argument("--memory", help="what the weights may take on the card, e.g. 10GiB")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
         "--weights",
@@ -74,10 +75,11 @@ def main() -> None:
     if arguments.experts:
         model = AutoModelForCausalLM.from_pretrained(
             arguments.model, experts_implementation=arguments.experts
-        )
+        ).to(arguments.device)
     else:
-        model = onednn_ops.optimize(onednn_ops.load(arguments.model), weights=arguments.weights)
-    model.to(arguments.device)
+        place = {"device": arguments.device, "memory": arguments.memory}
+        model = onednn_ops.load(arguments.model, weights=arguments.weights, **place)
+        onednn_ops.optimize(model)  # a folder from `save` comes back as it was, perhaps unoptimized
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": arguments.prompt}]

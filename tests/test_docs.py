@@ -16,18 +16,37 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 def _small_granite(tmp_path, monkeypatch):
     """A folder of the hub id's name is opened in its place."""
     pytest.importorskip("transformers", minversion="5.17")
-    from support.models import tiny_model
+    from support.models import tiny_model, tiny_tokenizer
 
     monkeypatch.chdir(tmp_path)
-    tiny_model("granitemoe").save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    for part in tiny_model("granitemoe"), tokenizer:
+        part.save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
     with monkeypatch.context() as logs:
         logs.setattr("logging.basicConfig", lambda: None)
         yield
     logging.getLogger("onednn_ops").setLevel(logging.NOTSET)  # an example sets it
 
 
+@pytest.mark.usefixtures("_small_granite")
 def test_the_readme():
-    assert run_examples("../README.md")["layer"].experts.up.grad.any()
+    pytest.importorskip("peft")
+    trained = run_examples("../README.md")["model"].named_parameters()
+    assert any(p.grad.any() for name, p in trained if "experts.lora_B" in name)
+
+
+@pytest.mark.usefixtures("_small_granite")
+def test_running():
+    names = run_examples("running.md")
+    assert names["reply"].shape[1] == names["inputs"].input_ids.shape[1] + 32
+
+
+def test_own_moe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("own-moe.md")
+    assert names["losses"][-1] < names["losses"][0] / 2
+    assert names["block"].moe.experts.up.format == "int4"
 
 
 def test_operators():

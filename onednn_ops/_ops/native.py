@@ -25,7 +25,7 @@ from . import limits
 from .autograd import gradients_of, needs_autograd
 from .operands import Structure, check_parts, join, split
 from .registry import LIBRARY, WIDTH, define
-from .shortcut import record
+from .shortcut import learn, record
 
 Wanted = tuple[bool, ...]  # for each input of the forward pass, whether it gets a gradient
 Gemms = list[tuple[int, int, int]]  # the m, n and k of each GEMM in a call
@@ -78,6 +78,8 @@ class Native:
         self._are_operands = [kind == Operand for kind in self._tensors.values()]
         self._count = len(self._tensors)
         self._keyed_by = list(kinds).index(keyed_by) if keyed_by else None
+        before = self._are_operands[: self._keyed_by]
+        self._keyed_at = sum(WIDTH if wide else 1 for wide in before) if keyed_by else None
         options = [field for option in self._options for field in _fields(*option).items()]
         self._floats = [i - len(options) for i, (_, kind) in enumerate(options) if kind is float]
         self._widths = [0 if k in _OPTIONS else len(k._fields) for _, k in self._options]
@@ -201,6 +203,18 @@ class Native:
         return operands, tuple(options)
 
     def _autograd_kernel(self, keys: Any, *flat: Any) -> Sequence[Tensor]:
+        """A compiled decode step comes here for each GEMM, so a repeated call skips the parsing."""
+        if torch.is_grad_enabled() or not torch_private.is_plain_eager():
+            return self._parse_and_run(keys, *flat)
+        tensors = [value for value in flat if isinstance(value, Tensor)]
+        rest = [... if isinstance(v, Tensor) else tuple(v) if type(v) is list else v for v in flat]
+        weight = None if self._keyed_at is None else flat[self._keyed_at].numel()
+        key = self, *rest, weight, _backends.state()
+        if found := cache.find(key, tensors):
+            return found[0].run(tensors, found[1])
+        return learn(lambda: self._parse_and_run(keys, *flat), key, tensors)
+
+    def _parse_and_run(self, keys: Any, *flat: Any) -> Sequence[Tensor]:
         operands, options = self._from_schema(*flat)
         structure, tensors = split(operands)
         if self.differentiable and needs_autograd(tensors):

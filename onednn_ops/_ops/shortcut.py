@@ -37,17 +37,21 @@ def record_function_call(
         steps[-1] = entry, tensors, results
 
 
-def _learn(function: Callable[..., Any], args: Sequence[Any], key: Any, tensors: list[Any]) -> Any:
+def learn(call: Callable[[], Any], key: Any, tensors: list[Any]) -> Any:
     """Keeps a call that was nothing but one step, on the caller's own tensors."""
     steps: _Steps = []
     token = _steps.set(steps)
     try:
-        result = function(*args)
+        result = call()
     finally:
         _steps.reset(token)
     if len(steps) == 1 and all(type(t) in PLAIN_TYPES for t in tensors):
         entry, inputs, results = steps[0]
-        if result is results[0] and len(inputs) == len(tensors) and all(map(is_, inputs, tensors)):
+        if (
+            (result is results or result is results[0])
+            and len(inputs) == len(tensors)
+            and all(map(is_, inputs, tensors))
+        ):
             cache.add(key, entry._replace(guard=entry.pattern.guard(tensors)))
     return result
 
@@ -73,7 +77,7 @@ def shortcut(operands: int, keyed_by: int) -> Callable[[_Function], _Function]:
             key = function, structure, options, types, weight, state(), is_grad_enabled()
             if found := cache.find(key, tensors):
                 return found[0].run(tensors, found[1])[0]
-            return _learn(function, args, key, tensors)
+            return learn(lambda: function(*args), key, tensors)
 
         return cast(_Function, call)
 

@@ -272,6 +272,11 @@ def test_our_own_layers_and_a_stock_model(gpu):
     assert_agree(*map(logits, both(tiny_model("mixtral", num_hidden_layers=DEPTH), gpu)))
 
 
+def test_load_fetches_no_kernels_from_the_hub(gpu, tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    assert not load(tmp_path, device=gpu).use_kernels
+
+
 def test_compiled(gpu):
     model, resident = both(deep_model(), gpu)
     assert_agree(logits(torch.compile(model, backend="eager")), logits(resident))

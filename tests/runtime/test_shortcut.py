@@ -6,11 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from onednn_ops import Gate, QTensor, inner_product, linear, moe, quantize
 from onednn_ops._core import checks
+from onednn_ops._ops.native import Native
 from onednn_ops._runtime import cache
 
 SIDE = 32
@@ -138,3 +140,13 @@ def test_a_transform_after_a_plain_call():
     x, weight, *_ = tensors(training=True)
     want = linear(x, weight)
     assert torch.equal(torch.vmap(lambda f: f * linear(x, weight))(torch.ones(2))[1], want)
+
+
+@torch.no_grad()
+def test_a_compiled_graphs_repeated_calls_skip_the_parsing():
+    functions = list(calls(*tensors())[0].values())
+    wanted = [function() for function in functions]
+    graph = make_fx(lambda: [function() for function in functions])()
+    graph()
+    with mock.patch.object(Native, "_from_schema", side_effect=AssertionError):
+        assert all(map(torch.equal, graph(), wanted))
