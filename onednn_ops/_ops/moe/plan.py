@@ -158,10 +158,10 @@ def _forward(
     yield Combine(out, results, by_token, expert_weights)
 
 
-def _within(gradient: Tensor | None, slots: int, *widths: int) -> list[Tensor] | None:
+def _within(gradient: Any, slots: int, *widths: int) -> list[Tensor] | None:
     """A workspace `[slots, width]` in each half of a gradient's memory, if they fit."""
-    half = 0 if gradient is None else gradient.numel() // (2 * _ALIGNMENT) * _ALIGNMENT
-    if gradient is None or not 0 < slots * max(widths) <= half:
+    half = gradient.numel() // (2 * _ALIGNMENT) * _ALIGNMENT
+    if not 0 < slots * max(widths) <= half:
         return None
     return [gradient.as_strided((slots, n), (n, 1), i * half) for i, n in enumerate(widths)]
 
@@ -222,7 +222,8 @@ def _backward(
     needs_d_activated = reaches_up or d_weights is not None
     # `rows` holds the gathered gradient, then that of the gathered x, and then x itself.
     # d_up is written last, so until then it can hold both of these.
-    borrowed = _within(d_up, slots, x.shape[1], down.shape[2]) if on_up is None else None
+    may_borrow = on_up is None and d_up is not None and d_up.dtype == x.dtype
+    borrowed = _within(d_up, slots, x.shape[1], down.shape[2]) if may_borrow else None
     rows, activated = borrowed or (x.new_empty(slots, n) for n in (x.shape[1], down.shape[2]))
     # The routing weight scales this down only later, so in float16 it could overflow.
     is_half = x.dtype == torch.float16
