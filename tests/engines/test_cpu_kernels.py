@@ -63,26 +63,26 @@ def test_one_row_by_4_bit_weights_loses_no_bit_beside_larger_elements(cpu_target
     assert ((got - want).abs() <= 2**-22 * want.abs()).all()
 
 
-@pytest.mark.parametrize("special", [0, 1, 40, 255, torch.inf, torch.nan], ids=str)
+@pytest.mark.parametrize("special", [0, 1, 31, 40, 255, torch.inf, torch.nan], ids=str)
 def test_one_row_reads_4_bit_weights_scales_in_place(cpu_target, special):
     def fenced(tensor):
-        return Guarded([9, 4], [4, 1], tensor.dtype, "cpu", 0, fence="after").tensor.copy_(tensor)
+        return Guarded([9, 8], [8, 1], tensor.dtype, "cpu", 0, fence="after").tensor.copy_(tensor)
 
-    x, codes = torch.randn(1, 128).to(BF16), torch.randint(256, (9, 64), dtype=torch.uint8)
-    points, powers = (torch.randint(n, n + 16, (9, 4), dtype=torch.uint8) for n in (0, 120))
+    x, codes = torch.randn(1, 256).to(BF16), torch.randint(256, (9, 128), dtype=torch.uint8)
+    points, powers = (torch.randint(n, n + 16, (9, 8), dtype=torch.uint8) for n in (0, 120))
     if isinstance(special, int):
         points[8], powers[8], x = special, special, x * 1024
     else:
         x[0, 77] = special
     for weight in (
-        QTensor(codes, fenced(torch.randn(9, 4).to(BF16)), fenced(points), format="int4"),
+        QTensor(codes, fenced(torch.randn(9, 8).to(BF16)), fenced(points), format="int4"),
         QTensor(codes, fenced(powers), format="mxfp4"),
     ):
         got, wide = linear(x, weight, out_dtype=F32), values(weight).T
         want = x.double() @ wide
         finite = want.isfinite()
         assert_same_values(got[~finite], want[~finite].float())
-        assert_rounded(got[finite], want[finite], (x.double().abs() @ wide.abs())[finite], 128)
+        assert_rounded(got[finite], want[finite], (x.double().abs() @ wide.abs())[finite], 256)
 
 
 @each_scheme

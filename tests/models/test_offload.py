@@ -2,7 +2,10 @@
 
 import copy
 import io
+import json
 import re
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -180,6 +183,28 @@ def test_trainer_leaves_the_experts_on_the_host(gpu, tmp_path):
         losses.append(Trainer(model, settings, train_dataset=data).train().training_loss)
     assert on_host(pair[0]) == before
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_a_saved_adapter_generates_as_on_the_resident_model(gpu, tmp_path):
+    if HAS_XPU:
+        pytest.skip("safetensors cannot read onto the stand-in")
+    base = deep_model()
+    adapted(copy.deepcopy(base)).save_pretrained(tmp_path)
+    load_adapter = pytest.importorskip("peft").PeftModel.from_pretrained
+    pair = [load_adapter(model, tmp_path) for model in both(base, gpu)]
+    assert len(on_host(pair[0])) == 2 * DEPTH
+    assert torch.equal(*(model.generate(tokens(9, gpu), max_new_tokens=5) for model in pair))
+
+
+def test_the_benchmark(gpu, tmp_path):
+    if HAS_XPU:
+        pytest.skip("the stand-in does not count memory")
+    pytest.importorskip("peft")
+    command = [sys.executable, "-m", "onednn_ops", "bench", "model", "--offload", "--device", gpu]
+    sizes = ["--shrink", "2", "--depth", "20", "--tokens", "256", "--memory", "1400MiB"]
+    subprocess.run([*command, *sizes, "--json", tmp_path / "rows"], check=True)
+    rows = json.loads((tmp_path / "rows").read_text())["rows"]
+    assert [row["work"] for row in rows] == ["a token", "a token", "prompt", "LoRA step"]
 
 
 def test_two_passes_before_one_backward_and_a_checkpoint_around_all(gpu):

@@ -5,18 +5,18 @@
 namespace onednn_ops::cpu::gemv_quantized {
 namespace {
 
-constexpr int kInLane = 8, kDigitStep = kInLane * kLanes, kDigits = 3;
+constexpr int kInLane = 16, kDigitStep = kInLane * kLanes, kDigits = 3;
 // What each digit counts. These are the largest that int16 holds.
 constexpr int16_t kPlaces[kDigits] = {1, 128, -32768};
 // Twice an e2m1 value, plus this, is an unsigned byte.
 constexpr int kE2M1Point = 12;
 
 struct DigitStep {
-  Bytes digits[kDigits][2];  // for the low and the high nibbles
+  Bytes digits[kDigits][4];  // for the low and the high nibbles of a lane's two words
   Words point_factor;        // what a zero point takes away, divided by that point
   Vec unit;
 };
-static_assert(sizeof(DigitStep) == kDigitStep * sizeof(float));
+static_assert(sizeof(DigitStep) <= kDigitStep * sizeof(float));
 
 // For the elements that their own step could not hold whole. They lie in the next row.
 struct ExtraSteps {
@@ -26,6 +26,30 @@ struct ExtraSteps {
 };
 static_assert(sizeof(ExtraSteps) <= PackedA::kPitch * sizeof(float));
 
+// A step's codes are two vectors. A lane takes two neighbouring words, from the same 16 bytes of
+// either, which x86 does in one instruction.
+constexpr int first_word(int lane) { return lane % 4 / 2 * kLanes + lane / 4 * 4 + lane % 2 * 2; }
+template <int Second>
+struct WordOfLane {
+  static constexpr int of(int lane) { return first_word(lane) + Second; }
+};
+struct InLaneOrder {
+  static constexpr int of(int lane) { return first_word(lane) / 2; }
+};
+
+template <int Size>
+ONEDNN_OPS_INLINE Bytes repeat(const uint8_t* from) {
+  if constexpr (Size == 16) {
+    return repeat_16_bytes(from);
+  } else {
+    using Unit = std::conditional_t<Size == 8, uint64_t, uint32_t>;
+    typedef Unit Copies __attribute__((vector_size(sizeof(Bytes))));
+    Unit bytes = 0;
+    std::memcpy(&bytes, from, Size);
+    return Bytes(Copies{} + bytes);
+  }
+}
+
 // Two ways for each lane of a column's step to get its block's scale and zero point.
 template <bool Integers>
 struct WidenedBlocks {
@@ -33,15 +57,17 @@ struct WidenedBlocks {
   // A batch repeats each zero point in four bytes, and 0x01010101 * -255 is 1.
   static constexpr uint32_t kPointInverse = -255;
   const ColumnValues points, scales;
+  const Words first_element = each_lane<Words>([](int lane) { return first_word(lane) * 8u; });
 
   ONEDNN_OPS_INLINE WidenedBlocks(const Batch& batch, int col)
       : points(batch.points, 0, col, kDigitStep), scales(batch.scales, 0, col, kDigitStep) {}
+  ONEDNN_OPS_INLINE Vec spread(const ColumnValues& values, int stream, int64_t k) const {
+    return look_up(load(values.at(stream, k)), first_element >> values.shift);
+  }
   ONEDNN_OPS_INLINE Words point(int stream, int64_t k) const {
-    return Words(points.of_each_lane(stream, k));
+    return Words(spread(points, stream, k));
   }
-  ONEDNN_OPS_INLINE Vec scale(int stream, int64_t k) const {
-    return scales.of_each_lane(stream, k);
-  }
+  ONEDNN_OPS_INLINE Vec scale(int stream, int64_t k) const { return spread(scales, stream, k); }
   static bool takes_points(const Batch&) { return true; }
   static bool is_sure(float) { return true; }
 };
@@ -75,17 +101,13 @@ struct StoredBlocks {
   // A step's values of `Size` bytes, each in its block's lanes, from their byte `First` on.
   template <int Size, int First>
   ONEDNN_OPS_INLINE static Words spread(const uint8_t* column, int64_t k) {
-    using Unit = std::conditional_t<Size * kInStep <= 2, uint16_t,
-                                    std::conditional_t<Size * kInStep == 4, uint32_t, uint64_t>>;
-    typedef Unit Copies __attribute__((vector_size(sizeof(Words))));
-    Unit values;
-    std::memcpy(&values, column + uint64_t(k) / kStep * Size, sizeof(values));
+    const uint8_t* const from = column + uint64_t(k) / kStep * Size;
     const auto index = [](uint32_t lane) {
       constexpr uint32_t kZeros = 0x80808080, kOwn = ((1 << 8 * Size) - 1u) << 8 * First;
       return (kZeros & ~kOwn) |
-             ((lane / (kStep / kInLane) * Size * 0x0101 + 0x0100) << 8 * First & kOwn);
+             ((first_word(lane) * 8 / kStep * Size * 0x0101 + 0x0100) << 8 * First & kOwn);
     };
-    return Words(look_up_near(Bytes(Copies{} + values), Bytes(each_lane<Words>(index))));
+    return Words(look_up_near(repeat<Size * kInStep>(from), Bytes(each_lane<Words>(index))));
   }
 
   ONEDNN_OPS_INLINE Words point(int stream, int64_t k) const {
@@ -120,11 +142,12 @@ struct EveryOther {
 // Afterwards, values[i] has each lane's element i.
 ONEDNN_OPS_INLINE void load_by_lane(const float* from, Vec (&values)[kInLane]) {
   for (int i = 0; i < kInLane; ++i) values[i] = load(from + i * kLanes);
-#pragma GCC unroll 3
+#pragma GCC unroll 4
   for (int apart = 1; apart < kInLane; apart *= 2)
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < kInLane; ++i)
       if (!(i & apart)) mix<EveryOther<0>, EveryOther<1>>(values[i], values[i + apart]);
+  for (Vec& value : values) value = permute<InLaneOrder>(value);
 }
 
 // Takes the leading 22 bits of each lane out of `values`. Returns whether anything is left, as it
@@ -138,15 +161,16 @@ ONEDNN_OPS_INLINE bool take_digits(Vec (&values)[kInLane], DigitStep& to) {
     top = top > (Words(value) & kExponent) ? top : Words(value) & kExponent;
   const Vec unit = Vec(top - (21 << 23)), inverse = Vec(((254 + 21) << 23) - top);
 
-  Words digits[kDigits][2] = {}, sum = {}, left = {};
-#pragma GCC unroll 8
+  Words digits[kDigits][4] = {}, sum = {}, left = {};
+#pragma GCC unroll 16
   for (int i = 0; i < kInLane; ++i) {
     Ints whole = to_integers(top == kExponent ? Vec{} : values[i] * inverse);
     whole = whole > least ? whole : least;
     values[i] -= to_floats(whole) * unit;
     left |= Words(values[i]) << 1, sum += Words(whole);
     const Ints own[kDigits] = {whole & 127, whole >> 7, -((whole + (1 << 14)) >> 15)};
-    for (int d = 0; d < kDigits; ++d) digits[d][i % 2] |= Words(own[d] & 0xff) << i / 2 * 8;
+    for (int d = 0; d < kDigits; ++d)
+      digits[d][i / 8 * 2 + i % 2] |= Words(own[d] & 0xff) << i % 8 / 2 * 8;
   }
   std::memcpy(to.digits, digits, sizeof(digits));
   to.point_factor = sum * (Values::kIntegers ? Values::kPointInverse : kE2M1Point);
@@ -192,12 +216,19 @@ bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) 
 #pragma GCC unroll 4
       for (int j = 0; j < kStreams; ++j) {
         asm volatile("" : "+r"(step));  // reading the digits again is better than spilling them
-        const Bytes codes = load_once(bytes + j * stream_bytes + uint64_t(k) / 2);
-        Bytes low = nibbles(codes, 0), high = nibbles(codes, 1);
-        if (!Values::kIntegers) low = look_up_near(table, low), high = look_up_near(table, high);
+        const uint8_t* const from = bytes + j * stream_bytes + uint64_t(k) / 2;
+        Vec words[] = {load_bits(from), load_bits(from + sizeof(Vec))};
+        mix<WordOfLane<0>, WordOfLane<1>>(words[0], words[1]);
+        Bytes codes[4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          codes[i] = nibbles(Bytes(words[i / 2]), i % 2);
+          if (!Values::kIntegers) codes[i] = look_up_near(table, codes[i]);
+        }
         const auto products = [&](int digit) ONEDNN_OPS_INLINE_LAMBDA {
-          const Halves pairs =
-              byte_pairs(low, step->digits[digit][0]) + byte_pairs(high, step->digits[digit][1]);
+          Halves pairs = {};
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; ++i) pairs += byte_pairs(codes[i], step->digits[digit][i]);
           return int16_pairs(Words(pairs), Words(SignedHalves{} + kPlaces[digit]));
         };
         Words sum = products(0) + products(1) + products(2);
@@ -209,11 +240,10 @@ bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) 
     const uint8_t* const ahead = bytes + batch.bytes_ahead;
 #pragma GCC unroll 1
     for (int64_t k = 0; k < k_size; k += kDigitStep) {
-      constexpr int kTurns = kCacheLine / (kDigitStep / 2);  // steps to a cache line
 #pragma GCC unroll 4
-      for (int j = 0; j < kStreams; j += kTurns)
-        __builtin_prefetch(ahead + (j + uint64_t(k) / kDigitStep % kTurns) * stream_bytes + k / 2,
-                           0, 2);
+      for (int j = 0; j < kStreams; ++j)
+        for (int at = 0; at < kDigitStep / 2; at += kCacheLine)
+          __builtin_prefetch(ahead + j * stream_bytes + uint64_t(k) / 2 + at, 0, 2);
       add(reinterpret_cast<const DigitStep*>(a + k), k);
     }
 #pragma GCC unroll 1

@@ -106,6 +106,9 @@ ONEDNN_OPS_INLINE Vec look_up_few(const float* table, Words index) {
 ONEDNN_OPS_INLINE Bytes look_up_near(Bytes table, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
+ONEDNN_OPS_INLINE Bytes repeat_16_bytes(const uint8_t* from) {
+  return Bytes(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from)));
+}
 ONEDNN_OPS_INLINE Halves low_bytes_shifted(Bytes bytes) {
   return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(128), __m256i(bytes)));
 }
