@@ -83,19 +83,21 @@ struct StoredBlocks {
   const uint8_t *points[kStreams], *scales[kStreams];
 
   ONEDNN_OPS_INLINE StoredBlocks(const Batch& batch, int col) {
-    const auto start = [&](const StoredValues& values, int stream, int bytes)
-                           ONEDNN_OPS_INLINE_LAMBDA {
-                             const uint8_t* const first = values.bytes + col * values.column_bytes +
-                                                          stream * values.stream_bytes;
-                             for (int at = 0; at < batch.k_size / kStep * bytes; at += kCacheLine)
-                               __builtin_prefetch(first + kColumnsAhead * values.column_bytes + at);
-                             return first;
-                           };
 #pragma GCC unroll 4
     for (int j = 0; j < kStreams; ++j) {
-      if (Integers) points[j] = start(batch.stored_points, j, 1);
-      scales[j] = start(batch.stored_scales, j, kScaleBytes);
+      if (Integers) points[j] = start(batch.stored_points, j, col, batch.k_size / kStep);
+      scales[j] = start(batch.stored_scales, j, col, batch.k_size / kStep * kScaleBytes);
     }
+  }
+
+  // A column's values. Those of a later one are prefetched.
+  ONEDNN_OPS_INLINE static const uint8_t* start(const StoredValues& values, int stream, int col,
+                                                int bytes) {
+    const uint8_t* const first =
+        values.bytes + col * values.column_bytes + stream * values.stream_bytes;
+    for (int at = 0; at < bytes; at += kCacheLine)
+      __builtin_prefetch(first + kColumnsAhead * values.column_bytes + at);
+    return first;
   }
 
   // A step's values of `Size` bytes, each in its block's lanes, from their byte `First` on.
