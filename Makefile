@@ -49,13 +49,14 @@ test-ipex: build/ipex/extras.done
 	build/ipex/bin/python -m pytest -p intel_extension_for_pytorch --assert=plain \
 		--deselect tests/ops/test_quantize.py::test_equal_bits_with_torchao $(PYTEST_ARGS)
 
-# An environment of its own, since the newest torch is a download of gigabytes.
+# An environment of its own, since the newest torch is a download of gigabytes. The virtual card
+# would run .venv's.
 test-newest:
 	$(PYTHON) -m venv build/newest
 	build/newest/bin/python -m pip install --quiet --upgrade torch transformers peft \
 		--editable ".[transformers,plot,test]"
 	build/newest/bin/python scripts/build.py
-	build/newest/bin/python -m pytest -k "not sycl" $(PYTEST_ARGS)
+	build/newest/bin/python -m pytest -k "not sycl" --ignore tests/virtual_card $(PYTEST_ARGS)
 
 check-xe: dev
 	$(BIN)/python scripts/check_xe.py $(if $(ALL),--only .)

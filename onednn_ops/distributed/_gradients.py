@@ -51,8 +51,8 @@ class _ExpertGradient(DTensor):
                 return [cls._norm(gradient, *args[1:], **kwargs) for gradient in args[0]]
             if name == "_foreach_mul_" and isinstance(args[1], Tensor):
                 return [gradient.mul_(args[1]) for gradient in args[0]]
-            if function is torch.linalg.vector_norm and len(args) <= 2 and not kwargs:
-                return cls._norm(*args)
+            if function is torch.linalg.vector_norm and len(args) <= 2 and {*kwargs} <= {"dtype"}:
+                return cls._norm(*args, **kwargs)
             return function(*args, **kwargs)
 
     @staticmethod

@@ -22,6 +22,10 @@ def test_samples(main_target, operator_infos, name, ours, dtype):
     samples = list(info.sample_inputs(main_target.device, dtype))
     assert len(samples) >= 4
     for sample in samples:
+        if ours is linear and sample.args[0].dim() == 1:  # newer samples have a vector for a weight
+            with pytest.raises(ValueError, match=r"weight must have shape \[N, K="):
+                ours(sample.input, *sample.args)
+            continue
         # gemm has no factor on its product, and the error bound needs terms of one sign.
         options = {"beta": abs(sample.kwargs["beta"])} if "beta" in sample.kwargs else {}
         for variant in sample, sample.noncontiguous():
