@@ -20,8 +20,10 @@ from support.publisher import publish
 from support.quantized import assert_same_model, formats_of, packed_names
 from transformers import AutoModelForCausalLM
 
-from onednn_ops import dequantize, load, optimize, save
+from onednn_ops import dequantize, load, optimize, quantize, save
 from onednn_ops.integrations.transformers import OnednnOpsConfig
+from onednn_ops.nn._factored import Factored
+from onednn_ops.nn._packed_weight import from_qtensor
 
 
 @families(*MODELS)
@@ -157,3 +159,17 @@ def test_a_large_weight_that_stays_float_is_named(caplog):
     assert caplog.messages == [
         "large weights stay float, as Conv1d has no quantized form: *.weight"
     ]
+
+
+@pytest.mark.parametrize("kind", ["order", "scale"])
+def test_jetmoes_experts_with_a_factor_stay_packed(kind, monkeypatch):
+    experts = optimize(tiny_model("jetmoe")).model.layers[0].mlp.input_linear
+    stack, rows, cols = experts.weight.shape
+    order = torch.rand(stack, 1, cols).argsort().int()
+    core = quantize(experts.weight.detach(), "int4")
+    weight = Factored(core, order if kind == "order" else torch.rand(stack, rows, 1))
+    experts.weight = torch.nn.Parameter(from_qtensor(weight, torch.float32), False)
+    x, sizes = torch.randn(9, cols), [2, 0, 3, 0, 4, 0]
+    want = torch.cat([t @ w.T for t, w in zip(x.split(sizes), weight.dequantize(), strict=True)])
+    monkeypatch.delattr(Factored, "dequantize")
+    torch.testing.assert_close(experts(x, sizes), want)
