@@ -86,8 +86,8 @@ def test_a_layer_trains_on_xmx_and_agrees_with_the_cpu(xpu, device):
     want = step(layer, x)
     xpu.ran()
     got = step(layer.to(device), x.to(device))
-    forward = ["sycl xe:medium", "sycl portable", "sycl xe:medium"]  # logits, route, experts
-    assert xpu.ran() == [*forward, "sycl xe:medium+xe:large", "sycl portable", "vendor torch"]
+    forward = ["sycl xe:medium", "sycl xe:medium"]  # the router, and the experts
+    assert xpu.ran() == [*forward, "sycl xe:medium+xe:large", "vendor torch"]
     for mine, exact in zip(got, want, strict=True):
         torch.testing.assert_close(mine, exact, rtol=2**-6, atol=2**-7 * exact.abs().max().item())
 
