@@ -6,6 +6,7 @@ If torch renames one, calls take a slower way to the same results.
 import contextlib
 import os
 import pkgutil
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import starmap
@@ -132,6 +133,10 @@ any_requires_grad: Callable[..., bool] = _find(
 )
 _unwrap_dead = _find("torch._functorch.utils:unwrap_dead_wrappers")
 _keeps_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph", _possibly)
+_after_backward = _find(
+    "torch.autograd:Variable._execution_engine.queue_callback",
+    partial(setattr, threading.local(), "callback"),  # keeps it until the thread's next one
+)
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -150,6 +155,11 @@ def is_last_use_of_saved(ctx: Any, index: int) -> bool:
     if _keeps_graph() or not hasattr(ctx, "_raw_saved_tensors"):
         return False
     return getattr(ctx._raw_saved_tensors[index], "unpack_hook", True) is None
+
+
+def keep_until_backward_ends(value: object) -> None:
+    """Autograd drops its callbacks when the running pass has ended, or has failed."""
+    _after_backward(lambda: value)
 
 
 # Devices

@@ -16,7 +16,7 @@ from ..nn._packed_weight import PackedWeight
 from . import accelerate_hooks, pretrained, swap
 from .policy import Decision, Policy, Weights, passed_over
 
-_Model = TypeVar("_Model", bound=Module)
+Model = TypeVar("Model", bound=Module)
 LOG = logging.getLogger("onednn_ops")
 
 
@@ -72,12 +72,12 @@ def join_peft() -> None:
 
 
 def optimize(
-    model: _Model,
+    model: Model,
     *,
     weights: Weights = None,
     block: Sequence[int] | None = None,
     skip: Sequence[str] = (),
-) -> _Model:
+) -> Model:
     """Moves torch's `Linear` and `PReLU` and transformers' experts onto our kernels, in place.
 
     The modules and their float parameters stay the same objects. The logger "onednn_ops" says, at
@@ -133,7 +133,7 @@ def _replace(module: Module, name: str, value: Tensor, offloaded: Mapping[Any, A
     setattr(module, name, Parameter(value, not isinstance(value, PackedWeight)))
 
 
-def dequantize(model: _Model) -> _Model:
+def dequantize(model: Model) -> Model:
     """Makes each packed weight a float parameter of its type that requires grad, in place."""
     check_model(model)
     offloaded = accelerate_hooks.offloaded_weights(model)

@@ -27,9 +27,10 @@ def extent(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in steps)
 
 
-def _aligned(size: Any) -> Any:
+def aligned(size: Any) -> Any:
+    """Bytes, rounded up as a card's allocator rounds them."""
     if isinstance(size, Size):
-        return linear(_aligned(size.slope), _aligned(size.base), size.range)
+        return linear(aligned(size.slope), aligned(size.base), size.range)
     return size + -size % _ALIGNMENT
 
 
@@ -57,7 +58,7 @@ class Buffers:
         every = {t.untyped_storage(): t for p in problems for t in tensors_of(p).values()}
         workspaces = [tensor for storage, tensor in every.items() if storage not in self._places]
         sizes = [storage_bytes(tensor) for tensor in workspaces]
-        *starts, total = accumulate(map(_aligned, sizes), initial=0)
+        *starts, total = accumulate(map(aligned, sizes), initial=0)
         pools = may_pool and len(workspaces) > 1 and total < _MAX_POOLED_BYTES
         for tensor, size, start in zip(workspaces, sizes, starts, strict=True):
             self._places[tensor.untyped_storage()] = (

@@ -337,6 +337,59 @@ def test_a_slot_is_kept_until_a_busy_card_has_read_it(gpu):
     assert same == [True] * 6
 
 
+def our_layers(gpu):
+    layers = torch.nn.Sequential(*(nn.MoE(32, 32, 4, 2) for _ in range(DEPTH)))
+    return *both(layers.requires_grad_(False), gpu), torch.randn(19, 32).to(gpu)
+
+
+def forward_in_a_thread(model, x, results):
+    thread = threading.Thread(target=lambda: results.append(model(x)), daemon=True)
+    thread.start()
+    return thread
+
+
+def test_a_forward_pass_waits_for_another_threads_backward_node(gpu, monkeypatch):
+    model, resident, x = our_layers(gpu)
+    claim, threads, results = Slots.claim, [], []
+
+    def claim_and_intrude(slots, staging):
+        claim(slots, staging)
+        if staging.index == 2:  # a whole pass leaves another layer in its slot
+            threads.append(forward_in_a_thread(model, x, results))
+            threads[-1].join(2)
+
+    def gradient(layers):
+        leaf = x.clone().requires_grad_()
+        return torch.autograd.grad(layers(leaf), leaf, x)[0]
+
+    monkeypatch.setattr(Slots, "claim", claim_and_intrude)
+    assert torch.equal(gradient(model), gradient(resident))
+    for thread in threads:
+        thread.join(60)
+    assert len(results) == len(threads) > 0
+    assert all(torch.equal(result, resident(x)) for result in results)
+
+
+def test_a_failed_backward_pass_does_not_hold_up_other_threads(gpu, monkeypatch):
+    model, resident, x = our_layers(gpu)
+    claim, results = Slots.claim, []
+    loss = model(x.clone().requires_grad_()).sum()
+    monkeypatch.setattr(Slots, "claim", lambda *args: (claim(*args), 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    forward_in_a_thread(model, x, results).join(60)
+    assert torch.equal(*results, resident(x))
+
+
+def test_a_static_cache(gpu):
+    if HAS_XPU:
+        pytest.skip("the stand-in cannot be compiled for")
+    options = {"max_new_tokens": 5, "cache_implementation": "static"}
+    model, resident = both(deep_model(), gpu)
+    want = resident.generate(tokens(9, gpu), max_new_tokens=5)
+    assert torch.equal(model.generate(tokens(9, gpu), **options), want)
+
+
 @given(st.lists(st.integers(1, 100), max_size=12), st.integers(0, 1200))
 def test_the_streamed_layers_fit_and_are_evenly_spaced(sizes, more):
     room = min(sum(sizes), 2 * max(sizes, default=0)) + more

@@ -14,9 +14,10 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..._runtime.buffers import aligned
 from ...nn._packed_weight import PackedWeight
 from .. import pretrained, swap
-from ..offloading.tensors import aligned, room_for
+from ..offloading.tensors import room_for
 from ..optimize import join_peft, report
 from ..policy import Decision, Policy, Weights
 from . import compressed_tensors, files, manifest, models, schemes

@@ -1,15 +1,11 @@
 """offload: a model whose experts do not all fit on the card."""
 
-from typing import TypeVar
-
 import torch
 from torch.nn import Module
 
 from .. import swap
-from ..optimize import LOG, check_model, join_peft
+from ..optimize import LOG, Model, check_model, join_peft
 from . import budget, pinning
-
-_Model = TypeVar("_Model", bound=Module)
 
 
 def _check_placement(model: Module) -> None:
@@ -22,8 +18,8 @@ def _check_placement(model: Module) -> None:
 
 
 def offload(
-    model: _Model, device: torch.device | str | int, *, memory: int | str | None = None
-) -> _Model:
+    model: Model, device: torch.device | str | int, *, memory: int | str | None = None
+) -> Model:
     """Moves a model to a card, in place, and keeps the experts that do not fit in host memory.
 
     For a few tokens, the CPU computes those where they lie. For more, and for training, they are
@@ -40,7 +36,7 @@ def offload(
     return place(model, card, budget.choose_streamed(model, card, limit))
 
 
-def place(model: _Model, card: torch.device, streamed: list[Module]) -> _Model:
+def place(model: Model, card: torch.device, streamed: list[Module]) -> Model:
     from . import experts  # it imports Dynamo, which takes a second
 
     for module in model.modules():

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from .. import swap
 from ..accelerate_hooks import OFFLOADED
-from .tensors import room_for, tensors_of
+from .tensors import room_for, state_of
 
 SLOTS = 2  # one layer is read while the next arrives
 _RESERVE = 2 << 30  # the activations and the KV cache of some 8192 tokens
@@ -74,7 +74,7 @@ def _available(model: Module, card: torch.device) -> int:
     except RuntimeError:  # Intel's driver does not tell under WSL2, or for an integrated GPU
         free = gpu.get_device_properties(card).total_memory
     slots = {vars(m)[OFFLOADED].slots for m in model.modules() if OFFLOADED in vars(m)}
-    own = [*tensors_of(model), *(slot.memory for each in slots for slot in each.slots)]
+    own = [*state_of(model), *(slot.memory for each in slots for slot in each.slots)]
     return free - gpu.memory_allocated(card) + room_for(*(t for t in own if t.device == card))
 
 
@@ -97,9 +97,9 @@ def choose_streamed(
 ) -> list[Module]:
     """`size_of` gives a parameter's or a buffer's bytes."""
     layers = list(movable_experts(model))
-    sizes = [sum(map(size_of, tensors_of(layer))) for layer in layers]
-    in_layers = {id(tensor) for layer in layers for tensor in tensors_of(layer)}
-    rest = sum(size_of(tensor) for tensor in tensors_of(model) if id(tensor) not in in_layers)
+    sizes = [sum(map(size_of, state_of(layer))) for layer in layers]
+    in_layers = {id(tensor) for layer in layers for tensor in state_of(layer)}
+    rest = sum(size_of(tensor) for tensor in state_of(model) if id(tensor) not in in_layers)
     least = rest + min(sum(sizes), SLOTS * max(sizes, default=0))
     if memory is None and card.type == "cpu":
         return []

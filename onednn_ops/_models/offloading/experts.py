@@ -12,7 +12,7 @@ from ...nn._packed_weight import PackedWeight, parts_of
 from .. import swap
 from ..accelerate_hooks import OFFLOADED
 from .slots import Slots, Staging
-from .tensors import with_parts
+from .tensors import parts_in, with_parts
 
 # The mean rows for each expert up to which the CPU is done before a copy would be. A 4-bit weight
 # takes as long over PCIe 4.0 x16 as three rows' arithmetic at 300 GFLOP/s.
@@ -31,20 +31,21 @@ class _FetchForBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         _ = ctx.saved_tensors  # activation checkpointing recomputes now, which uses the slots
-        with ctx.slots.lock:
+        with ctx.slots.lock.held():
             ctx.slots.fetch(ctx.staging)
         return grad, None, None
 
 
-def _guard_nodes(out: Tensor, inputs: list[Any], hook: Callable[[Any], None]) -> None:
-    """Autograd may run another branch's layer between any two of this layer's nodes."""
+def _guard_nodes(out: Tensor, inputs: list[Any], slots: Slots, staging: Staging) -> None:
+    """Another branch or thread may use the slots between any two of this layer's nodes."""
     outside = (t for value in inputs for t in (value if isinstance(value, Lora) else [value]))
     seen = {None, *(t.grad_fn for t in outside if isinstance(t, Tensor))}
     to_visit: list[Any] = [out.grad_fn]
     while to_visit:
         if (node := to_visit.pop()) not in seen and node.next_functions:
             seen.add(node)
-            node.register_prehook(hook)
+            node.register_prehook(lambda _: slots.claim(staging))
+            node.register_hook(lambda *_: slots.lock.release_node())
             to_visit += [earlier for earlier, _ in node.next_functions]
 
 
@@ -100,7 +101,7 @@ class Offloaded:
         if is_few and not (is_adapted or torch.is_autocast_enabled(slots.card.type)):
             return self._on_host(args, kwargs)
 
-        with slots.lock:
+        with slots.lock.held():
             staging = slots.stage(self.index)
             if ids is not None and 2 * rows <= experts:
                 chosen = {index for index in ids.flatten().tolist() if 0 <= index < experts}
@@ -110,7 +111,7 @@ class Offloaded:
             out = type(module).forward(_twin(module, staging), *args, **kwargs)
         if not out.requires_grad:
             return out
-        _guard_nodes(out, given, lambda _: slots.keep(staging))
+        _guard_nodes(out, given, slots, staging)
         return _FetchForBackward.apply(out, slots, staging)
 
     def _on_host(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -136,8 +137,8 @@ class Offloaded:
 
 def _stacks(weights: list[Tensor]) -> list[Tensor]:
     """Not a packed weight's factor: skipped rows index with the last expert's."""
-    every = (parts_of(w)[:3] if isinstance(w, PackedWeight) else [w] for w in weights)
-    return [part for parts in every for part in parts if part is not None]
+    factors = {id(parts_of(w)[-1]) for w in weights if isinstance(w, PackedWeight)}
+    return [part for part in parts_in(weights) if id(part) not in factors]
 
 
 def attach(layers: list[Module], card: torch.device) -> None:

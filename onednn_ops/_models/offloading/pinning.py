@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .tensors import aligned, laid_out_like, parts_in, room_for, tensors_of, with_parts
+from ..._runtime.buffers import aligned
+from .tensors import laid_out_like, parts_in, room_for, state_of, with_parts
 
 _MAX_BLOCK = 2 << 30
 
@@ -34,7 +35,7 @@ class Blocks:
 
 
 def pin(modules: list[Module]) -> None:
-    every = {id(tensor): tensor for module in modules for tensor in tensors_of(module)}
+    every = {id(tensor): tensor for module in modules for tensor in state_of(module)}
     tensors = [t for t in every.values() if not all(p.is_pinned() for p in parts_in([t]))]
     blocks = Blocks(room_for(*tensors))
 

@@ -1,7 +1,6 @@
 """Two buffers on the card, which a stream of their own fills with layers of experts in turn."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch.nn import Module
 from torch.utils.module_tracker import ModuleTracker
 
 from .budget import SLOTS
-from .tensors import laid_out_like, parts_in, room_for, tensors_of
+from .lock import Lock
+from .tensors import laid_out_like, parts_in, room_for, state_of
 
 _TRACKER = ModuleTracker()  # says whether a backward pass is running
 
@@ -50,7 +50,7 @@ class Slots:
             self.stage(index)  # takes the slot's memory
 
     def _open(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.slots = [Slot(self.card) for _ in range(SLOTS)]
         self._stream = torch.Stream(self.card)
         self._stagings: dict[int, Staging] = {}
@@ -65,31 +65,31 @@ class Slots:
 
     def stage(self, index: int) -> Staging:
         """From the layer's present tensors, which `optimize` or a merge may have replaced."""
-        parts, slot = parts_in(tensors_of(self.layers[index])), self.slots[index % SLOTS]
+        parts, slot = parts_in(state_of(self.layers[index])), self.slots[index % SLOTS]
         known = self._stagings.get(index)
         if known and known.of == _identity([slot.memory, *parts]):
             return known
         with torch.inference_mode(False):  # training may use these later
             if len(slot.memory) < room_for(*parts):
                 sharing = self.layers[index % SLOTS :: SLOTS]
-                slot.memory = slot.memory.new_empty(max(room_for(*tensors_of(m)) for m in sharing))
+                slot.memory = slot.memory.new_empty(max(room_for(*state_of(m)) for m in sharing))
                 slot.memory.record_stream(self._stream)
             self._stagings[index] = Staging(index, parts, slot.memory)
         return self._stagings[index]
 
-    def _after_readers(self, slot: Slot) -> Any:
-        """The copy stream, once it waits for all that may read the slot or its former memory."""
+    def _copy(self, slot: Slot, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """After all that may read the slot or its former memory."""
         for reader in {slot.reader, torch.accelerator.current_stream(self.card)}:
             self._stream.wait_stream(reader)
         slot.holds = None
-        return self._stream
+        with self._stream:
+            for source, target in pairs:
+                target.copy_(source, non_blocking=True)
+        slot.filled.record(self._stream)
 
     def _fill(self, staging: Staging) -> None:
         slot = self.slots[staging.index % SLOTS]
-        with self._after_readers(slot):
-            for source, target in staging.pairs.values():
-                target.copy_(source, non_blocking=True)
-        slot.filled.record(self._stream)
+        self._copy(slot, staging.pairs.values())
         slot.holds = staging
 
     def _read(self, slot: Slot) -> None:
@@ -115,20 +115,21 @@ class Slots:
             self._ahead = None if in_backward else ahead
         self._read(slot)
 
-    def keep(self, staging: Staging) -> None:
-        """Within a layer's backward pass: brings it back, if it has lost its slot."""
+    def claim(self, staging: Staging) -> None:
+        """For a node of the layer's backward pass. The layer may have lost its slot by now."""
         slot = self.slots[staging.index % SLOTS]
-        with self.lock:
-            if slot.holds is not staging:
-                self._fill(staging)
-            self._read(slot)
+        self.lock.hold_for_node()
+        if slot.holds is not staging:
+            self._fill(staging)
+        self._read(slot)
 
     def fetch_some(self, staging: Staging, experts: Sequence[int], stacks: list[Tensor]) -> None:
         """Of `stacks`, only these experts' matrices. A GEMM reads no others."""
         slot, partly = self.slots[staging.index % SLOTS], set(map(id, stacks))
-        with self._after_readers(slot):
-            for key, (source, target) in staging.pairs.items():
-                for index in experts if key in partly else [...]:
-                    target[index].copy_(source[index], non_blocking=True)
-        slot.filled.record(self._stream)
+        pairs = (
+            (source[index], target[index])
+            for key, (source, target) in staging.pairs.items()
+            for index in (experts if key in partly else [...])
+        )
+        self._copy(slot, pairs)
         self._read(slot)

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._runtime.buffers import aligned
 from ...nn._packed_weight import PackedWeight, like, map_parts, parts_of
 
-_ALIGNMENT = 512  # of a card's allocations
 
-
-def tensors_of(module: Module) -> list[Tensor]:
+def state_of(module: Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
@@ -24,10 +23,6 @@ def with_parts(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     if isinstance(tensor, PackedWeight):
         return like(tensor, map_parts(function, tensor))
     return function(tensor)
-
-
-def aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
 
 
 def room_for(*tensors: Tensor) -> int:
