@@ -160,8 +160,10 @@ class OnOurKernels(HoldsPackedWeights):
 
 def _batched(rows: Tensor, stack: Tensor, lora: Lora | None) -> Tensor:
     """`[E, T, in] @ [E, in, out]`."""
-    expert_ids = torch.arange(rows.shape[0], device=rows.device)[:, None]
     weight = contents_of(stack) if isinstance(stack, PackedWeight) else stack.mT
+    expert_ids = None
+    if isinstance(weight, Factored):
+        expert_ids = torch.arange(rows.shape[0], device=rows.device)[:, None]
     return _projected(lambda x, w: gemm(x, w.mT), rows, weight, expert_ids, lora)
 
 

@@ -157,7 +157,7 @@ ONEDNN_OPS_INLINE void load_by_lane(const float* from, Vec (&values)[kInLane]) {
 template <class Values>
 ONEDNN_OPS_INLINE bool take_digits(Vec (&values)[kInLane], DigitStep& to) {
   constexpr uint32_t kExponent = 0x7f800000;
-  const Ints least = Ints{} - (255 << 14);  // below this, the first digit would be 128
+  const Ints least = Ints{} - (255 << 14);  // below this, the highest digit would be 128
   Words top = Words{} + (27 << 23);         // no unit is subnormal
   for (const Vec& value : values)
     top = top > (Words(value) & kExponent) ? top : Words(value) & kExponent;

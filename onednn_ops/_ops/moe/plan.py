@@ -1,6 +1,7 @@
 """The MoE layer's private operators. Each is one native call."""
 
 from collections.abc import Generator, Iterator, Sequence
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -286,28 +287,29 @@ def _backward(
         yield from used.last_copies if used else ()
 
 
-def _gemms(slots: int, weights: Sequence[Any], counts: Sequence[int]) -> Gemms:
+_MATRICES = "up", "down", "up_lora_a", "up_lora_b", "down_lora_a", "down_lora_b"
+
+
+def _gemms(given: dict[str, Any], counts: Sequence[int]) -> Gemms:
     """Skipped slots count too, since only their values tell."""
+    slots, weights = given["expert_weights"].numel(), [given[name] for name in _MATRICES]
     pairs = [pair for pair in zip(weights, counts, strict=True) if pair[0] is not None]
     return [(slots, w.shape[1], w.shape[2]) for w, count in pairs for _ in range(count)]
 
 
-def _forward_gemms(
-    x: Tensor, ids: Tensor, weights: Tensor, up: Operand, down: Operand, *rest: Any
-) -> Gemms:
-    return _gemms(ids.numel(), (up, down, *rest[2:6]), [1] * 6)
+def _forward_gemms(*args: Any) -> Gemms:
+    return _gemms(signature(_forward).bind(*args).arguments, [1] * len(_MATRICES))
 
 
-def _backward_gemms(
-    grad: Tensor, x: Tensor, weights: Tensor, up: Operand, down: Operand, *rest: Any
-) -> Gemms:
-    d_x, d_weights, d_up, d_down, d_up_bias, _, d_up_a, d_up_b, d_down_a, d_down_b = rest[9]
+def _backward_gemms(*args: Any) -> Gemms:
+    given = signature(_backward).bind(*args).arguments
+    d_x, d_weights, d_up, d_down, d_up_bias, _, d_up_a, d_up_b, d_down_a, d_down_b = given["wanted"]
     reaches_up = d_x or d_up or d_up_bias or d_up_a or d_up_b
     through_down = reaches_up or d_weights
     counts = [d_x + d_up, through_down + d_down]
     counts += [d_x + d_up_a + d_up_b, reaches_up + d_up_b]
     counts += [through_down + d_down_a + d_down_b, 1 + d_down_b]
-    return _gemms(weights.numel(), (up, down, *rest[2:6]), counts)
+    return _gemms(given, counts)
 
 
 forward = Native("moe", _forward, "up", gemms=_forward_gemms, check_values=_check_ids)
