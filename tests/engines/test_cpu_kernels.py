@@ -64,11 +64,12 @@ def test_one_row_by_4_bit_weights_loses_no_bit_beside_larger_elements(cpu_target
 
 
 @pytest.mark.parametrize("special", [0, 1, 31, 40, 255, torch.inf, torch.nan], ids=str)
-def test_one_row_reads_4_bit_weights_scales_in_place(cpu_target, special):
+@pytest.mark.parametrize("rows", [1, 2, 4, 7])
+def test_few_rows_read_scales_in_place(cpu_target, rows, special):
     def fenced(tensor):
         return Guarded([9, 8], [8, 1], tensor.dtype, "cpu", 0, fence="after").tensor.copy_(tensor)
 
-    x, codes = torch.randn(1, 256).to(BF16), torch.randint(256, (9, 128), dtype=torch.uint8)
+    x, codes = torch.randn(rows, 256).to(BF16), torch.randint(256, (9, 128), dtype=torch.uint8)
     points, powers = (torch.randint(n, n + 16, (9, 8), dtype=torch.uint8) for n in (0, 120))
     if isinstance(special, int):
         points[8], powers[8], x = special, special, x * 1024
@@ -77,6 +78,7 @@ def test_one_row_reads_4_bit_weights_scales_in_place(cpu_target, special):
     for weight in (
         QTensor(codes, fenced(torch.randn(9, 8).to(BF16)), fenced(points), format="int4"),
         QTensor(codes, fenced(powers), format="mxfp4"),
+        QTensor(torch.randn(9, 256).to(torch.float8_e4m3fn), fenced(powers), format="mxfp8"),
     ):
         got, wide = linear(x, weight, out_dtype=F32), values(weight).T
         want = x.double() @ wide

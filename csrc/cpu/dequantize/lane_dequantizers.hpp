@@ -35,6 +35,7 @@ ONEDNN_OPS_INLINE Bytes nibbles(Bytes codes, int high) {
 
 struct LaneDequantizer {
   static constexpr float kDivisor = 1;
+  static constexpr bool kHasPoints = false;
   // Whether `weights` is faster from parts that are in memory.
   static constexpr bool kReloads = false;
   static constexpr bool met_nan() { return false; }
@@ -95,7 +96,7 @@ class E4M3Floats : public FloatLaneDequantizer {
 template <bool Integers>
 class NibbleFloats : public FloatLaneDequantizer {
  public:
-  static constexpr bool kScaled = true;
+  static constexpr bool kScaled = true, kHasPoints = Integers;
   static constexpr int kBits = 4, kVecs = 8, kStep = kLanes * kVecs;
 
   NibbleFloats() {
@@ -210,6 +211,8 @@ class E2M1Pairs : public PairDequantizer<4, true> {
 // The index is code - zero point, in five bits.
 class UInt4Pairs : public PairDequantizer<4, true> {
  public:
+  static constexpr bool kHasPoints = true;
+
   UInt4Pairs() {
     for (int i = 0; i < 2 * kLanes; ++i) table_[i] = top_bits(i < 16 ? i : i - 32);
   }

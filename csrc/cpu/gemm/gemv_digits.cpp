@@ -1,6 +1,7 @@
 #include "cpu/gemm/gemv_digits.hpp"
 
 #include "cpu/dequantize/lane_dequantizers.hpp"
+#include "cpu/gemm/gemv_stored_blocks.hpp"
 
 namespace onednn_ops::cpu::gemv_quantized {
 namespace {
@@ -37,27 +38,19 @@ struct InLaneOrder {
   static constexpr int of(int lane) { return first_word(lane) / 2; }
 };
 
-template <int Size>
-ONEDNN_OPS_INLINE Bytes repeat(const uint8_t* from) {
-  if constexpr (Size == 16) {
-    return repeat_16_bytes(from);
-  } else {
-    using Unit = std::conditional_t<Size == 8, uint64_t, uint32_t>;
-    typedef Unit Copies __attribute__((vector_size(sizeof(Bytes))));
-    Unit bytes = 0;
-    std::memcpy(&bytes, from, Size);
-    return Bytes(Copies{} + bytes);
-  }
-}
+struct Layout {
+  static constexpr int kStep = kDigitStep;
+  static constexpr uint32_t first_element(int lane) { return first_word(lane) * 8; }
+};
 
-// Two ways for each lane of a column's step to get its block's scale and zero point.
+// As StoredBlocks, for any blocks.
 template <bool Integers>
 struct WidenedBlocks {
   static constexpr bool kIntegers = Integers, kStored = false;
   // A batch repeats each zero point in four bytes, and 0x01010101 * -255 is 1.
   static constexpr uint32_t kPointInverse = -255;
   const ColumnValues points, scales;
-  const Words first_element = each_lane<Words>([](int lane) { return first_word(lane) * 8u; });
+  const Words first_element = each_lane<Words>(Layout::first_element);
 
   ONEDNN_OPS_INLINE WidenedBlocks(const Batch& batch, int col)
       : points(batch.points, 0, col, kDigitStep), scales(batch.scales, 0, col, kDigitStep) {}
@@ -68,72 +61,6 @@ struct WidenedBlocks {
     return Words(spread(points, stream, k));
   }
   ONEDNN_OPS_INLINE Vec scale(int stream, int64_t k) const { return spread(scales, stream, k); }
-  static bool takes_points(const Batch&) { return true; }
-  static bool is_sure(float) { return true; }
-};
-
-// For int4 and mxfp4 as `quantize` makes them, whose many blocks would take a fifth of the time to
-// widen.
-template <bool Integers>
-struct StoredBlocks {
-  static constexpr bool kIntegers = Integers, kStored = true;
-  static constexpr uint32_t kPointInverse = 1;
-  static constexpr int kInStep = kDigitStep / kStep, kScaleBytes = Integers ? 2 : 1;
-  static constexpr int kColumnsAhead = 8;
-  const uint8_t *points[kStreams], *scales[kStreams];
-
-  ONEDNN_OPS_INLINE StoredBlocks(const Batch& batch, int col) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kStreams; ++j) {
-      if (Integers) points[j] = start(batch.stored_points, j, col, batch.k_size / kStep);
-      scales[j] = start(batch.stored_scales, j, col, batch.k_size / kStep * kScaleBytes);
-    }
-  }
-
-  // A column's values. Those of a later one are prefetched.
-  ONEDNN_OPS_INLINE static const uint8_t* start(const StoredValues& values, int stream, int col,
-                                                int bytes) {
-    const uint8_t* const first =
-        values.bytes + col * values.column_bytes + stream * values.stream_bytes;
-    for (int at = 0; at < bytes; at += kCacheLine)
-      __builtin_prefetch(first + kColumnsAhead * values.column_bytes + at);
-    return first;
-  }
-
-  // A step's values of `Size` bytes, each in its block's lanes, from their byte `First` on.
-  template <int Size, int First>
-  ONEDNN_OPS_INLINE static Words spread(const uint8_t* column, int64_t k) {
-    const uint8_t* const from = column + uint64_t(k) / kStep * Size;
-    const auto index = [](uint32_t lane) {
-      constexpr uint32_t kZeros = 0x80808080, kOwn = ((1 << 8 * Size) - 1u) << 8 * First;
-      return (kZeros & ~kOwn) |
-             ((first_word(lane) * 8 / kStep * Size * 0x0101 + 0x0100) << 8 * First & kOwn);
-    };
-    return Words(look_up_near(repeat<Size * kInStep>(from), Bytes(each_lane<Words>(index))));
-  }
-
-  ONEDNN_OPS_INLINE Words point(int stream, int64_t k) const {
-    return spread<1, 0>(points[stream], k);
-  }
-  ONEDNN_OPS_INLINE Vec scale(int stream, int64_t k) const {
-    if (Integers) return Vec(spread<2, 2>(scales[stream], k));
-    const Words power = spread<1, 0>(scales[stream], k) << 23, least = Words{} + (1 << 22);
-    return Vec(power > least ? power : least);
-  }
-
-  // A larger zero point could overflow a lane's sum.
-  static bool takes_points(const Batch& batch) {
-    const StoredValues& points = batch.stored_points;
-    const int count = batch.k_size / kStep, runs = points.column_bytes == count ? 1 : batch.cols;
-    uint8_t all = 0;
-    for (int j = 0; Integers && j < kStreams; ++j)
-      for (int run = 0; run < runs; ++run)
-        for (int i = 0; i < count * (batch.cols / runs); ++i)
-          all |= points.bytes[j * points.stream_bytes + run * points.column_bytes + i];
-    return all < 32;
-  }
-  // E8M0's NaN was read as an infinity.
-  static bool is_sure(float sum) { return Integers || __builtin_isfinite(sum); }
 };
 
 template <int Odd>
@@ -209,7 +136,6 @@ bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) 
   const Bytes table = kTable;
   const int64_t stream_bytes = batch.stream_bytes, k_size = batch.k_size;
 
-  bool is_sure = true;
   for (int col = 0; col < batch.cols; ++col) {
     const Values blocks(batch, col);
     const uint8_t* const bytes = batch.bytes + col * batch.column_bytes;
@@ -254,9 +180,8 @@ bool add_batch(const float* a, const Batch& batch, Accumulators acc, int apart) 
     float totals[kStreams] = {};
     reduce_lanes(sums, totals);
     for (int j = 0; j < kStreams; ++j) *acc.at(0, col + j * apart) += totals[j];
-    is_sure &= Values::is_sure(totals[0] + totals[1] + totals[2] + totals[3]);
   }
-  return is_sure && Values::takes_points(batch);
+  return true;
 }
 
 template <class Values>
@@ -276,15 +201,13 @@ int prepare_digits(const Gemm& p, const Part& b, const float* row, PackedA to, K
     const auto with = [&](auto* blocks) {
       return prepare<std::remove_pointer_t<decltype(blocks)>>(row, k_size, to, kernels);
     };
-    const Scaling& scaling = b.scaling;
+    const bool stored = can_read_stored(b);
     if (b.matrix.type == kUInt4)
-      return StoredValues::suit(scaling.scale, kBFloat16) &&
-                     StoredValues::suit(scaling.zero_point, kUInt8)
-                 ? with((StoredBlocks<true>*)nullptr)
-                 : with((WidenedBlocks<true>*)nullptr);
+      return stored ? with((StoredBlocks<true, Layout>*)nullptr)
+                    : with((WidenedBlocks<true>*)nullptr);
     if (b.matrix.type == kFloat4E2M1)
-      return StoredValues::suit(scaling.scale, kE8M0) ? with((StoredBlocks<false>*)nullptr)
-                                                      : with((WidenedBlocks<false>*)nullptr);
+      return stored ? with((StoredBlocks<false, Layout>*)nullptr)
+                    : with((WidenedBlocks<false>*)nullptr);
   }
   return 0;
 }

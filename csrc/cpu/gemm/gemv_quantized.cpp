@@ -3,6 +3,7 @@
 #include "cpu/dequantize/lane_dequantizers.hpp"
 #include "cpu/gemm/gemv_batch.hpp"
 #include "cpu/gemm/gemv_digits.hpp"
+#include "cpu/gemm/gemv_stored_blocks.hpp"
 
 namespace onednn_ops::cpu::gemv_quantized {
 namespace {
@@ -16,6 +17,21 @@ constexpr int kSplitK = kLanes == 16 ? 512 : kBlockK;
 // Many rows of a outgrow L1, so where there are registers for it, two columns share each load.
 constexpr int columns_to_a_load(int rows) { return kLanes == 16 && rows > 2 ? 2 : 1; }
 
+// As StoredBlocks, for any blocks.
+template <int Step>
+struct WidenedBlocks {
+  const ColumnValues points, scales;
+
+  ONEDNN_OPS_INLINE WidenedBlocks(const Batch& batch, int col, int stream)
+      : points(batch.points, stream, col, Step), scales(batch.scales, stream, col, Step) {}
+  ONEDNN_OPS_INLINE Bytes point_in_every_byte(int stream, int64_t k) const {
+    return Bytes(points.of_each_lane(stream, k));
+  }
+  ONEDNN_OPS_INLINE Vec scale(int stream, int64_t k) const {
+    return Step > kStep ? scales.of_each_lane(stream, k) : *scales.at(stream, k) - Vec{};
+  }
+};
+
 // Adds one step of `Cols` streams' products with each row. `x` is a's first row, from the step on.
 // `together` gives Cols, and `has_step_acc` whether a step needs registers for accumulators of its
 // own.
@@ -24,6 +40,8 @@ struct FloatSteps {
   static constexpr int kBits = Dequantizer::kBits, kStep = cpu::kStep, kFloatsOfA = kStep;
   static constexpr int kHeight = kRowsAtOnce;
   static constexpr float kDivisor = Dequantizer::kDivisor;
+  template <int Streams>
+  using BlocksOf = WidenedBlocks<kStep>;
   static constexpr int together(int rows) { return columns_to_a_load(rows); }
   static constexpr bool has_step_acc(int rows) { return rows == 1 && Dequantizer::kMultiplies; }
   static constexpr bool splits_first(int) { return false; }
@@ -31,8 +49,9 @@ struct FloatSteps {
 
   template <int Cols, int Rows>
   ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t apart, int stream,
-                             int64_t k, const ColumnValues& points, const ColumnValues& scales,
+                             int64_t k, const WidenedBlocks<kStep>& blocks,
                              Vec (*columns)[Rows]) const {
+    const ColumnValues &points = blocks.points, &scales = blocks.scales;
     Vec(&acc)[Rows] = columns[0];
     if constexpr (has_step_acc(Rows)) {
       // With one row, scaling the accumulator takes fewer multiplications than scaling the weights.
@@ -64,7 +83,7 @@ struct FloatSteps {
   }
 };
 
-template <class Dequantizer>
+template <class Dequantizer, bool Stored = false>
 struct LaneSteps {
   static constexpr int kBits = Dequantizer::kBits, kStep = Dequantizer::kStep;
   static constexpr int kFloatsOfA = Dequantizer::kVecs * kLanes;
@@ -72,6 +91,12 @@ struct LaneSteps {
   static constexpr int kHeight = Dequantizer::kPairs ? kRowsAtOnce / 2 : kRowsAtOnce;
   static constexpr float kDivisor = Dequantizer::kDivisor;
   Dequantizer dequantizer;
+
+  static constexpr uint32_t first_element(int lane) { return lane * kStep / kLanes; }
+  template <int Streams>
+  using BlocksOf =
+      std::conditional_t<Stored, StoredBlocks<Dequantizer::kHasPoints, LaneSteps, Streams>,
+                         WidenedBlocks<kStep>>;
 
   static constexpr int together(int rows) {
     // The processor does not look far enough ahead to overlap two columns' additions by itself.
@@ -86,33 +111,28 @@ struct LaneSteps {
   static constexpr bool splits_first(int rows) { return Dequantizer::kReloads && rows > 2; }
   ONEDNN_OPS_INLINE bool met_nan() const { return dequantizer.met_nan(); }
 
-  template <int Cols>
+  template <int Cols, class Values>
   ONEDNN_OPS_INLINE void split(const uint8_t* bytes, int64_t apart, int stream, int64_t k,
-                               const ColumnValues& points, Words (&parts)[Cols][2]) {
+                               const Values& blocks, Words (&parts)[Cols][2]) {
 #pragma GCC unroll 4
     for (int j = 0; j < Cols; ++j)
-      dequantizer.split(load_once(bytes + j * apart), Bytes(points.of_each_lane(stream + j, k)),
+      dequantizer.split(load_once(bytes + j * apart), blocks.point_in_every_byte(stream + j, k),
                         parts[j]);
   }
 
-  template <int Cols, int Rows>
+  template <int Cols, int Rows, class Values>
   ONEDNN_OPS_INLINE void add(const float* x, const uint8_t* bytes, int64_t apart, int stream,
-                             int64_t k, const ColumnValues& points, const ColumnValues& scales,
-                             Vec (*acc)[Rows]) {
+                             int64_t k, const Values& blocks, Vec (*acc)[Rows]) {
     Words parts[Cols][2];
-    split(bytes, apart, stream, k, points, parts);
+    split(bytes, apart, stream, k, blocks, parts);
     if constexpr (Dequantizer::kReloads) asm("" : "+m"(parts));
-    add_parts<Cols>(x, parts, stream, k, scales, acc);
+    add_parts<Cols>(x, parts, stream, k, blocks, acc);
   }
 
-  template <int Cols, int Rows>
+  template <int Cols, int Rows, class Values>
   ONEDNN_OPS_INLINE void add_parts(const float* x, const Words (*parts)[2], int stream, int64_t k,
-                                   const ColumnValues& scales, Vec (*acc)[Rows]) const {
+                                   const Values& blocks, Vec (*acc)[Rows]) const {
     constexpr bool kStepAccumulators = has_step_acc(Rows);
-    const auto scale = [&](int j) ONEDNN_OPS_INLINE_LAMBDA {
-      if (kStep > cpu::kStep) return scales.of_each_lane(stream + j, k);
-      return *scales.at(stream + j, k) - Vec{};  // in every lane
-    };
     Vec step_acc[Cols][Rows];
 #pragma GCC unroll 8
     for (int v = 0; v < Dequantizer::kVecs; ++v) {
@@ -120,7 +140,8 @@ struct LaneSteps {
 #pragma GCC unroll 4
       for (int j = 0; j < Cols; ++j) {
         auto weights = dequantizer.weights(parts[j], v);
-        if constexpr (Dequantizer::kScaled && !kStepAccumulators) weights *= scale(j);
+        if constexpr (Dequantizer::kScaled && !kStepAccumulators)
+          weights *= blocks.scale(stream + j, k);
 #pragma GCC unroll 8
         for (int i = 0; i < Rows; ++i) {
           const float* const from = x + i * PackedA::kPitch + v * kLanes;
@@ -135,7 +156,8 @@ struct LaneSteps {
     if constexpr (kStepAccumulators)
 #pragma GCC unroll 16
       for (int i = 0; i < Cols * Rows; ++i)
-        acc[i / Rows][i % Rows] += step_acc[i / Rows][i % Rows] * scale(i / Rows);
+        acc[i / Rows][i % Rows] +=
+            step_acc[i / Rows][i % Rows] * blocks.scale(stream + i / Rows, k);
   }
 };
 
@@ -145,8 +167,7 @@ template <int Cols, class Steps, int Rows>
 ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& batch, int col,
                                     int first_stream, Vec (&acc)[Rows][kStreams]) {
   constexpr int kStepBytes = Steps::kStep * Steps::kBits / 8;
-  const ColumnValues points(batch.points, first_stream, col, Steps::kStep);
-  const ColumnValues scales(batch.scales, first_stream, col, Steps::kStep);
+  const typename Steps::template BlocksOf<Cols> blocks(batch, col, first_stream);
   const int64_t apart = batch.stream_bytes, ahead = batch.bytes_ahead, k_size = batch.k_size;
   const uint8_t* bytes = batch.bytes + col * batch.column_bytes + first_stream * apart;
   constexpr int kTogether = Steps::together(Rows);
@@ -164,7 +185,7 @@ ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& b
       if (k % kSplitK == 0)
         for (int64_t step = 0; step < min<int64_t>(kSplitSteps, (k_size - k) / Steps::kStep);
              ++step)
-          steps.split(bytes + step * kStepBytes, apart, 0, k + step * Steps::kStep, points,
+          steps.split(bytes + step * kStepBytes, apart, 0, k + step * Steps::kStep, blocks,
                       parts[step]);
     // Where a cache line covers several steps, the streams prefetch in turn, unless the counter
     // would cost more than it saves.
@@ -178,10 +199,9 @@ ONEDNN_OPS_INLINE void dot_products(Steps& steps, const float* a, const Batch& b
       if (Rows * Steps::kFloatsOfA / kLanes > kRegisters / 4) asm volatile("" : "+r"(a));
       if constexpr (Steps::splits_first(Rows))
         steps.template add_parts<kTogether>(a, parts[uint64_t(k) / Steps::kStep % kSplitSteps] + j,
-                                            j, k, scales, partial + j);
+                                            j, k, blocks, partial + j);
       else
-        steps.template add<kTogether>(a, bytes + j * apart, apart, j, k, points, scales,
-                                      partial + j);
+        steps.template add<kTogether>(a, bytes + j * apart, apart, j, k, blocks, partial + j);
     }
   }
 #pragma GCC unroll 16
@@ -272,6 +292,7 @@ bool add_columns(const Kernels& floats, const Kernels* lanes, int rows, const Pa
                                              {acc.at(row, col), acc.pitch}, acc_apart);
       row += height;
     }
+    if (reads_stored) right &= was_read_right(b, batch);
   };
   // With more rows, a batch is read again, and must stay in the cache.
   const int batch_cols = min(min(BatchValues::room(scaling.scale, b.cols), 32),
@@ -318,6 +339,9 @@ int prepare_lanes(const Gemm& p, const Part& b, PackedA a, int rows, PackedA to,
           return;
     k_size = steps * Steps::kStep;
     kernels = kernels_of<Steps>(to);
+    if constexpr (Dequantizer::kScaled && !Dequantizer::kPairs)
+      if (can_read_stored(b))
+        kernels = kernels_of<LaneSteps<Dequantizer, true>>(to), kernels.reads_stored = true;
   });
   return k_size;
 }
