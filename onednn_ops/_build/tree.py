@@ -16,6 +16,10 @@ class Tree:
     libraries: Path
     relocatable: bool = False  # the libraries go into a wheel, so they name no folder of this machine
 
+    def __post_init__(self) -> None:
+        for name in "sources", "objects", "libraries":  # ninja runs in a folder of its own
+            object.__setattr__(self, name, getattr(self, name).absolute())
+
     def compile(self, name: str, command: Sequence[str], source: str) -> Step:
         words = [*command, f"-I{self.sources}", str(self.sources / source)]
         return Step(self.objects / name, words, compiles=True)
