@@ -1,10 +1,12 @@
 """The C ABI, the build's steps, and the PTX that it embeds."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -101,6 +103,27 @@ def test_a_library_is_linked_again_after_one_of_its_name_was_linked_elsewhere(tm
     (tmp_path / "a.cpp").write_text('extern "C" int a() { return 2; }\n')
     build("wheel")
     assert ctypes.CDLL(str(build("in_place"))).a() == 2
+
+
+def test_a_wheel_holds_the_libraries_that_its_build_made(tmp_path):
+    """From one line of C++, as the kernels take minutes. `make test-dist` has the real wheel."""
+    for name in "setup.py", "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(
+        ROOT / "onednn_ops", tmp_path / "onednn_ops", ignore=shutil.ignore_patterns("_lib")
+    )
+    (tmp_path / "csrc/cpu").mkdir(parents=True)
+    (tmp_path / "csrc/cpu/a.cpp").write_text("int a;\n")
+    folders = [p for p in os.get_exec_path() if not shutil.which("icpx", path=p)]
+    without_sycl = dict.fromkeys(["XDG_CACHE_HOME", "ONEAPI_ROOT"], str(tmp_path / "empty"))
+    subprocess.run(
+        [sys.executable, "-c", "from setuptools.build_meta import build_wheel; build_wheel('.')"],
+        cwd=tmp_path,
+        env=os.environ | without_sycl | {"PATH": os.pathsep.join(folders)},
+        check=True,
+    )
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        assert "onednn_ops/_lib/libonednn_ops_cpu_baseline.so" in wheel.namelist()
 
 
 @pytest.mark.parametrize("relocatable", [False, True], ids=["in_place", "wheel"])
