@@ -59,6 +59,8 @@ def step(where, format, x, ids, weights, up, down):
 
 def main(path=None):
     torch.manual_seed(0)
+    # torch aborts if Python exits while a device's thread is still freeing the last backward pass.
+    torch.autograd.set_multithreading_enabled(False)
     warnings.filterwarnings("error", module="onednn_ops")
     x, router, up, down, top_k = granite_layer(path) if path else random_layer()
     logits, ids = (x @ router.T).topk(top_k)
