@@ -12,7 +12,7 @@ from ...nn._packed_weight import PackedWeight, parts_of
 from .. import swap
 from ..accelerate_hooks import OFFLOADED
 from .slots import Slots, Staging
-from .tensors import parts_in, with_parts
+from .tensors import with_parts
 
 # The mean rows for each expert up to which the CPU is done before a copy would be. A 4-bit weight
 # takes as long over PCIe 4.0 x16 as three rows' arithmetic at 300 GFLOP/s.
@@ -137,8 +137,8 @@ class Offloaded:
 
 def _stacks(weights: list[Tensor]) -> list[Tensor]:
     """Not a packed weight's factor: skipped rows index with the last expert's."""
-    factors = {id(parts_of(w)[-1]) for w in weights if isinstance(w, PackedWeight)}
-    return [part for part in parts_in(weights) if id(part) not in factors]
+    every = (parts_of(w)[:3] if isinstance(w, PackedWeight) else [w] for w in weights)
+    return [part for parts in every for part in parts if part is not None]
 
 
 def attach(layers: list[Module], card: torch.device) -> None:
