@@ -1,7 +1,6 @@
 """The C ABI, the build's steps, and the PTX that it embeds."""
 
 import ctypes
-import os
 import re
 import shutil
 import subprocess
@@ -114,12 +113,11 @@ def test_a_wheel_holds_the_libraries_that_its_build_made(tmp_path):
     )
     (tmp_path / "csrc/cpu").mkdir(parents=True)
     (tmp_path / "csrc/cpu/a.cpp").write_text("int a;\n")
-    folders = [p for p in os.get_exec_path() if not shutil.which("icpx", path=p)]
-    without_sycl = dict.fromkeys(["XDG_CACHE_HOME", "ONEAPI_ROOT"], str(tmp_path / "empty"))
+    with open(tmp_path / "onednn_ops/_build/toolchain.py", "a") as file:
+        file.write("present_compilers = list\n")  # no SYCL compiler, wherever this host has one
     subprocess.run(
         [sys.executable, "-c", "from setuptools.build_meta import build_wheel; build_wheel('.')"],
         cwd=tmp_path,
-        env=os.environ | without_sycl | {"PATH": os.pathsep.join(folders)},
         check=True,
     )
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
